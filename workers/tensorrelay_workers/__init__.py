@@ -1,0 +1,1 @@
+"""What runs on the nodes. Internal: the public names are in `tensorrelay`."""

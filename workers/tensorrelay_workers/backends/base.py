@@ -1,0 +1,154 @@
+"""What a worker needs from a device.
+
+One op at a time reaches a back end, though not always from the same thread. Only `Compiler.compile`,
+`Backend.load` and the function that `Backend.fence` returns run beside it, on other threads.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, NamedTuple, Protocol
+
+from numpy.typing import NDArray
+
+from tensorrelay_workers.kernels.source import KernelSource
+from tensorrelay_workers.protocol.errors import OutOfMemoryError
+from tensorrelay_workers.protocol.layout import Layout
+from tensorrelay_workers.protocol.signature import Signature
+
+
+class DeviceLostError(Exception):
+    """The device cannot be used again by this process, as after a sticky CUDA error."""
+
+
+class Block:
+    """Device memory, aligned to 64 bytes or more. A back end may subclass it to keep more."""
+
+    __slots__ = ("address", "nbytes", "owner")
+
+    def __init__(self, address: int, nbytes: int, owner: Any) -> None:
+        self.address = address
+        self.nbytes = nbytes
+        self.owner = owner
+
+
+Launch = Callable[[Sequence[Block], Sequence[Any]], None]
+"""Runs an op, given a block for each operand of its signature and its scalars."""
+
+
+class Plan(NamedTuple):
+    """How to run every op of one signature."""
+
+    kernels: tuple[KernelSource, ...]
+    bind: Callable[[Sequence[Any]], Launch]
+    """Takes what `Backend.load` gave for each of `kernels`."""
+
+
+class Compiler(Protocol):
+    """Its three attributes are part of every cache key. It needs no device."""
+
+    @property
+    def version(self) -> str: ...
+
+    @property
+    def target(self) -> str:
+        """Resolved, such as `sm_90` or `x86_64_v3`."""
+
+    @property
+    def options(self) -> tuple[str, ...]: ...
+
+    def compile(self, source: KernelSource) -> bytes:
+        """Raises CompileError with the compiler's log."""
+
+
+class Backend(ABC):
+    name: str
+    """What `ex.workers` shows: `cpu` or `cuda`."""
+    compiler: Compiler
+    asynchronous = False
+    """Whether work goes on after the call that started it returns, until a fence is passed."""
+
+    def __init__(self, memory_limit: int | None) -> None:
+        self.memory_limit = memory_limit
+        self.used = 0
+
+    def allocate(self, nbytes: int) -> Block:
+        """Uninitialised memory, counted against the limit. `nbytes` may be 0."""
+        limit, whose = self.memory_limit, "memory_limit"
+        if limit is None or self.used + nbytes <= limit:
+            block = self._allocate(nbytes)
+            if block is not None:
+                self.used += nbytes
+                return block
+            limit, whose = self.used + self._available(), "what the device has room for"
+        raise OutOfMemoryError(
+            f"requested {nbytes:,} bytes with {self.used:,} in use; the limit is {limit:,} ({whose})"
+        )
+
+    def free(self, block: Block) -> None:
+        """Work already started on the block stays safe."""
+        self.used -= block.nbytes
+        self._release(block)
+
+    @contextmanager
+    def scratch(self, nbytes: int) -> Iterator[Block]:
+        """A temporary. An op takes its temporaries before it writes anything, so that it fails whole."""
+        block = self.allocate(nbytes)
+        try:
+            yield block
+        finally:
+            self.free(block)
+
+    @abstractmethod
+    def _allocate(self, nbytes: int) -> Block | None:
+        """None if the device has no room."""
+
+    @abstractmethod
+    def _release(self, block: Block) -> None:
+        """Lets go of the memory now, even if something such as a traceback still holds `block`."""
+
+    @abstractmethod
+    def _available(self) -> int:
+        """Bytes that the device could still give."""
+
+    @abstractmethod
+    def clear(self, block: Block) -> None:
+        """Zeroes a whole block, with no kernel to compile."""
+
+    @abstractmethod
+    def upload(self, block: Block, layout: Layout, host: NDArray[Any]) -> None:
+        """Writes a host array of the layout's shape and dtype. `host` may be dropped on return."""
+
+    @abstractmethod
+    def download(self, block: Block, layout: Layout) -> NDArray[Any]:
+        """The tensor's values on the host, in any memory order.
+
+        On an asynchronous back end the array is the caller's, and is filled once the next fence is
+        passed. Otherwise it may be a view of the block, to be copied before the next op.
+        """
+
+    @abstractmethod
+    def array(self, block: Block, layout: Layout, *, writable: bool) -> Any:
+        """The tensor, without a copy, as the NumPy or CuPy array that a user's function gets."""
+
+    def user_code(self) -> AbstractContextManager[None]:
+        """Surrounds a user's function, so that the next fence covers the device work it starts."""
+        return nullcontext()
+
+    @abstractmethod
+    def prepare(self, signature: Signature) -> Plan:
+        """Chooses kernels and works out launch arguments. It compiles nothing and allocates nothing."""
+
+    @abstractmethod
+    def load(self, source: KernelSource, binary: bytes) -> Any:
+        """Makes a compiled kernel callable."""
+
+    def fence(self) -> Callable[[], None]:
+        """Marks all work started so far, and gives a function that blocks until it is done.
+
+        Both raise DeviceLostError if the device is gone.
+        """
+        return lambda: None
+
+    def check(self) -> None:  # noqa: B027
+        """Called after an op raised. Raises DeviceLostError if that left the device unusable."""

@@ -1,0 +1,1 @@
+"""The kernel cache: keys, tiers and leases."""

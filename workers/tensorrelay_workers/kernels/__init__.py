@@ -1,0 +1,1 @@
+"""The expression IR, its C and CUDA renderers, and compilation args."""

@@ -1,0 +1,1 @@
+"""What the driver and the workers say to each other."""

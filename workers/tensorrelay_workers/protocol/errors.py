@@ -1,0 +1,29 @@
+"""The public exceptions."""
+
+
+class Error(Exception):
+    """Base of every error that Tensorrelay raises."""
+
+
+class UsageError(Error):
+    """A mistake in a call, raised at that call."""
+
+
+class OpError(Error):
+    """An op, a user's function or an ObjectRef that it waited for failed."""
+
+
+class CompileError(Error):
+    """A kernel did not compile. The message holds the compiler's log."""
+
+
+class OutOfMemoryError(Error):
+    """An op needed more memory than its worker may use. The worker lives on."""
+
+
+class WorkerLostError(Error):
+    """A worker died, and its tensors with it."""
+
+
+class OpCancelledError(Error):
+    """The op, or one that it depends on, was cancelled."""

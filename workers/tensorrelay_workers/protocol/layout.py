@@ -1,0 +1,77 @@
+"""Where a tensor's elements lie in its buffer."""
+
+import math
+from typing import NamedTuple
+
+from tensorrelay_workers.protocol.dtypes import DTYPES
+
+MAX_RANK = 32
+MAX_BYTES = 1 << 48
+
+Shape = tuple[int, ...]
+
+
+def row_major(shape: Shape) -> Shape:
+    """The strides, in elements, of a C-ordered tensor."""
+    strides, step = [], 1
+    for extent in reversed(shape):
+        strides.append(step)
+        step *= max(extent, 1)
+    return tuple(reversed(strides))
+
+
+class Layout(NamedTuple):
+    """A tensor's descriptor. All but `dtype` count elements; strides may be negative or zero."""
+
+    dtype: str
+    shape: Shape
+    strides: Shape
+    offset: int
+    capacity: int
+    """The size of the whole buffer."""
+
+    @classmethod
+    def dense(cls, dtype: str, shape: Shape) -> "Layout":
+        """A C-ordered tensor that fills a buffer of its own."""
+        return cls(dtype, shape, row_major(shape), 0, math.prod(shape))
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def itemsize(self) -> int:
+        return DTYPES[self.dtype].itemsize
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.itemsize
+
+    @property
+    def is_contiguous(self) -> bool:
+        """Whether the elements lie one after another in C order."""
+        return self.size == 0 or all(
+            extent == 1 or stride == wanted
+            for extent, stride, wanted in zip(self.shape, self.strides, row_major(self.shape), strict=True)
+        )
+
+    @property
+    def span(self) -> tuple[int, int]:
+        """The lowest element touched, and one past the highest."""
+        if self.size == 0:
+            return self.offset, self.offset
+        reaches = [(extent - 1) * stride for extent, stride in zip(self.shape, self.strides, strict=True)]
+        return (
+            self.offset + sum(reach for reach in reaches if reach < 0),
+            self.offset + sum(reach for reach in reaches if reach > 0) + 1,
+        )
+
+    def broadcast_to(self, shape: Shape) -> "Layout":
+        """The same elements seen at a shape that this one broadcasts to."""
+        kept = (0 if extent == 1 else stride for extent, stride in zip(self.shape, self.strides, strict=True))
+        return self._replace(shape=shape, strides=(0,) * (len(shape) - len(self.shape)) + tuple(kept))
+
+    def permute(self, axes: Shape) -> "Layout":
+        return self._replace(
+            shape=tuple(self.shape[axis] for axis in axes), strides=tuple(self.strides[axis] for axis in axes)
+        )

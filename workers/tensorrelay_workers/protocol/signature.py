@@ -1,0 +1,45 @@
+"""All of an op but its buffers and scalars. Ops with equal signatures share one check and one plan.
+
+The kinds that a back end prepares, with their operands in order ([optional]), params and scalars:
+
+tensor_op   input_1, [input_2], output, [alpha_1], [alpha_2], [beta]; params `op`;
+            scalars (alpha_1, alpha_2, beta).
+            Inputs have the output's dtype and are already broadcast to its shape. The output is read
+            if and only if its access says so, which it does unless beta is the number 0. A scalar
+            given as a 0-d tensor is an operand under its own name, of any dtype for a float output
+            and of an integer or bool dtype otherwise, and its place in `scalars` holds 0.
+            Scalars are floats for float outputs, else ints wrapped to the signed 64-bit range.
+copy        src, dst, of one shape and dtype.
+fill        dst; scalars (bits,): the element's bytes read as a little-endian unsigned integer.
+matmul      lhs (*batch, m, k), rhs (*batch, k, n), out (*batch, m, n), [lhs_scale] (*batch, m),
+            [rhs_scale] (*batch, n); params `accumulator`; scalars (alpha, beta).
+            Everything is already broadcast, by zero strides. The accumulator is int32 (two 8-bit
+            integer operands), int64 (other integers), float64 (any float64 tensor) or float32.
+            An integer `out` has integer operands, no scales and int scalars, and wraps.
+topk        x (*rows, n), values (*rows, k), indices (*rows, k) of int64; params `largest`.
+            Best first, ties to the lowest index, NaN above everything. Outputs have buffers of their own.
+
+Any input may overlap the output, and any tensor may be empty or 0-d.
+"""
+
+from typing import Any, NamedTuple
+
+from tensorrelay_workers.protocol.layout import Layout
+
+READ = 1
+WRITE = 2
+
+
+class Operand(NamedTuple):
+    role: str
+    access: int
+    """READ, WRITE or both."""
+    alias: int
+    """The position of the first operand in the same buffer: its own, if there is no earlier one."""
+    layout: Layout
+
+
+class Signature(NamedTuple):
+    kind: str
+    operands: tuple[Operand, ...]
+    params: dict[str, Any]
