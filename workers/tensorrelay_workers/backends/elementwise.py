@@ -1,0 +1,165 @@
+"""Plans for `tensor_op`, `copy` and `fill`, on any device.
+
+A back end supplies its dialect and a launcher, and hands these kinds of signature to `prepare`:
+
+    def launcher(program, work):      # once for each plan, with what `Backend.load` gave
+        return lambda packed: ...     # for each op, with the kernel's argument struct as bytes
+
+    if signature.kind in elementwise.KINDS:
+        return elementwise.prepare(self, signature, render.CUDA, launcher)
+
+`work` is at least 1. On CUDA it counts lines: a thread for each is best, and any one-dimensional grid is
+right. A kernel's entry point has the name of its `KernelSource`, and its only parameter is the struct.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tensorrelay_workers.backends.base import Backend, Block, Launch, Plan
+from tensorrelay_workers.backends.staging import coincides, with_staging
+from tensorrelay_workers.kernels import elementwise as kernel
+from tensorrelay_workers.kernels import ir
+from tensorrelay_workers.kernels.args import TensorCompilationArg, line_size
+from tensorrelay_workers.kernels.elementwise import Dim, Formula, Variant
+from tensorrelay_workers.kernels.render import Dialect
+from tensorrelay_workers.protocol.dtypes import FLOATS
+from tensorrelay_workers.protocol.signature import READ, Operand, Signature
+
+Launcher = Callable[[Any, int], Callable[[bytes], object]]
+
+NOTHING = Plan((), lambda programs: lambda blocks, scalars: None)
+"""The plan of an op that has no element to write."""
+
+
+def prepare(backend: Backend, signature: Signature, dialect: Dialect, launcher: Launcher) -> Plan:
+    formula = _FORMULAS[signature.kind](signature)
+    if signature.operands[formula.output].layout.size == 0:
+        return NOTHING
+    if signature.kind == "copy" and coincides(*signature.operands):
+        return NOTHING
+    return with_staging(
+        backend,
+        signature,
+        lambda safe: lower(formula, safe.operands, dialect, launcher),
+        in_place=("input_1", "input_2"),
+    )
+
+
+def _tensor_op(signature: Signature) -> Formula:
+    loads = {each.role: ir.Load(at, each.layout.dtype) for at, each in enumerate(signature.operands)}
+    op, output = signature.params["op"], loads["output"]
+    arithmetic = ir.arithmetic_type(output.dtype)
+    carried = "float64" if output.dtype in FLOATS else "int64"
+
+    def factor(name: str, position: int) -> ir.Expr:
+        value = loads.get(name) or ir.Scalar(position, carried)
+        return ir.cast(ir.cast(value, "bool") if output.dtype == "bool" else value, arithmetic)
+
+    inputs = [
+        ir.apply("mul", factor(f"alpha_{number}", number - 1), ir.cast(loads[f"input_{number}"], arithmetic))
+        for number in range(1, ir.OPS[op].arity + 1)
+    ]
+    value = ir.apply(op, *inputs)
+    if signature.operands[output.position].access & READ:
+        beta = factor("beta", 2)
+        blended = ir.apply("add", value, ir.apply("mul", beta, ir.cast(output, arithmetic)))
+        # Beta may turn out to be 0 only on the device, and 0 times an old NaN is NaN.
+        value = ir.select(ir.apply("is_zero", beta), value, blended)
+    dtypes = tuple(load.dtype for load in loads.values())
+    return Formula(f"tensor_op_{op}", dtypes, (carried,) * 3, output.position, ir.cast(value, output.dtype))
+
+
+def _bits(signature: Signature) -> str:
+    """Moving elements needs only their size, so dtypes of one size share a kernel."""
+    return f"uint{8 * signature.operands[0].layout.itemsize}"
+
+
+def _copy(signature: Signature) -> Formula:
+    bits = _bits(signature)
+    return Formula("copy", (bits, bits), (), 1, ir.Load(0, bits))
+
+
+def _fill(signature: Signature) -> Formula:
+    bits = _bits(signature)
+    return Formula("fill", (bits,), ("uint64",), 0, ir.cast(ir.Scalar(0, "uint64"), bits))
+
+
+_FORMULAS = {"tensor_op": _tensor_op, "copy": _copy, "fill": _fill}
+KINDS = frozenset(_FORMULAS)
+
+
+def lower(formula: Formula, operands: Sequence[Operand], dialect: Dialect, launcher: Launcher) -> Plan:
+    """The plan for any formula whose output is not empty and whose inputs coincide with it or lie apart."""
+    offsets, dims = _collapse(operands, formula.output)
+    sizes = _line_sizes(formula, operands, offsets, dims, dialect)
+    output = operands[formula.output]
+    same = [at for at, operand in enumerate(operands) if coincides(operand, output)]
+    tensors = (
+        TensorCompilationArg(size, same[0] if at in same[1:] else None) for at, size in enumerate(sizes)
+    )
+    variant = Variant(tuple(tensors), kernel.max_rank(len(dims), dialect))
+
+    unit = sizes[formula.output] if dialect.threaded else 1
+    work = -(-dims[0][0] // unit) * math.prod(extent for extent, _ in dims[1:])
+    geometry = kernel.pack_geometry(offsets, work, dims, variant, dialect)
+    pack = kernel.arguments(formula, geometry).pack
+
+    def bind(programs: Sequence[Any]) -> Launch:
+        run = launcher(programs[0], work)
+
+        def launch(blocks: Sequence[Block], scalars: Sequence[Any]) -> None:
+            run(pack(*[block.address for block in blocks], *scalars, geometry))
+
+        # Spelling out the commonest case saves a third of a small op's launch.
+        def launch_binary(blocks: Sequence[Block], scalars: Sequence[Any]) -> None:
+            x, y, z = blocks
+            alpha_1, alpha_2, beta = scalars
+            run(pack(x.address, y.address, z.address, alpha_1, alpha_2, beta, geometry))
+
+        return launch_binary if len(formula.tensors) == len(formula.scalars) == 3 else launch
+
+    return Plan((kernel.source(formula, variant, dialect),), bind)
+
+
+def _collapse(operands: Sequence[Operand], output: int) -> tuple[list[int], list[Dim]]:
+    """Offsets and the fewest dims, innermost first, that walk the output forwards through memory."""
+    shape = operands[output].layout.shape
+    layouts = [operand.layout.broadcast_to(shape) for operand in operands]
+    offsets = [layout.offset for layout in layouts]
+    forwards: list[Dim] = []
+    for axis, extent in enumerate(shape):
+        strides = tuple(layout.strides[axis] for layout in layouts)
+        if strides[output] < 0:
+            offsets = [offset + (extent - 1) * step for offset, step in zip(offsets, strides, strict=True)]
+            strides = tuple(-step for step in strides)
+        if extent > 1:
+            forwards.append((extent, strides))
+    dims: list[Dim] = []
+    for extent, strides in sorted(forwards, key=lambda dim: dim[1][output]):
+        if dims and strides == tuple(step * dims[-1][0] for step in dims[-1][1]):
+            dims[-1] = dims[-1][0] * extent, dims[-1][1]
+        else:
+            dims.append((extent, strides))
+    # A single element takes the kernel that a longer vector would.
+    return offsets, dims or [(1, tuple(int(operand.layout.shape == shape) for operand in operands))]
+
+
+def _line_sizes(
+    formula: Formula,
+    operands: Sequence[Operand],
+    offsets: Sequence[int],
+    dims: Sequence[Dim],
+    dialect: Dialect,
+) -> list[int]:
+    steps = dims[0][1]
+    if steps[formula.output] != 1 or not set(steps) <= {0, 1}:
+        return [1] * len(operands)
+    size = min(
+        line_size(each.layout.itemsize, offsets[at], [dim[1][at] for dim in dims[::-1]], dialect.line_bytes)
+        if dialect.threaded
+        else dialect.line_bytes // each.layout.itemsize
+        for at, each in enumerate(operands)
+        if steps[at]
+    )
+    return [size if step else 1 for step in steps]

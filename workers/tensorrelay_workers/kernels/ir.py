@@ -1,0 +1,136 @@
+"""Typed expressions over one element of each tensor.
+
+Nothing converts implicitly. The 8- and 16-bit floats are storage types: an expression casts them to
+float32 to compute, so every rounding is a visible `Cast`.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tensorrelay_workers.protocol.dtypes import INTEGERS
+
+SMALL_FLOATS = ("float8_e4m3fn", "bfloat16", "float16")
+
+
+class Op(NamedTuple):
+    """An op as C, for floats and for integers; None where it has no meaning.
+
+    In the templates `{0}`, `{1}` and `{2}` name the operands, `{u}` casts to an unsigned type that does
+    not promote to int (so that overflow wraps), and `{m}name{f}` is the C library's function `name`.
+    """
+
+    arity: int
+    floats: str | None
+    integers: str | None
+    result: str | None = None
+    """The result's dtype, if it is not that of the operands."""
+
+
+OPS = {
+    "add": Op(2, "{0} + {1}", "{u}{0} + {u}{1}"),
+    "sub": Op(2, "{0} - {1}", "{u}{0} - {u}{1}"),
+    "mul": Op(2, "{0} * {1}", "{u}{0} * {u}{1}"),
+    "min": Op(2, "({0} < {1}) | ({0} != {0}) ? {0} : {1}", "{0} < {1} ? {0} : {1}"),
+    "max": Op(2, "({0} > {1}) | ({0} != {0}) ? {0} : {1}", "{0} > {1} ? {0} : {1}"),
+    "sqrt": Op(1, "{m}sqrt{f}({0})", None),
+    "not": Op(1, "1 - {0}", "1 - {u}{0}"),
+    "is_zero": Op(1, "{0} == 0", "{0} == 0", result="bool"),
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Load:
+    """The current element of the kernel's tensor at `position`."""
+
+    position: int
+    dtype: str
+
+
+@dataclass(frozen=True, slots=True)
+class Scalar:
+    """A launch argument: float64, int64 or uint64."""
+
+    position: int
+    dtype: str
+
+
+# The inner nodes compare by identity: a graph that reuses its values would take exponential time to hash.
+@dataclass(frozen=True, slots=True, eq=False)
+class Cast:
+    value: "Expr"
+    dtype: str
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Apply:
+    op: str
+    operands: tuple["Expr", ...]
+    dtype: str
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Select:
+    condition: "Expr"
+    if_true: "Expr"
+    if_false: "Expr"
+    dtype: str
+
+
+Expr = Load | Scalar | Cast | Apply | Select
+
+
+def cast(value: Expr, dtype: str) -> Expr:
+    """As NumPy's `astype`: one rounding to nearest even, integers wrap, and bool is `!= 0`."""
+    return value if value.dtype == dtype else Cast(value, dtype)
+
+
+def apply(op: str, *operands: Expr) -> Expr:
+    dtype = operands[0].dtype
+    if len(operands) != OPS[op].arity or any(operand.dtype != dtype for operand in operands):
+        raise TypeError(f"{op} takes {OPS[op].arity} of one dtype, not {[each.dtype for each in operands]}")
+    template(op, dtype)
+    return Apply(op, operands, OPS[op].result or dtype)
+
+
+def select(condition: Expr, if_true: Expr, if_false: Expr) -> Expr:
+    if condition.dtype != "bool" or if_true.dtype != if_false.dtype:
+        raise TypeError(f"cannot select by {condition.dtype} between {if_true.dtype} and {if_false.dtype}")
+    return Select(condition, if_true, if_false, if_true.dtype)
+
+
+def template(op: str, dtype: str) -> str:
+    row = OPS[op]
+    text = row.integers if dtype in INTEGERS else row.floats if dtype in ("float32", "float64") else None
+    if text is None:
+        raise TypeError(f"{op} is not defined on {dtype}")
+    return text
+
+
+def arithmetic_type(dtype: str) -> str:
+    """The type in which ops on tensors of `dtype` compute."""
+    return "float32" if dtype in SMALL_FLOATS else "uint8" if dtype == "bool" else dtype
+
+
+def children(node: Expr) -> tuple[Expr, ...]:
+    match node:
+        case Cast():
+            return (node.value,)
+        case Apply():
+            return node.operands
+        case Select():
+            return node.condition, node.if_true, node.if_false
+    return ()
+
+
+def in_order(root: Expr) -> list[Expr]:
+    """Every node once, each after its children."""
+    seen: dict[Expr, None] = {}
+
+    def visit(node: Expr) -> None:
+        if node not in seen:
+            for child in children(node):
+                visit(child)
+            seen[node] = None
+
+    visit(root)
+    return list(seen)

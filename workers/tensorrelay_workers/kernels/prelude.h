@@ -1,0 +1,82 @@
+/* The start of every kernel, in C and in CUDA C. The dialect defines INLINE and RESTRICT first. */
+typedef signed char i8;
+typedef short i16;
+typedef int i32;
+typedef long long i64;
+typedef unsigned char u8;
+typedef unsigned short u16;
+typedef unsigned int u32;
+typedef unsigned long long u64;
+typedef float f32;
+typedef double f64;
+
+INLINE u32 f32_bits(f32 value) { union { f32 f; u32 u; } x; x.f = value; return x.u; }
+INLINE f32 f32_from_bits(u32 bits) { union { f32 f; u32 u; } x; x.u = bits; return x.f; }
+
+/* The small floats are stored as their bits. The conversions select rather than branch, so that loops
+   over them vectorise. NaN never goes through hardware, which treats payloads unlike NumPy. */
+
+#if defined(__F16C__) && defined(__clang__) && !defined(__cplusplus)
+#define HOST_FLOAT16 1
+#endif
+
+INLINE f32 from_float16(u16 stored) {
+    u32 sign = (u32)(stored & 0x8000) << 16, size = stored & 0x7fff, bits;
+#if defined(__CUDA_ARCH__)
+    f32 wide;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(stored));
+    bits = f32_bits(wide);
+#elif defined(HOST_FLOAT16)
+    bits = f32_bits((f32)__builtin_bit_cast(_Float16, stored));
+#else
+    u32 subnormal = f32_bits((f32)(i32)size * (1.0f / 16777216.0f));
+    bits = sign | (size < 0x400 ? subnormal : (size << 13) + (112u << 23));
+#endif
+    return f32_from_bits(size >= 0x7c00 ? sign | 0x7f800000 | size << 13 : bits);
+}
+
+INLINE u16 to_float16(f32 value) {
+    u32 sign = f32_bits(value) >> 16 & 0x8000, size = f32_bits(value) & 0x7fffffff;
+    u32 payload = size >> 13 & 0x3ff;
+    u16 stored;
+#if defined(__CUDA_ARCH__)
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(stored) : "f"(value));
+#elif defined(HOST_FLOAT16)
+    stored = __builtin_bit_cast(u16, (_Float16)value);
+#else
+    /* Next to 0.5 a float32 steps by 2^-24, as a subnormal float16 does, so the sum does the rounding. */
+    u32 subnormal = f32_bits(f32_from_bits(size) + 0.5f) - f32_bits(0.5f);
+    u32 normal = (size - (112u << 23) + 0xfff + (size >> 13 & 1)) >> 13;
+    stored = (u16)(sign | (size < 113u << 23 ? subnormal : normal < 0x7c00 ? normal : 0x7c00));
+#endif
+    return size > 0x7f800000 ? (u16)(sign | 0x7c00 | (payload ? payload : 1)) : stored;
+}
+
+INLINE f32 from_bfloat16(u16 stored) { return f32_from_bits((u32)stored << 16); }
+
+INLINE u16 to_bfloat16(f32 value) {
+    u32 bits = f32_bits(value), rounded = bits + 0x7fff + (bits >> 16 & 1);
+    return (u16)((value != value ? (bits & 0x80000000) | 0x7fc00000 : rounded) >> 16);
+}
+
+INLINE f32 from_float8_e4m3fn(u8 stored) {
+    u32 sign = (u32)(stored & 0x80) << 24, size = stored & 0x7f;
+    u32 subnormal = f32_bits((f32)(i32)size * (1.0f / 512.0f)), normal = (size << 20) + (120u << 23);
+    return f32_from_bits(sign | (size < 8 ? subnormal : size == 0x7f ? 0x7fc00000 : normal));
+}
+
+/* This format has no infinity: what overflows becomes NaN, where the GPU's instruction would saturate. */
+INLINE u8 to_float8_e4m3fn(f32 value) {
+    u32 sign = f32_bits(value) >> 24 & 0x80, size = f32_bits(value) & 0x7fffffff;
+    u32 subnormal = f32_bits(f32_from_bits(size) + 16384.0f) - f32_bits(16384.0f);
+    u32 normal = (size - (120u << 23) + 0x7ffff + (size >> 20 & 1)) >> 20;
+    return (u8)(sign | (size < 121u << 23 ? subnormal : normal < 0x7f ? normal : 0x7f));
+}
+
+/* Rounds to the odd neighbour, so that a second rounding to a small float gives what a single one would. */
+INLINE f32 narrow_to_odd(f64 value) {
+    f32 nearest = (f32)value;
+    f64 back = nearest;
+    u32 towards_zero = f32_bits(nearest) - (value < 0 ? back < value : back > value);
+    return f32_from_bits(towards_zero | ((back < value) | (back > value)));
+}

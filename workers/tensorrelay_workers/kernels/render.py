@@ -1,0 +1,113 @@
+"""Expressions as C and as CUDA C. The two differ only by the data in a `Dialect`."""
+
+import functools
+from importlib import resources
+from typing import NamedTuple
+
+from tensorrelay_workers.kernels import ir
+from tensorrelay_workers.protocol.dtypes import DTYPES, INTEGERS
+
+
+class Dialect(NamedTuple):
+    inline: str
+    restrict: str
+    math_prefix: str
+    line_bytes: int
+    """The width of a vector load."""
+    threaded: bool
+    """Whether each line has a thread of its own and must be aligned, as on a GPU."""
+    exact_options: tuple[str, ...]
+    """The options that forbid fusing a multiply and an add."""
+
+
+C = Dialect(
+    inline="static inline __attribute__((always_inline, unused))",
+    restrict="restrict",
+    math_prefix="__builtin_",
+    line_bytes=32,
+    threaded=False,
+    exact_options=("-ffp-contract=off",),
+)
+CUDA = Dialect(
+    inline="__device__ __forceinline__",
+    restrict="__restrict__",
+    math_prefix="",
+    line_bytes=16,
+    threaded=True,
+    exact_options=("--fmad=false",),
+)
+
+STORAGE = {
+    "bool": "u8",
+    **{name: name[0] + str(8 * DTYPES[name].itemsize) for name in (*INTEGERS, "float32", "float64")},
+    **{name: f"u{8 * DTYPES[name].itemsize}" for name in ir.SMALL_FLOATS},
+}
+"""The prelude's type that holds an element of each dtype."""
+
+
+@functools.cache
+def packaged_text(package: str, name: str) -> str:
+    """A source file that ships beside a package's modules."""
+    return resources.files(package).joinpath(name).read_text(encoding="utf-8")
+
+
+def prelude(dialect: Dialect) -> str:
+    """The types `i8` to `f64`, INLINE, RESTRICT and the small floats' conversions. It includes no header."""
+    macros = f"#define INLINE {dialect.inline}\n#define RESTRICT {dialect.restrict}\n"
+    return macros + packaged_text(__package__, "prelude.h")
+
+
+def convert(value: str, source: str, target: str) -> str:
+    """The text that turns `value`, held in the storage type of `source`, into that of `target`."""
+    if source == target:
+        return value
+    if source in ir.SMALL_FLOATS:
+        return convert(f"from_{source}({value})", "float32", target)
+    if target in ir.SMALL_FLOATS:
+        exact = source == "float32" or DTYPES[source].itemsize <= 2
+        return f"to_{target}({value})" if exact else f"to_{target}(narrow_to_odd((f64)({value})))"
+    if "bool" in (source, target):
+        return f"({STORAGE[target]})(({value}) != 0)"
+    return f"({STORAGE[target]})({value})"
+
+
+def leaf_name(leaf: ir.Load | ir.Scalar) -> str:
+    return f"{'x' if isinstance(leaf, ir.Load) else 's'}{leaf.position}"
+
+
+def leaves(root: ir.Expr) -> list[ir.Load | ir.Scalar]:
+    """What an expression reads, in the order of its function's parameters."""
+    return [node for node in ir.in_order(root) if isinstance(node, ir.Load | ir.Scalar)]
+
+
+def function(name: str, root: ir.Expr, dialect: Dialect) -> str:
+    """An inline function from the expression's leaves to its value, one statement a node."""
+    names: dict[ir.Expr, str] = {}
+    lines: list[str] = []
+    for node in ir.in_order(root):
+        if isinstance(node, ir.Load | ir.Scalar):
+            names[node] = leaf_name(node)
+            continue
+        names[node] = f"v{len(lines)}"
+        text = _value(node, [names[child] for child in ir.children(node)], dialect)
+        lines.append(f"    const {STORAGE[node.dtype]} {names[node]} = {text};\n")
+    parameters = ", ".join(f"{STORAGE[leaf.dtype]} {leaf_name(leaf)}" for leaf in leaves(root))
+    return (
+        f"INLINE {STORAGE[root.dtype]} {name}({parameters}) {{\n"
+        f"{''.join(lines)}    return {names[root]};\n}}\n"
+    )
+
+
+def _value(node: ir.Cast | ir.Apply | ir.Select, operands: list[str], dialect: Dialect) -> str:
+    if isinstance(node, ir.Cast):
+        return convert(operands[0], node.value.dtype, node.dtype)
+    if isinstance(node, ir.Select):
+        return "{} ? {} : {}".format(*operands)
+    dtype = node.operands[0].dtype
+    text = ir.template(node.op, dtype).format(
+        *operands,
+        u="(u64)" if DTYPES[dtype].itemsize == 8 else "(u32)",
+        m=dialect.math_prefix,
+        f="f" if dtype == "float32" else "",
+    )
+    return f"({STORAGE[node.dtype]})({text})"
