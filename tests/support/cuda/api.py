@@ -1,0 +1,201 @@
+"""The double's `cupy.cuda.runtime`, `driver` and `nvrtc`."""
+
+import ctypes
+import itertools
+import threading
+
+from tests.support.cuda import shim
+from tests.support.cuda.gpu import ILLEGAL_ADDRESS, Gpu
+
+INVALID_VALUE = 1
+INVALID_CONTEXT = 201
+NOT_READY = 600
+
+_NAMES = {
+    INVALID_VALUE: "cudaErrorInvalidValue",
+    2: "cudaErrorMemoryAllocation",
+    100: "cudaErrorNoDevice",
+    ILLEGAL_ADDRESS: "cudaErrorIllegalAddress",
+    715: "cudaErrorIllegalInstruction",
+    716: "cudaErrorMisalignedAddress",
+}
+
+
+class CUDARuntimeError(RuntimeError):
+    def __init__(self, status):
+        super().__init__(_NAMES.get(status, f"CUDA error {status}"))
+        self.status = status
+
+
+class CUDADriverError(RuntimeError):
+    def __init__(self, status):
+        super().__init__(_NAMES.get(status, f"CUDA error {status}"))
+        self.status = status
+
+
+class NVRTCError(RuntimeError):
+    def __init__(self, status):
+        super().__init__(f"NVRTC error {status}")
+        self.status = status
+
+
+class ThreadState(threading.local):
+    def __init__(self):
+        self.has_context = False
+        self.streams = []
+
+
+class Runtime:
+    CUDARuntimeError = CUDARuntimeError
+    cudaDevAttrMultiProcessorCount = 16
+    memcpyHostToDevice = 1
+    memcpyDeviceToHost = 2
+    memcpyDeviceToDevice = 3
+
+    def __init__(self, gpu: Gpu, thread: ThreadState):
+        self._gpu = gpu
+        self._thread = thread
+
+    def _check(self):
+        if self._gpu.error:
+            raise CUDARuntimeError(self._gpu.error)
+
+    def runtimeGetVersion(self):
+        return 12090
+
+    def driverGetVersion(self):
+        return 12090
+
+    def getDeviceCount(self):
+        return 1
+
+    def setDevice(self, device):
+        self._thread.has_context = True
+
+    def deviceGetAttribute(self, attrib, device):
+        return {self.cudaDevAttrMultiProcessorCount: 4}[attrib]
+
+    def memGetInfo(self):
+        self._check()
+        return self._gpu.capacity - self._gpu.device.nbytes, self._gpu.capacity
+
+    def streamQuery(self, stream):
+        return self._gpu.error or (NOT_READY if self._gpu.queues[stream].pending else 0)
+
+    def deviceSynchronize(self):
+        self._gpu.synchronise()
+        self._check()
+
+    def memcpyAsync(self, dst, src, size, kind, stream):
+        self._check()
+        device, pinned = self._gpu.device, self._gpu.pinned
+        # CUDA takes pageable memory too, but then the copy is neither asynchronous nor overlapped.
+        origin, target = {1: (pinned, device), 2: (device, pinned), 3: (device, device)}[kind]
+        if not origin.holds(src, size) or not target.holds(dst, size):
+            raise CUDARuntimeError(INVALID_VALUE)
+
+        def copy():
+            ctypes.memmove(dst, src, size)
+
+        self._gpu.submit(stream, copy)
+
+    def memsetAsync(self, ptr, value, size, stream):
+        self._check()
+        if not self._gpu.device.holds(ptr, size):
+            raise CUDARuntimeError(INVALID_VALUE)
+
+        def fill():
+            ctypes.memset(ptr, value, size)
+
+        self._gpu.submit(stream, fill)
+
+
+class Driver:
+    CUDADriverError = CUDADriverError
+
+    def __init__(self, gpu: Gpu, thread: ThreadState):
+        self._gpu = gpu
+        self._thread = thread
+        self._handles = itertools.count(1)
+        self._objects = {}
+
+    def _check(self):
+        if self._gpu.error or not self._thread.has_context:
+            raise CUDADriverError(self._gpu.error or INVALID_CONTEXT)
+
+    def _handle(self, value):
+        handle = next(self._handles)
+        self._objects[handle] = value
+        return handle
+
+    def moduleLoadData(self, image):
+        self._check()
+        with self._gpu.lock:
+            return self._handle(shim.load(image))
+
+    def moduleGetFunction(self, module, funcname):
+        self._check()
+        return self._handle(shim.Kernel(self._objects[module], funcname))
+
+    def launchKernel(
+        self,
+        f,
+        grid_dim_x,
+        grid_dim_y,
+        grid_dim_z,
+        block_dim_x,
+        block_dim_y,
+        block_dim_z,
+        shared_mem_bytes,
+        stream,
+        kernel_params,
+        extra,
+    ):
+        self._check()
+        kernel = self._objects[f]
+        if (grid_dim_y, grid_dim_z, block_dim_y, block_dim_z, shared_mem_bytes, extra) != (1, 1, 1, 1, 0, 0):
+            raise NotImplementedError("the shim has one dimension, and no dynamic shared memory")
+        if not (0 < grid_dim_x < 1 << 31 and 0 < block_dim_x <= 1024 and kernel.parameter_bytes <= 4096):
+            raise CUDADriverError(INVALID_VALUE)
+        arguments = ctypes.string_at(
+            ctypes.c_void_p.from_address(kernel_params).value, kernel.parameter_bytes
+        )
+        self._gpu.launched.append(kernel.name)
+        self._gpu.submit(stream, lambda: kernel.run(grid_dim_x, block_dim_x, arguments))
+
+
+class Nvrtc:
+    NVRTCError = NVRTCError
+
+    def __init__(self):
+        self._handles = itertools.count(1)
+        self._programs = {}
+
+    def getVersion(self):
+        # No NVRTC has this version, so no cache takes the shim's builds for cubins.
+        return 12, 999
+
+    def getSupportedArchs(self):
+        return 70, 75, 80, 86, 89, 90
+
+    def createProgram(self, src, name, headers, include_names):
+        handle = next(self._handles)
+        self._programs[handle] = {"text": src, "name": name.removesuffix(".cu"), "log": ""}
+        return handle
+
+    def compileProgram(self, prog, options):
+        program = self._programs[prog]
+        try:
+            program["binary"] = shim.build(program["text"], program["name"])
+        except shim.BuildError as error:
+            program["log"] = str(error)
+            raise NVRTCError(6) from None
+
+    def getCUBIN(self, prog):
+        return self._programs[prog]["binary"]
+
+    def getProgramLog(self, prog):
+        return self._programs[prog]["log"]
+
+    def destroyProgram(self, prog):
+        del self._programs[prog]

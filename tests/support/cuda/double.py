@@ -1,0 +1,173 @@
+"""A stand-in for the `cupy` module, over a `Gpu`."""
+
+import ctypes
+from collections import defaultdict
+from types import ModuleType, SimpleNamespace
+
+from tests.support.cuda import arrays
+from tests.support.cuda.api import CUDARuntimeError, Driver, Nvrtc, Runtime, ThreadState
+from tests.support.cuda.cublas import Cublas
+from tests.support.cuda.gpu import ALIGNMENT, OUT_OF_MEMORY, Gpu
+
+
+def make_cupy(gpu: Gpu) -> ModuleType:
+    cupy = ModuleType("cupy")
+    cupy.__version__ = "14.2.0"
+    cupy.cuda = cuda = ModuleType("cupy.cuda")
+    thread = ThreadState()
+    cuda.runtime, cuda.driver, cuda.nvrtc = Runtime(gpu, thread), Driver(gpu, thread), Nvrtc()
+    _define_streams(cuda, gpu, thread)
+    _define_memory(cupy, gpu)
+    cuda.cublas = Cublas(gpu, cuda.get_current_stream)
+    arrays.define(cupy, gpu)
+    return cupy
+
+
+def _define_streams(cuda, gpu, thread):
+    check = cuda.runtime._check
+
+    class Device:
+        compute_capability = "90"
+
+        def __init__(self, device=None):
+            self.id = device or 0
+
+    class Event:
+        def __init__(self, block=False, disable_timing=False, interprocess=False):
+            check()
+            self._sleeps = block
+            self._point = gpu.queues[0], 0
+
+        def record(self, stream=None):
+            check()
+            self._point = gpu.point((stream or get_current_stream()).ptr)
+
+        def synchronize(self):
+            gpu.spinning_waits += not self._sleeps
+            gpu.reach(self._point)
+            check()
+
+    class Stream:
+        """Stricter than CUDA's: a blocking stream is not ordered against the default one."""
+
+        def __init__(self, null=False, non_blocking=False, ptds=False, priority=None):
+            self.ptr = 0 if null else gpu.new_stream()
+
+        def __enter__(self):
+            thread.streams.append(self)
+            return self
+
+        def __exit__(self, *args):
+            thread.streams.pop()
+
+        def wait_event(self, event):
+            check()
+            point = event._point
+            gpu.submit(self.ptr, lambda: gpu.reach(point))
+
+        def synchronize(self):
+            gpu.spinning_waits += 1
+            gpu.reach(gpu.point(self.ptr))
+            check()
+
+    def get_current_stream(device_id=-1):
+        return thread.streams[-1] if thread.streams else Stream.null
+
+    Stream.null = Stream(null=True)
+    cuda.Device, cuda.Event, cuda.Stream, cuda.get_current_stream = Device, Event, Stream, get_current_stream
+
+
+class OutOfMemoryError(MemoryError):
+    def __init__(self, size, total, limit=0):
+        super().__init__(f"out of memory allocating {size:,} bytes with {total:,} allocated")
+
+
+class MemoryPointer:
+    def __init__(self, mem, offset):
+        self.mem = mem
+        self.ptr = mem.ptr + offset
+
+    def __add__(self, offset):
+        return MemoryPointer(self.mem, self.ptr - self.mem.ptr + offset)
+
+
+def _define_memory(cupy, gpu):
+    cuda = cupy.cuda
+
+    class Memory:
+        def __init__(self, size):
+            self.ptr, self.size = gpu.allocate(size), size
+            if self.ptr is None:
+                raise CUDARuntimeError(OUT_OF_MEMORY)
+
+    class PinnedMemory:
+        def __init__(self, size, flags=0):
+            gpu.synchronise()
+            self.ptr, self.size = gpu.pinned.map(size), size
+
+    class PinnedMemoryPointer:
+        # Only a C type can offer the buffer protocol before Python 3.12.
+        def __new__(cls, mem, offset):
+            pointer = (ctypes.c_char * (mem.size - offset)).from_address(mem.ptr + offset)
+            pointer.mem, pointer.ptr = mem, mem.ptr + offset
+            return pointer
+
+    class PooledMemory:
+        def __init__(self, ptr, size, spares):
+            self.ptr, self.size, self._spares = ptr, size, spares
+
+        def __del__(self):
+            self._spares.append(self.ptr)
+
+    class MemoryPool:
+        """As CuPy's does, it gives a freed block at once to the next request on the same stream."""
+
+        def __init__(self, allocator=None):
+            self._spares = defaultdict(list)
+            self._total = 0
+
+        def malloc(self, size):
+            size = -(-size // ALIGNMENT) * ALIGNMENT
+            with gpu.lock:
+                spares = self._spares[cuda.get_current_stream().ptr, size]
+                address = spares.pop() if spares else self._grow(size)
+            return MemoryPointer(PooledMemory(address, size, spares), 0)
+
+        def _grow(self, size):
+            cuda.runtime._check()
+            if (address := gpu.allocate(size)) is None:
+                self.free_all_blocks()
+                if (address := gpu.allocate(size)) is None:
+                    raise OutOfMemoryError(size, self._total)
+            self._total += size
+            return address
+
+        def free_all_blocks(self, stream=None):
+            with gpu.lock:
+                for (_, size), spares in self._spares.items():
+                    while spares:
+                        gpu.free(spares.pop())
+                        self._total -= size
+
+        def free_bytes(self):
+            with gpu.lock:
+                return sum(size * len(spares) for (_, size), spares in self._spares.items())
+
+        def used_bytes(self):
+            return self._total - self.free_bytes()
+
+        def total_bytes(self):
+            return self._total
+
+        def get_limit(self):
+            return 0
+
+    pool = MemoryPool()
+
+    def get_default_memory_pool():
+        return pool
+
+    cupy.get_default_memory_pool = get_default_memory_pool
+    cuda.memory = SimpleNamespace(OutOfMemoryError=OutOfMemoryError)
+    cuda.Memory, cuda.MemoryPointer, cuda.MemoryPool = Memory, MemoryPointer, MemoryPool
+    cuda.PinnedMemory, cuda.PinnedMemoryPointer = PinnedMemory, PinnedMemoryPointer

@@ -1,0 +1,96 @@
+"""Runs CUDA source on the host: built as C++ by the ziglang wheel, and scheduled by runtime.c."""
+
+import atexit
+import ctypes
+import functools
+import hashlib
+import os
+import platform
+import re
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import ziglang
+
+HERE = Path(__file__).parent
+ZIG = Path(ziglang.__file__).parent / "zig"
+DIRECTORY_VARIABLE = "TENSORRELAY_TEST_SHIM_DIR"
+"""Where builds are kept. Processes that inherit it share them."""
+
+_FLAGS = ("-target", f"{platform.machine()}-linux-gnu", "-g0", "-fPIC")
+# The process has a C library already, and zig would take ten seconds to build its own.
+_LINK_FLAGS = ("-shared", "-nostdlib")
+_KERNEL_FLAGS = (
+    *("-std=c++17", "-O1", "-fno-exceptions", "-fno-rtti", "-fno-strict-aliasing", "-ffp-contract=off"),
+    *("-fno-sanitize=undefined", "-fsanitize=alignment", "-fsanitize-trap=alignment"),
+    *("-Wl,-Bsymbolic", "-fno-threadsafe-statics", "-w", *_LINK_FLAGS),
+)
+
+
+class BuildError(Exception):
+    pass
+
+
+def directory() -> Path:
+    if not os.path.isdir(os.environ.get(DIRECTORY_VARIABLE, "")):
+        os.environ[DIRECTORY_VARIABLE] = made = tempfile.mkdtemp(prefix="tensorrelay-shim-")
+        atexit.register(shutil.rmtree, made, ignore_errors=True)
+    return Path(os.environ[DIRECTORY_VARIABLE])
+
+
+def _zig(content: bytes, suffix: str, flags: tuple[str, ...]) -> Path:
+    kept = directory() / hashlib.sha256(content + repr(flags).encode()).hexdigest()
+    if not kept.exists():
+        with tempfile.TemporaryDirectory(dir=directory()) as work:
+            source, built = Path(work, f"unit{suffix}"), Path(work, "built")
+            source.write_bytes(content)
+            caches = dict.fromkeys(("ZIG_GLOBAL_CACHE_DIR", "ZIG_LOCAL_CACHE_DIR"), str(directory() / "zig"))
+            command = [ZIG, "cc", *_FLAGS, *flags, source, "-o", built]
+            done = subprocess.run(command, env=os.environ | caches, capture_output=True, text=True)
+            if done.returncode:
+                raise BuildError(done.stderr)
+            built.replace(kept)
+    return kept
+
+
+def build(text: str, name: str) -> bytes:
+    """What stands for the cubin of the kernel `name`."""
+    # Unrolling changes no result, and takes most of the build's time.
+    rolled = re.sub(r"^#pragma unroll.*$", "", text, flags=re.MULTILINE)
+    unit = f'{(HERE / "shim.h").read_text()}#line 1 "{name}.cu"\n{rolled}\nSHIM_EXPORT({name})\n'
+    return _zig(unit.encode(), ".cpp", _KERNEL_FLAGS).read_bytes()
+
+
+@functools.cache
+def _runtime() -> ctypes.CDLL:
+    # Two steps, because -nostdlib also hides the C library's headers.
+    compiled = _zig((HERE / "runtime.c").read_bytes(), ".c", ("-c", "-O2", "-U_FORTIFY_SOURCE"))
+    path = _zig(compiled.read_bytes(), ".o", _LINK_FLAGS)
+    runtime = ctypes.CDLL(str(path), ctypes.RTLD_GLOBAL)
+    pointer, count = ctypes.c_void_p, ctypes.c_uint
+    runtime.shim_launch.argtypes = (pointer, ctypes.c_char_p, count, count, pointer, ctypes.c_ulong)
+    return runtime
+
+
+@functools.cache
+def load(binary: bytes) -> ctypes.CDLL:
+    _runtime()
+    # The loader knows a library by its path and inode, and both come round again unless the file stays.
+    path = directory() / f"{hashlib.sha256(binary).hexdigest()}.{os.getpid()}.so"
+    path.write_bytes(binary)
+    return ctypes.CDLL(str(path))
+
+
+class Kernel:
+    def __init__(self, library: ctypes.CDLL, name: str) -> None:
+        self.name = name
+        self.parameter_bytes = ctypes.c_ulong.in_dll(library, f"{name}_parameter_bytes").value
+        self._entry = ctypes.cast(library[f"{name}_entry"], ctypes.c_void_p)
+        self._shared = tuple((ctypes.c_void_p * 2).in_dll(library, f"{name}_shared"))
+
+    def run(self, blocks: int, threads: int, arguments: bytes) -> int:
+        """Gives 0, or CUDA's number for the error. One kernel runs at a time in a process."""
+        start, stop = self._shared
+        return _runtime().shim_launch(self._entry, arguments, blocks, threads, start, stop - start)

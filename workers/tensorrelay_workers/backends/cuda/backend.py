@@ -1,0 +1,121 @@
+"""The back-end interface on one GPU."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+from numpy.typing import NDArray
+
+from tensorrelay_workers.backends import elementwise
+from tensorrelay_workers.backends.base import Backend, Block, Plan
+from tensorrelay_workers.backends.cuda import matmul, topk
+from tensorrelay_workers.backends.cuda.compiler import Nvrtc
+from tensorrelay_workers.backends.cuda.device import Device, lost
+from tensorrelay_workers.backends.cuda.kernels import THREADS
+from tensorrelay_workers.backends.cuda.matmul.cublas import Cublas
+from tensorrelay_workers.backends.cuda.memory import Memory
+from tensorrelay_workers.backends.cuda.toolkit import ORDINAL, Toolkit
+from tensorrelay_workers.backends.cuda.transfers import Transfers
+from tensorrelay_workers.kernels import render
+from tensorrelay_workers.kernels.source import KernelSource
+from tensorrelay_workers.protocol.dtypes import DTYPES
+from tensorrelay_workers.protocol.layout import Layout
+from tensorrelay_workers.protocol.signature import Signature
+
+
+class CudaBackend(Backend):
+    name = "cuda"
+    asynchronous = True
+
+    def __init__(self, toolkit: Toolkit, memory_limit: int | None) -> None:
+        super().__init__(memory_limit)
+        self.compiler = Nvrtc(toolkit.cupy, f"sm_{toolkit.arch}")
+        self._device = Device(toolkit)
+        self._memory = Memory(self._device)
+        self._transfers = Transfers(self._device, self.compiler)
+        self._cublas = Cublas(self._device)
+
+    def _allocate(self, nbytes: int) -> Block | None:
+        return self._memory.allocate(nbytes)
+
+    def _release(self, block: Block) -> None:
+        block.owner = None
+
+    def _available(self) -> int:
+        return self._memory.available()
+
+    def clear(self, block: Block) -> None:
+        if block.nbytes:
+            self._device.activate()
+            self._device.runtime.memsetAsync(block.address, 0, block.nbytes, self._device.stream.ptr)
+
+    def upload(self, block: Block, layout: Layout, host: NDArray[Any]) -> None:
+        self._transfers.upload(block, layout, host)
+
+    def download(self, block: Block, layout: Layout) -> NDArray[Any]:
+        return self._transfers.download(block, layout)
+
+    def array(self, block: Block, layout: Layout, *, writable: bool) -> Any:
+        """CuPy has no read-only arrays. It holds float8 but cannot compute with it: `.view("uint8")` can.
+
+        The array shares ownership of the memory, so one that a function keeps never shows another tensor.
+        """
+        start = layout.offset * layout.itemsize if layout.size else 0
+        strides = tuple(stride * layout.itemsize for stride in layout.strides)
+        return self._device.cupy.ndarray(layout.shape, DTYPES[layout.dtype], block.owner + start, strides)
+
+    @contextmanager
+    def user_code(self) -> Iterator[None]:
+        self._device.activate()
+        with ExitStack() as stack:
+            stack.enter_context(self._device.stream)
+            torch = sys.modules.get("torch")
+            if torch is not None and torch.cuda.is_available():
+                stream = torch.cuda.ExternalStream(self._device.stream.ptr, device=ORDINAL)
+                stack.enter_context(torch.cuda.stream(stream))
+            yield
+
+    def prepare(self, signature: Signature) -> Plan:
+        if signature.kind in elementwise.KINDS:
+            return elementwise.prepare(self, signature, render.CUDA, self._launcher)
+        if signature.kind == "matmul":
+            return matmul.prepare(self, self._device, self._cublas, signature)
+        if signature.kind == "topk":
+            return topk.prepare(self, self._device, signature)
+        raise ValueError(f"the CUDA back end has no op {signature.kind!r}")
+
+    def _launcher(self, function: int, lines: int) -> Callable[[bytes], None]:
+        return partial(self._device.launch, function, -(-lines // THREADS), THREADS)
+
+    def load(self, source: KernelSource, binary: bytes) -> int:
+        return self._device.load(binary, source.name)
+
+    def fence(self) -> Callable[[], None]:
+        device = self._device
+        with self._fatal():
+            event = device.mark(device.stream)
+        downloads = self._transfers.unfinished()
+
+        def wait() -> None:
+            with self._fatal():
+                event.synchronize()
+                for slot in downloads:
+                    slot.finish()
+                self._memory.share()
+
+        return wait
+
+    def check(self) -> None:
+        with self._fatal():
+            self._device.is_idle()
+
+    @contextmanager
+    def _fatal(self) -> Iterator[None]:
+        """Surrounds calls that fail only when the device has: after that, no result can be trusted."""
+        try:
+            self._device.activate()
+            yield
+        except self._device.errors as error:
+            raise lost(error) from error

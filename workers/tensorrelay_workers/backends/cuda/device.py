@@ -1,0 +1,67 @@
+"""The GPU as the rest of the back end uses it: one compute stream, its kernels and its events."""
+
+import ctypes
+from typing import Any
+
+from tensorrelay_workers.backends.base import DeviceLostError
+from tensorrelay_workers.backends.cuda.toolkit import ORDINAL, Toolkit
+
+MAX_BLOCKS = (1 << 31) - 1
+"""The longest grid. Every kernel loops over whatever lies beyond it."""
+
+_SUCCESS = 0
+_NOT_READY = 600
+
+
+class Device:
+    """Every tensor is touched on `stream` alone, so stream order is all that guards its memory."""
+
+    def __init__(self, toolkit: Toolkit) -> None:
+        self.cupy = toolkit.cupy
+        self.arch = toolkit.arch
+        self.runtime = self.cupy.cuda.runtime
+        self._driver = self.cupy.cuda.driver
+        self.errors = (self.runtime.CUDARuntimeError, self._driver.CUDADriverError)
+        self.activate()
+        self.multiprocessors: int = self.runtime.deviceGetAttribute(
+            self.runtime.cudaDevAttrMultiProcessorCount, ORDINAL
+        )
+        # A blocking stream is ordered against CUDA's default stream, so fences also cover libraries that
+        # a user's function leaves on that one.
+        self.stream = self.cupy.cuda.Stream(non_blocking=False)
+
+    def activate(self) -> None:
+        """Binds the context to this thread: the driver needs that, and ops come from any thread."""
+        self.runtime.setDevice(ORDINAL)
+
+    def load(self, cubin: bytes, entry: str) -> int:
+        """The module stays for the life of the process, so no launch can outlive its code."""
+        self.activate()
+        function: int = self._driver.moduleGetFunction(self._driver.moduleLoadData(cubin), entry)
+        return function
+
+    def launch(self, function: int, blocks: int, threads: int, arguments: bytes) -> None:
+        """Starts a kernel whose one parameter is the struct packed in `arguments`."""
+        self.activate()
+        blocks = min(blocks, MAX_BLOCKS)
+        parameters = ctypes.c_char_p(arguments)
+        self._driver.launchKernel(
+            function, blocks, 1, 1, threads, 1, 1, 0, self.stream.ptr, ctypes.addressof(parameters), 0
+        )
+
+    def mark(self, stream: Any) -> Any:
+        """An event after the work now on `stream`. A thread that waits for it sleeps rather than spins."""
+        event = self.cupy.cuda.Event(block=True, disable_timing=True)
+        event.record(stream)
+        return event
+
+    def is_idle(self) -> bool:
+        """Raises DeviceLostError after a sticky error, which every later query returns."""
+        status = self.runtime.streamQuery(self.stream.ptr)
+        if status not in (_SUCCESS, _NOT_READY):
+            raise lost(self.runtime.CUDARuntimeError(status))
+        return bool(status == _SUCCESS)
+
+
+def lost(error: Exception) -> DeviceLostError:
+    return DeviceLostError(f"the GPU cannot be used again by this process: {error}")
