@@ -1,0 +1,82 @@
+"""The `Backend` interface over host memory."""
+
+import ctypes
+from typing import Any
+
+import numpy as np
+import threadpoolctl
+from numpy.typing import NDArray
+
+from tensorrelay_workers.backends import elementwise
+from tensorrelay_workers.backends.base import Backend, Block, Plan
+from tensorrelay_workers.backends.cpu import matmul, memory, topk
+from tensorrelay_workers.backends.cpu.compiler import CCompiler
+from tensorrelay_workers.backends.cpu.program import Program
+from tensorrelay_workers.backends.cpu.team import Team
+from tensorrelay_workers.kernels import render
+from tensorrelay_workers.kernels.source import KernelSource
+from tensorrelay_workers.protocol.layout import Layout
+from tensorrelay_workers.protocol.signature import Signature
+
+# Linux grants memory that it does not have, and kills the process that touches it. Asking what is left
+# takes a fraction of a millisecond, so it is asked each time this much more has been handed out.
+_UNCHECKED_BYTES = 32 << 20
+
+_PLANNERS = {"matmul": matmul.prepare, "topk": topk.prepare}
+
+
+class CpuBackend(Backend):
+    name = "cpu"
+
+    def __init__(self, threads: int, memory_limit: int | None) -> None:
+        super().__init__(memory_limit)
+        self.compiler = CCompiler()
+        self._team = Team(threads)
+        self._unchecked = 0
+        # This raises the count as well as lowering it: Ray starts workers with OMP_NUM_THREADS=1.
+        threadpoolctl.threadpool_limits(threads, user_api="blas")
+
+    def _allocate(self, nbytes: int) -> Block | None:
+        self._unchecked += nbytes
+        if self._unchecked >= _UNCHECKED_BYTES:
+            self._unchecked = 0
+            if nbytes > self._available():
+                return None
+        try:
+            return memory.HostBlock(nbytes)
+        except (MemoryError, OSError):
+            return None
+
+    def _release(self, block: Block) -> None:
+        block.owner = None
+
+    def _available(self) -> int:
+        return max(0, memory.available() - _UNCHECKED_BYTES)
+
+    def clear(self, block: Block) -> None:
+        ctypes.memset(block.address, 0, block.nbytes)
+
+    def upload(self, block: Block, layout: Layout, host: NDArray[Any]) -> None:
+        target = memory.view(block, layout)
+        if host.dtype == target.dtype:
+            # As plain integers, so that NumPy releases the GIL for the dtypes that are not its own too.
+            bits = f"u{target.itemsize}"
+            target, host = target.view(bits), host.view(bits)
+        np.copyto(target, host, casting="equiv")
+
+    def download(self, block: Block, layout: Layout) -> NDArray[Any]:
+        return self.array(block, layout, writable=False)
+
+    def array(self, block: Block, layout: Layout, *, writable: bool) -> NDArray[Any]:
+        array = memory.view(block, layout)
+        if not writable:
+            array.setflags(write=False)
+        return array
+
+    def prepare(self, signature: Signature) -> Plan:
+        if signature.kind in elementwise.KINDS:
+            return elementwise.prepare(self, signature, render.C, self._team.launcher)
+        return _PLANNERS[signature.kind](self, signature, self._team)
+
+    def load(self, source: KernelSource, binary: bytes) -> Program:
+        return Program(source.name, binary)

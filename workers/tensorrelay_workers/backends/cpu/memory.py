@@ -1,0 +1,86 @@
+"""Host memory: blocks, arrays over them, and how much the machine can still give."""
+
+import contextlib
+import ctypes
+import mmap
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+from numpy.typing import NDArray
+
+from tensorrelay_workers.backends.base import Block
+from tensorrelay_workers.protocol.dtypes import DTYPES
+from tensorrelay_workers.protocol.layout import Layout
+
+ALIGNMENT = 64
+_HUGE_PAGE = 2 << 20
+# From this size a block is a mapping of its own, which the system takes back when the block is freed.
+_MAPPED = 1 << 20
+
+_first_byte = ctypes.c_char.from_buffer
+
+
+class HostBlock(Block):
+    """Arrays over a block hold its `owner`, so the memory outlives any that a user's function keeps."""
+
+    __slots__ = ("start",)
+
+    def __init__(self, nbytes: int) -> None:
+        if nbytes < _MAPPED:
+            alignment = ALIGNMENT
+            self.owner = bytearray(nbytes + alignment)
+        else:
+            alignment = _HUGE_PAGE if nbytes >= 2 * _HUGE_PAGE else ALIGNMENT
+            self.owner = mmap.mmap(-1, nbytes + alignment, flags=mmap.MAP_PRIVATE)
+        base = ctypes.addressof(_first_byte(self.owner))
+        self.start = -base % alignment
+        self.address = base + self.start
+        self.nbytes = nbytes
+        if alignment == _HUGE_PAGE:
+            # Not every system has huge pages.
+            with contextlib.suppress(AttributeError, OSError):
+                self.owner.madvise(mmap.MADV_HUGEPAGE, self.start, nbytes)
+
+
+def view(block: Block, layout: Layout) -> NDArray[Any]:
+    assert isinstance(block, HostBlock)
+    dtype = DTYPES[layout.dtype]
+    if 0 in layout.shape:
+        return np.empty(layout.shape, dtype)
+    size = dtype.itemsize
+    strides = [stride * size for stride in layout.strides]
+    return np.ndarray(layout.shape, dtype, block.owner, block.start + layout.offset * size, strides)
+
+
+def available(root: Path = Path("/")) -> int:
+    """The bytes that can be touched before the machine, or a cgroup above this process, runs out."""
+    return max(0, min([int(psutil.virtual_memory().available), *_cgroup_room(root)]))
+
+
+# For versions 2 and 1: the mount, the limit, the usage, and the prefix of the counts that include children.
+_CGROUP_V2 = "sys/fs/cgroup", "memory.max", "memory.current", ""
+_CGROUP_V1 = "sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"
+
+
+def _cgroup_room(root: Path) -> Iterator[int]:
+    try:
+        memberships = (root / "proc/self/cgroup").read_text().splitlines()
+    except OSError:
+        return
+    for membership in memberships:
+        _, controllers, path = membership.split(":", 2)
+        if controllers and "memory" not in controllers.split(","):
+            continue
+        mount, limit, usage, prefix = _CGROUP_V1 if controllers else _CGROUP_V2
+        group = Path(path.lstrip("/"))
+        for level in (group, *group.parents):
+            folder = root / mount / level
+            # A container sees only some of the levels, and a level with no limit says "max".
+            with contextlib.suppress(OSError, ValueError):
+                room = int((folder / limit).read_text()) - int((folder / usage).read_text())
+                counts = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+                # Usage includes cached files, which the kernel drops before it kills anything.
+                yield room + sum(int(counts.get(f"{prefix}{age}_file", 0)) for age in ("active", "inactive"))
