@@ -1,1 +1,31 @@
-"""Tensorrelay."""
+"""A distributed async tensor executor: a Ray cluster with the programming model of one GPU."""
+
+from tensorrelay._core.executor import Executor
+from tensorrelay._core.tensor import DenseTensor
+from tensorrelay._core.token import Token
+from tensorrelay._ops.tensor_op import TensorOpArgs
+from tensorrelay_workers.kernels.args import TensorInputsCompilationArg
+from tensorrelay_workers.protocol.errors import (
+    CompileError,
+    Error,
+    OpCancelledError,
+    OpError,
+    OutOfMemoryError,
+    UsageError,
+    WorkerLostError,
+)
+
+__all__ = [
+    "CompileError",
+    "DenseTensor",
+    "Error",
+    "Executor",
+    "OpCancelledError",
+    "OpError",
+    "OutOfMemoryError",
+    "TensorInputsCompilationArg",
+    "TensorOpArgs",
+    "Token",
+    "UsageError",
+    "WorkerLostError",
+]

@@ -66,6 +66,19 @@ class Layout(NamedTuple):
             self.offset + sum(reach for reach in reaches if reach > 0) + 1,
         )
 
+    @property
+    def is_sound(self) -> bool:
+        """Whether it is well formed, within the limits, and touches only its own buffer."""
+        numbers = (*self.shape, *self.strides, self.offset, self.capacity)
+        return (
+            self.dtype in DTYPES
+            and all(type(number) is int for number in numbers)
+            and len(self.shape) == len(self.strides) <= MAX_RANK
+            and min((*self.shape, self.capacity)) >= 0
+            and self.capacity * self.itemsize <= MAX_BYTES
+            and (self.size == 0 or (self.span[0] >= 0 and self.span[1] <= self.capacity))
+        )
+
     def broadcast_to(self, shape: Shape) -> "Layout":
         """The same elements seen at a shape that this one broadcasts to."""
         kept = (0 if extent == 1 else stride for extent, stride in zip(self.shape, self.strides, strict=True))
@@ -75,3 +88,7 @@ class Layout(NamedTuple):
         return self._replace(
             shape=tuple(self.shape[axis] for axis in axes), strides=tuple(self.strides[axis] for axis in axes)
         )
+
+
+OBJECT = Layout.dense("uint8", ())
+"""Stands for a Python object that stays on a worker: the rules treat it as a buffer of one element."""

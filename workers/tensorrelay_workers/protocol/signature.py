@@ -24,6 +24,8 @@ Any input may overlap the output, and any tensor may be empty or 0-d.
 
 from typing import Any, NamedTuple
 
+from tensorrelay_workers.protocol import canonical
+from tensorrelay_workers.protocol.errors import UsageError
 from tensorrelay_workers.protocol.layout import Layout
 
 READ = 1
@@ -38,8 +40,30 @@ class Operand(NamedTuple):
     """The position of the first operand in the same buffer: its own, if there is no earlier one."""
     layout: Layout
 
+    @property
+    def covers(self) -> bool:
+        """Whether it replaces every element of its buffer without looking at any."""
+        return self.access == WRITE and self.layout.size == self.layout.capacity
+
 
 class Signature(NamedTuple):
     kind: str
     operands: tuple[Operand, ...]
     params: dict[str, Any]
+
+    def pack(self) -> bytes:
+        return canonical.pack(self)
+
+    @classmethod
+    def unpack(cls, data: bytes) -> "Signature":
+        """Kernels trust a signature with raw addresses, so one that leaves its buffers is refused."""
+        try:
+            kind, rows, params = canonical.unpack(data, "signature")
+            operands = tuple(Operand(role, access, at, Layout(*rest)) for role, access, at, rest in rows)
+            sound = isinstance(kind, str) and isinstance(params, dict)
+            sound &= all(operand.layout.is_sound for operand in operands)
+        except (TypeError, ValueError):
+            sound = False
+        if not sound:
+            raise UsageError("signature: expected a kind, operands that lie within their buffers, and params")
+        return cls(kind, operands, params)

@@ -1,0 +1,1 @@
+"""Ray: the embedded start, placement, and the transport."""

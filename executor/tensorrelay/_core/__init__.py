@@ -1,0 +1,1 @@
+"""The driver: tokens, handles, and one batching lane a worker."""

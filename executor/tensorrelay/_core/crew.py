@@ -1,0 +1,88 @@
+"""Keeps the workers' lanes moving: sends batches, takes in reports, and replaces the dead."""
+
+import logging
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from tensorrelay._core.lane import Lane
+from tensorrelay._core.transport import FIRST_LOSS, Peer, Unreachable, loss
+from tensorrelay_workers.protocol.messages import Message
+
+if TYPE_CHECKING:
+    from tensorrelay._core.driver import Driver
+
+logger = logging.getLogger("tensorrelay")
+
+RETRY_SECONDS = 0.2
+MAX_RETRIES = 150
+"""A worker that cannot be reached this many times in a row is given up."""
+
+
+class Crew:
+    def __init__(self, driver: "Driver", peers: list[Peer]) -> None:
+        self._driver = driver
+        self._transport = driver.transport
+        self.lanes = [Lane(index, FIRST_LOSS + index) for index in range(len(peers))]
+        self.infos = [peer.info for peer in peers]
+        self._next_origin = FIRST_LOSS + len(peers)
+        for lane, peer in zip(self.lanes, peers, strict=True):
+            self._attach(lane, peer)
+
+    def flush(self) -> None:
+        for lane in self.lanes:
+            if lane.peer is not None:
+                while batch := lane.next_batch():
+                    self._send(lane, *batch)
+            elif lane.submitted > lane.settled:
+                self._start(lane)
+
+    def _send(self, lane: Lane, seq: int, message: Message) -> None:
+        if lane.peer is not None and lane.lost is None:
+            self._transport.exchange(
+                lane.peer, message, self._driver.locked(partial(self._answered, lane, seq, message))
+            )
+
+    def _answered(self, lane: Lane, seq: int, sent: Message, reply: Any, error: BaseException | None) -> None:
+        if lane.lost is not None:
+            return
+        if error is None:
+            lane.unreachable = 0
+            for report in lane.receive(seq, reply):
+                self._driver.take(lane, report)
+        elif isinstance(error, Unreachable) and lane.unreachable < MAX_RETRIES:
+            # The worker knows a batch by its number, so sending it again applies no op twice.
+            lane.unreachable += 1
+            self._transport.host.later(
+                RETRY_SECONDS, self._driver.locked(partial(self._send, lane, seq, sent))
+            )
+        else:
+            self._lose(lane, str(error))
+
+    def _attach(self, lane: Lane, peer: Peer) -> None:
+        lane.peer, self.infos[lane.index] = peer, peer.info
+        self._transport.watch(peer, self._driver.locked(partial(self._lose, lane)))
+
+    def _start(self, lane: Lane) -> None:
+        def started(peer: Peer, error: BaseException | None) -> None:
+            if error is None:
+                self._attach(lane, peer)
+            else:
+                self._lose(lane, f"no replacement could start: {error}")
+
+        if not lane.starting:
+            lane.starting = True
+            self._transport.replace(lane.index, lane.origin, self._driver.locked(started))
+
+    def _lose(self, lane: Lane, cause: str) -> None:
+        if lane.lost is not None:
+            return
+        lane.lost = loss(lane.origin, lane.peer.name if lane.peer else f"worker {lane.index}", cause)
+        logger.warning("%s", lane.lost.message.partition("\n")[0])
+        successor = self.lanes[lane.index] = Lane(lane.index, self._next_origin)
+        self._next_origin += 1
+        # After a replacement that failed, the next is tried only when there is work for it.
+        if lane.peer is not None:
+            self._transport.kill(lane.peer)
+            self._start(successor)
+        lane.discard()
+        self._driver.mourn(lane, lane.lost)

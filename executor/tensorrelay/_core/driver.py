@@ -1,0 +1,400 @@
+"""Turns checked ops into instructions and tokens, and settles the tokens.
+
+The driver tracks no hazards: a buffer has one owner, which orders its own ops. What it does track is
+every dependency that leaves a worker, as a gate on the waiting op that it opens when the other token
+settles. So a worker never waits on a peer that may be dead: only the driver has to notice a death.
+
+All state is under one lock. Callers' threads only append; the host's loop thread does the talking.
+"""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, TypeAlias
+
+from tensorrelay._core import unseen
+from tensorrelay._core.credits import Credits
+from tensorrelay._core.crew import Crew
+from tensorrelay._core.handle import Buffer, Handle
+from tensorrelay._core.lane import LIMIT, Lane
+from tensorrelay._core.results import Results
+from tensorrelay._core.site import op_of
+from tensorrelay._core.token import Listener, Token, on_event_loop
+from tensorrelay._core.transport import Peer, Transport
+from tensorrelay_workers.protocol.errors import UsageError
+from tensorrelay_workers.protocol.failure import Failure
+from tensorrelay_workers.protocol.messages import Control, Note, Report, note
+from tensorrelay_workers.protocol.payload import Holds, Payload, Stored
+
+Gate: TypeAlias = "Token[Any] | Payload | None"
+"""A token whose result the op needs, a payload, or None for a gate that the caller opens."""
+
+
+class Driver:
+    def __init__(self, transport: Transport, peers: list[Peer]) -> None:
+        self.transport = transport
+        self.lock = threading.RLock()
+        self.closed = ""
+        """Why it takes no more ops."""
+        self.garbage: deque[Buffer] = deque()
+        """One entry for each handle that has ended."""
+        self.unsettled: dict[int, Token[Any]] = {}
+        self.unseen = unseen.Unseen()
+        self.credits = Credits()
+        self.results = Results(self)
+        self.outside: set[int] = set()
+        """Ops that may wait on the user, through an ObjectRef or a function of theirs."""
+        self.barriers: deque[Token[Any]] = deque()
+        self.wanting_room: list[Token[Any]] = []
+        self._room = threading.Condition(self.lock)
+        self._last_id = 0
+        self._awake = False
+        self._announcing: deque[Token[Any]] = deque()
+        self._borrowed: dict[int, list[tuple[int, int]]] = {}
+        """For an op, its gates that were given a worker's stored parcel, with that worker's origin."""
+        with self.lock:
+            self.crew = Crew(self, peers)
+            self.lanes = self.crew.lanes
+
+    # Submitting
+
+    def new_buffer(self, worker: int) -> Buffer:
+        with self.lock:
+            self._last_id += 1
+            return Buffer(self, self._last_id, self.lanes[worker])
+
+    def submit(
+        self,
+        site: str,
+        worker: int | None,
+        signature: bytes,
+        handles: Sequence[Handle],
+        writes: Sequence[Handle] = (),
+        args: Any = None,
+        after: Any = (),
+        gates: Sequence[Gate] = (),
+        weight: int = 1,
+        may_wait: bool = True,
+    ) -> Token[Any]:
+        """`handles` match the signature's operands. With no `worker` it runs where the first one lives."""
+        with self.lock:
+            if worker is None:
+                worker = handles[0]._buffer.lane.index
+                if worker >= len(self.lanes):
+                    self.check(site, worker, handles)
+            lane = self.lanes[worker]
+            if lane.submitted - lane.settled >= LIMIT and may_wait:
+                self.wait_for_room(worker)
+                lane = self.lanes[worker]
+            if self.garbage:
+                self.collect_garbage()
+            buffers = [h._buffer.id for h in handles if h._buffer.lane is lane and not h._ended]
+            lost = self.check(site, worker, handles) if len(buffers) != len(handles) or self.closed else None
+            if lost is not None:
+                buffers = [handle._buffer.id for handle in handles]
+            follows: Sequence[int] = ()
+            signals: Sequence[Gate] = ()
+            if type(after) is not tuple or after:
+                follows, signals = self._sort_out(self.dependencies(site, after), lane)
+
+            op_id = self._last_id + 1
+            token: Token[Any] = Token(self, op_id, lane, site, weight)
+            instruction = (op_id, signature, buffers, args, follows, len(gates) + len(signals), site)
+            # No call until the append, so that Ctrl-C cannot leave a token without its instruction.
+            self._last_id = lane.last_op = op_id
+            self.unsettled[op_id] = token
+            lane.submitted += weight
+            lane.queue.append(instruction)
+
+            for handle in writes:
+                handle._buffer.token = token
+            if lane.submitted >= lane.seal_at:
+                lane.seal()
+            if lost is not None:
+                self.abort(token, lost)
+            if gates or signals:
+                self._connect(token, gates, signals)
+            if not self._awake:
+                self.wake()
+            return token
+
+    @contextmanager
+    def turn(self, site: str, *handles: Handle) -> Iterator[None]:
+        """For an op of several steps: waits for room on each handle's worker, then keeps the lock."""
+        with self.lock:
+            self.wait_for_room(*(handle.worker for handle in handles if handle._buffer.driver is self))
+            for handle in handles:
+                self.check(site, handle.worker, (handle,))
+            yield
+
+    def token(self, site: str) -> Token[Any]:
+        """A token that belongs to no worker, for the caller to settle."""
+        self.check(site, 0, ())
+        self._last_id += 1
+        token: Token[Any] = Token(self, self._last_id, None, site, 0)
+        self.unsettled[token._id] = token
+        self.wake()
+        return token
+
+    def check(self, site: str, worker: int, handles: Sequence[Handle]) -> Failure | None:
+        """Raises for a handle that an op on this worker may not use. Gives the loss of any that is lost."""
+        op = op_of(site)
+        if self.closed:
+            raise UsageError(f"{op}: {self.closed}. Make a new Executor")
+        for handle in handles:
+            handle._require_alive(op)
+            if handle._buffer.driver is not self:
+                raise UsageError(
+                    f"{op}: {handle!r} belongs to another executor. Read it there and upload it here"
+                )
+            if handle.worker != worker:
+                raise UsageError(
+                    f"{op}: runs on worker {worker}, but got {handle!r}. Copy a tensor with .to({worker}) first"
+                )
+        return next((handle._buffer.lane.lost for handle in handles if handle._buffer.lane.lost), None)
+
+    def dependencies(self, site: str, after: Any) -> list[Any]:
+        """The tokens and ObjectRefs in an `after=` argument."""
+        if after is None:
+            return []
+        lone = isinstance(after, Token | Handle | str) or not hasattr(after, "__iter__")
+        items = [after] if lone else list(after)
+        for item in items:
+            if isinstance(item, Token):
+                if item._driver is not self:
+                    raise UsageError(f"{op_of(site)}: {item!r} belongs to another executor. Pass its .ref")
+            elif not self.transport.is_ref(item):
+                hint = ". Did you mean its .token?" if isinstance(item, Handle) else ""
+                raise UsageError(f"{op_of(site)}: can wait for tokens and ObjectRefs, got {item!r:.80}{hint}")
+        return items
+
+    def _sort_out(self, after: list[Any], lane: Lane) -> tuple[list[int], list[Gate]]:
+        """Splits dependencies into ops that the worker can follow by itself, and gates."""
+        follows: list[int] = []
+        signals: list[Gate] = []
+        for item in after:
+            if not isinstance(item, Token):
+                signals.append(Stored(item, Holds.SIGNAL))
+            elif not item._done and item._lane is lane:
+                follows.append(item._id)
+            elif not item._done or item._failure:
+                signals.append(item)
+        return follows, signals
+
+    def _connect(self, token: Token[Any], gates: Sequence[Gate], signals: Sequence[Gate]) -> None:
+        def relay(number: int, source: Token[Any]) -> None:
+            result = (source._payload or source._opened) if number < len(gates) else None
+            self.open(token, number, source._failure or result)
+
+        for number, source in enumerate((*gates, *signals)):
+            if isinstance(source, Token):
+                self.listen(source, partial(relay, number))
+                self.hurry(source, spare_a_call=False)
+            elif source is not None:
+                self.open(token, number, source)
+                if isinstance(source, Stored) and source.holds is not Holds.PARCEL:
+                    self.waits_outside(token)
+
+    def waits_outside(self, token: Token[Any]) -> None:
+        if not token._done:
+            self.outside.add(token._id)
+
+    def collect_garbage(self) -> None:
+        freed: dict[int, list[int]] = {}
+        while self.garbage:
+            buffer = self.garbage.popleft()
+            buffer.handles -= 1
+            if buffer.handles == 0:
+                freed.setdefault(buffer.lane.index, []).append(buffer.id)
+        for worker, buffers in freed.items():
+            self.lanes[worker].queue.append(note(Note.FREE, buffers))
+
+    # Backpressure
+
+    def has_room(self, lane: Lane) -> bool:
+        # While nothing waits on the user, every op in flight ends by itself, and so all of them count.
+        return lane.submitted - max(lane.settled, lane.admitted if self.outside else 0) < LIMIT
+
+    def wait_for_room(self, *workers: int) -> None:
+        with self.lock:
+            while not (self.closed or all(self.has_room(self.lanes[w]) for w in workers) or on_event_loop()):
+                self._room.wait()
+
+    # Controls
+
+    def open(self, token: Token[Any], gate: int, value: Payload | Failure | None) -> None:
+        if isinstance(value, Stored) and value.lost and not token._done:
+            self._borrowed.setdefault(token._id, []).append((gate, value.lost.origin))
+        self._control(token, Control.OPEN, gate, value)
+
+    def abort(self, token: Token[Any], failure: Failure) -> None:
+        if token._lane is None:
+            self.settle(token, failure)
+        else:
+            self._control(token, Control.ABORT, 0, failure)
+
+    def hurry(self, token: Token[Any], *, spare_a_call: bool = True) -> None:
+        """Tells a busy worker not to sit on this completion. After its last op it is idle, and will not."""
+        if not token._done and (lane := token._lane) is not None:
+            last = spare_a_call and token._id == lane.last_op
+            if not last:
+                self._control(token, Control.WANT, 0, None)
+            elif token._id > lane.last_sent:
+                lane.wanted.append((Control.WANT, token._id, 0, None))
+
+    def _control(self, token: Token[Any], kind: Control, gate: int, value: Any) -> None:
+        if not token._done and (lane := token._lane) is not None:
+            lane.controls.append((kind, token._id, gate, value))
+            # The control reaches the worker no later than an op that is still here, so the outcome is sure.
+            if isinstance(value, Failure) and value.urgent and token._id > lane.last_sent:
+                self.settle(token, value)
+            self.wake()
+
+    # Waiting
+
+    def listen(self, token: Token[Any], listener: Listener) -> None:
+        """Listeners run under the lock, and may not block."""
+        if token._done:
+            listener(token)
+        elif token._listeners is None:
+            token._listeners = [listener]
+        else:
+            token._listeners.append(listener)
+
+    def begin_wait(self, token: Token[Any], listener: Listener) -> None:
+        with self.lock:
+            token._waiters += 1
+            if not token._listeners and not token._abandoned:
+                self.hurry(token)
+            self.listen(token, listener)
+            if self._awake:  # Unless Ctrl-C came between the flag and the post, this changes nothing.
+                self.transport.host.post(self._pump)
+
+    def end_wait(self, token: Token[Any], listener: Listener, *, gave_up: bool) -> None:
+        with self.lock:
+            token._waiters -= 1
+            if token._listeners and listener in token._listeners:
+                token._listeners.remove(listener)
+            token._abandoned = gave_up
+            if gave_up and token._failure and not token._waiters:
+                self.unseen.see(token._failure)
+                unseen.log(token._failure, "an op failed as its waiter gave up")
+
+    # Settling
+
+    def take(self, lane: Lane, report: Report) -> None:
+        find = self.unsettled.get
+        if report.failed:
+            for op_id, failure in report.failed:
+                self.settle(find(op_id), failure)
+            # From here on, an op that comes after one of these is told of the failure by the driver.
+            lane.queue.append(note(Note.FORGET, [op_id for op_id, _ in report.failed]))
+        for op_id in report.done:
+            self.settle(find(op_id), None)
+        for op_id, payload in report.results:
+            token = find(op_id)
+            if isinstance(payload, Stored):
+                lane.owes_ack = True  # The worker keeps the report, and so the object, until it hears.
+                if token is not None and not token._passing:
+                    self.results.collect(token, payload)
+                    continue
+            self.settle(token, payload)
+        for op_id in report.asking:
+            self.credits.ask(op_id)
+
+    def settle(self, token: Token[Any] | None, outcome: Payload | Failure | None) -> None:
+        if token is None or token._done:
+            return
+        op_id = token._id
+        if isinstance(outcome, Failure):
+            token._failure = outcome
+            self.unseen.record(op_id, outcome)
+            if token._waiters:
+                self.unseen.see(outcome)
+            elif token._abandoned and self.unseen.see(outcome):
+                unseen.log(outcome, "an op failed after its waiter gave up")
+        elif outcome is not None:
+            token._payload = outcome
+        token._done = True
+        del self.unsettled[op_id]
+        if token._lane is not None:
+            token._lane.settled += token._weight
+        if self.outside:
+            self.outside.discard(op_id)
+        if self._borrowed:
+            self._borrowed.pop(op_id, None)
+        if token._listeners or outcome is not None:
+            self._announce(token)
+
+    def _announce(self, token: Token[Any]) -> None:
+        # A queue rather than recursion, as listeners settle further tokens in chains of any length.
+        self._announcing.append(token)
+        if len(self._announcing) > 1:
+            return
+        while self._announcing:
+            token = self._announcing[0]
+            listeners, token._listeners = token._listeners, None
+            try:
+                for listener in listeners or ():
+                    listener(token)
+            finally:
+                self._announcing.popleft()
+            if isinstance(token._payload, Stored) and token._payload.lost:
+                token._payload = None  # Its worker need not keep it for the token's sake.
+        self.wake()
+
+    def mourn(self, lane: Lane, failure: Failure) -> None:
+        for token in [token for token in self.unsettled.values() if token._lane is lane]:
+            self.settle(token, failure)
+        # A fetch from a dead node may take Ray minutes to give up.
+        for op_id, gates in list(self._borrowed.items()):
+            for gate, origin in gates:
+                if origin == lane.origin and op_id in self.unsettled:
+                    self.open(self.unsettled[op_id], gate, failure)
+
+    def close(self, why: str, failure: Callable[[Token[Any]], Failure]) -> None:
+        with self.lock:
+            if not self.closed:
+                self.closed = why
+                for token in list(self.unsettled.values()):
+                    self.settle(token, failure(token))
+                for lane in self.lanes:
+                    lane.discard()
+                self._room.notify_all()
+
+    # The loop thread
+
+    def wake(self) -> None:
+        if not self._awake and not self.closed:
+            self._awake = True
+            self.transport.host.post(self._pump)
+
+    def locked(self, callback: Callable[..., None]) -> Callable[..., None]:
+        """Wraps a callback for the host's loop."""
+
+        def run(*args: Any) -> None:
+            with self.lock:
+                if not self.closed:
+                    callback(*args)
+                    self._pump()
+
+        return run
+
+    def _pump(self) -> None:
+        with self.lock:
+            self._awake = False
+            if self.closed:
+                return
+            self.collect_garbage()
+            if self.wanting_room and all(map(self.has_room, self.lanes)):
+                while self.wanting_room:
+                    self.settle(self.wanting_room.pop(0), None)
+            while self.barriers and (
+                self.barriers[0]._done or next(iter(self.unsettled)) == self.barriers[0]._id
+            ):
+                barrier = self.barriers.popleft()
+                self.settle(barrier, self.unseen.before(barrier._id))
+            self._room.notify_all()
+            self.crew.flush()

@@ -1,0 +1,226 @@
+"""The public face of a driver."""
+
+import functools
+import os
+from collections.abc import Callable, Iterable, Mapping
+from types import TracebackType
+from typing import Any, NoReturn, Self
+
+import anyio
+import anyio.to_thread
+from numpy.typing import NDArray
+
+from tensorrelay._core.driver import Driver
+from tensorrelay._core.handle import WorkerObject
+from tensorrelay._core.lifetime import Lifetime, Request
+from tensorrelay._core.records import Stats, WorkerInfo
+from tensorrelay._core.site import here
+from tensorrelay._core.tensor import DenseTensor
+from tensorrelay._core.token import Token, on_event_loop
+from tensorrelay._ops import checks, joins, matmul, memory, tensor_op, topk, transfer
+from tensorrelay._ops.tensor_op import Scalar
+from tensorrelay_workers.protocol.errors import UsageError
+
+
+class Executor:
+    """Owns a set of workers on a Ray cluster. Every op returns at once, and any thread may submit.
+
+    It joins the Ray that is running or that `address` names, and otherwise starts an embedded one.
+    `workers` defaults to one a GPU, or to one a core (at most 8 a node) where there is no GPU.
+    `device` is "auto", "cpu" or "cuda". `memory_limit` is bytes a worker.
+
+    Each op's `after=` takes tokens of any worker, and any `ray.ObjectRef`.
+    """
+
+    def __init__(
+        self,
+        workers: int | None = None,
+        *,
+        device: str = "auto",
+        address: str | None = None,
+        cache_dir: str | os.PathLike[str] | None = None,
+        memory_limit: int | None = None,
+    ) -> None:
+        self._lifetime = Lifetime(Request.checked(workers, device, address, cache_dir, memory_limit))
+        # On an event loop the wait is left to `async with`, or else to the first use.
+        if not on_event_loop():
+            self._lifetime.driver()
+
+    @functools.cached_property
+    def _driver(self) -> Driver:
+        return self._lifetime.driver()
+
+    @property
+    def workers(self) -> tuple[WorkerInfo, ...]:
+        """A dead worker's record stands until its replacement is up."""
+        return tuple(self._driver.crew.infos)
+
+    def create_dn_tensor(
+        self,
+        data: Any = None,
+        *,
+        shape: Any = None,
+        dtype: Any = None,
+        on: int | None = None,
+        copy: bool = True,
+        after: Any = (),
+    ) -> DenseTensor:
+        """A tensor from an array, a tensor or an ObjectRef (with `shape` and `dtype`), or zeros from a shape.
+
+        It goes on worker 0, or on the source tensor's, unless `on` says otherwise. With `copy=False` an
+        array is lent until the tensor's token is done, and a tensor gives a second handle on its buffer.
+        """
+        return memory.create(self._driver, here("create_dn_tensor"), data, shape, dtype, on, copy, after)
+
+    def destroy_dn_tensor(self, tensor: DenseTensor | WorkerObject, *, after: Any = ()) -> Token[None]:
+        """Ends this handle. The buffer goes with its last handle and its last op, whatever fails."""
+        return memory.destroy(self._driver, here("destroy_dn_tensor"), tensor, after)
+
+    def read(self, tensor: DenseTensor, *, after: Any = ()) -> Token[NDArray[Any]]:
+        """A token whose result is a new, writable NumPy array."""
+        return transfer.read(self._driver, here("read"), checks.tensor("read", "its argument", tensor), after)
+
+    def memcpy(self, dst: DenseTensor, src: Any, *, after: Any = ()) -> Token[None]:
+        """Copies from a tensor on any worker, or from a host array. No cast, no broadcast."""
+        return memory.memcpy(self._driver, here("memcpy"), dst, src, after)
+
+    def memset(self, dst: DenseTensor, value: float, *, after: Any = ()) -> Token[None]:
+        """Sets every element to `value`."""
+        return memory.memset(self._driver, here("memset"), dst, value, after)
+
+    def recover(self, tensor: DenseTensor | WorkerObject, *, after: Any = ()) -> Token[None]:
+        """Accepts a spoiled buffer as it stands. An op that never started has left the old values."""
+        return memory.recover(self._driver, here("recover"), tensor, after)
+
+    def tensor_op(
+        self,
+        op: str,
+        input_1: DenseTensor,
+        input_2: DenseTensor | None,
+        output: DenseTensor,
+        *,
+        alpha_1: Scalar = 1,
+        alpha_2: Scalar = 1,
+        beta: Scalar = 0,
+        after: Any = (),
+    ) -> Token[None]:
+        """`output = op(alpha_1·input_1, alpha_2·input_2) + beta·output`.
+
+        `op` is "add", "mul", "min" or "max"; or "sqrt" or "not" (1 − x), with None for `input_2`.
+        """
+        signature, handles, scalars = tensor_op.check(op, input_1, input_2, output, alpha_1, alpha_2, beta)
+        return self._driver.submit(here("tensor_op"), None, signature, handles, (output,), scalars, after)
+
+    def matmul(
+        self,
+        lhs: DenseTensor,
+        rhs: DenseTensor,
+        out: DenseTensor,
+        *,
+        lhs_scale: DenseTensor | None = None,
+        rhs_scale: DenseTensor | None = None,
+        alpha: float = 1,
+        beta: float = 0,
+        after: Any = (),
+    ) -> Token[None]:
+        """`out = alpha·(lhs·lhs_scale) @ (rhs·rhs_scale) + beta·out`, batched and broadcast as in NumPy.
+
+        A scale is float32: one element, or one for each row of `lhs` or column of `rhs`.
+        """
+        tensors = {"lhs": lhs, "rhs": rhs, "out": out, "lhs_scale": lhs_scale, "rhs_scale": rhs_scale}
+        return matmul.matmul(self._driver, here("matmul"), tensors, alpha, beta, after)
+
+    def topk(
+        self, x: DenseTensor, k: int, *, axis: int = -1, largest: bool = True, after: Any = ()
+    ) -> tuple[DenseTensor, DenseTensor]:
+        """The `k` best values along an axis, best first, and their int64 indices.
+
+        Ties go to the lowest index, and NaN counts as larger than everything.
+        """
+        return topk.topk(self._driver, here("topk"), x, k, axis, largest, after)
+
+    def call(
+        self,
+        fn: Callable[..., Any],
+        *args: Any,
+        kwargs: Mapping[str, Any] | None = None,
+        writes: Iterable[DenseTensor | WorkerObject] = (),
+        on: int | None = None,
+        after: Any = (),
+    ) -> Token[Any]:
+        """Runs `fn` on the worker that holds its tensors. The token's result is what it returns.
+
+        Tensors arrive as NumPy or CuPy arrays that are valid only during the call, and may be written
+        only if `writes` lists them. Tokens and ObjectRefs arrive as their values.
+        """
+        from tensorrelay._ops import call  # It imports Ray, which `import tensorrelay` does not.
+
+        return call.call(self._driver, here("call"), fn, args, kwargs, writes, on, after)
+
+    def create_object(
+        self,
+        factory: Callable[..., Any],
+        *args: Any,
+        kwargs: Mapping[str, Any] | None = None,
+        on: int | None = None,
+        after: Any = (),
+    ) -> WorkerObject:
+        """A handle to what `factory` returns, which stays on its worker: 0, or that of its arguments."""
+        from tensorrelay._ops import call
+
+        return call.create_object(self._driver, here("create_object"), factory, args, kwargs, on, after)
+
+    def wait(self, *tokens: Any, after: Any = ()) -> Token[None]:
+        """Joins tokens and ObjectRefs."""
+        site, driver = here("wait"), self._driver
+        parts = [part for given in (*tokens, after) for part in driver.dependencies(site, given)]
+        return joins.wait(driver, site, parts)
+
+    def synchronize(self) -> Token[None]:
+        """A token for all work so far. It raises the earliest failure that nobody has seen."""
+        return joins.synchronize(self._driver, here("synchronize"))
+
+    def ready(self) -> Token[None]:
+        """A token for room in the queue: backpressure for code on an event loop, where calls never wait."""
+        return joins.ready(self._driver, here("ready"))
+
+    def stats(self, *, after: Any = ()) -> Token[Stats]:
+        """A token for a snapshot of the counters. It does not wait for ops that are held."""
+        return joins.stats(self._driver, here("stats"), after)
+
+    def close(self) -> None:
+        """Finishes all work, raises a failure that nobody saw, and ends the workers."""
+        try:
+            if self._lifetime.running:
+                self.synchronize().result()
+        finally:
+            self._lifetime.end()
+
+    def __enter__(self) -> Self:
+        self._lifetime.driver()
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, _: BaseException | None, __: TracebackType | None
+    ) -> None:
+        if kind is None:
+            self.close()
+        else:
+            self._lifetime.end()
+
+    async def __aenter__(self) -> Self:
+        await self._lifetime.started()
+        return self
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, _: BaseException | None, __: TracebackType | None
+    ) -> None:
+        try:
+            if kind is None and self._lifetime.running:
+                await self.synchronize()
+        finally:
+            with anyio.CancelScope(shield=True):
+                await anyio.to_thread.run_sync(self._lifetime.end)
+
+    def __reduce__(self) -> NoReturn:
+        raise UsageError("an Executor does not pickle: only the process that made it can submit ops")

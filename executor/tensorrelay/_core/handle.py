@@ -1,0 +1,72 @@
+"""What tensors and objects have in common: a counted reference to a buffer on one worker."""
+
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from tensorrelay._core.lane import Lane
+from tensorrelay._core.token import Token
+from tensorrelay_workers.protocol.errors import UsageError
+from tensorrelay_workers.protocol.layout import Layout
+
+if TYPE_CHECKING:
+    from tensorrelay._core.driver import Driver
+
+
+class Buffer:
+    """Its id is never reused, so an old handle cannot reach a new tensor, on a replacement or anywhere."""
+
+    __slots__ = ("driver", "handles", "id", "lane", "token")
+
+    token: Token[Any]
+
+    def __init__(self, driver: "Driver", buffer_id: int, lane: Lane) -> None:
+        self.driver = driver
+        self.id = buffer_id
+        self.lane = lane
+        self.handles = 0
+
+
+class Handle:
+    __slots__ = ("__weakref__", "_buffer", "_ended", "_layout")
+
+    def __init__(self, buffer: Buffer, layout: Layout) -> None:
+        """Internal. The caller holds the driver's lock, unless the buffer is new."""
+        self._buffer = buffer
+        self._layout = layout
+        self._ended = ""
+        buffer.handles += 1
+
+    @property
+    def worker(self) -> int:
+        """The index of the worker that holds it."""
+        return self._buffer.lane.index
+
+    @property
+    def token(self) -> Token[Any]:
+        """The latest write submitted to its buffer, through any view."""
+        return self._buffer.token
+
+    def _require_alive(self, op: str) -> None:
+        if self._ended:
+            raise UsageError(f"{op}: {self!r} was ended by {self._ended}. Destroy it after its last use")
+
+    def __del__(self) -> None:
+        # This may run anywhere, in the middle of the driver's own work too, so it only enqueues.
+        if not getattr(self, "_ended", True):
+            driver = self._buffer.driver
+            driver.garbage.append(self._buffer)
+            driver.wake()
+
+    def __reduce__(self) -> NoReturn:
+        raise UsageError(
+            f"{self!r} does not pickle: it is a handle that only its executor can use. "
+            "Pass it to ex.call as an argument, or give a Ray task ex.read(tensor).ref"
+        )
+
+
+class WorkerObject(Handle):
+    """A handle to a Python object that stays on a worker. `ex.call` passes the object in its place."""
+
+    __slots__ = ()
+
+    def __repr__(self) -> str:
+        return f"<WorkerObject on worker {self.worker}>"

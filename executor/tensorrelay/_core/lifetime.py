@@ -1,0 +1,106 @@
+"""Starts an executor's cluster side off the caller's thread, and ends it exactly once."""
+
+import atexit
+import numbers
+import os
+import threading
+from concurrent.futures import Future
+from typing import Any, NamedTuple
+
+from tensorrelay._core import unseen
+from tensorrelay._core.driver import Driver
+from tensorrelay._core.token import loop_event
+from tensorrelay_workers.protocol.errors import UsageError
+from tensorrelay_workers.protocol.failure import Failure
+
+
+class Request(NamedTuple):
+    workers: int | None
+    device: str
+    address: str | None
+    cache_dir: str | None
+    memory_limit: int | None
+
+    @classmethod
+    def checked(cls, workers: Any, device: Any, address: Any, cache_dir: Any, memory_limit: Any) -> "Request":
+        if device not in ("auto", "cpu", "cuda"):
+            raise UsageError(f'Executor: device must be "auto", "cpu" or "cuda", got {device!r:.80}')
+        if not isinstance(address, str | None):
+            raise UsageError(f'Executor: address must be a string such as "host:6379", got {address!r:.80}')
+        if not isinstance(cache_dir, str | os.PathLike | None):
+            raise UsageError(f"Executor: cache_dir must be a path, got {cache_dir!r:.80}")
+        cache_dir = cache_dir or os.environ.get("TENSORRELAY_CACHE_DIR")
+        folder = os.path.abspath(os.path.expanduser(cache_dir)) if cache_dir else None
+        return cls(_count("workers", workers), device, address, folder, _count("memory_limit", memory_limit))
+
+
+def _count(name: str, value: Any) -> int | None:
+    if value is None:
+        return None
+    if isinstance(value, numbers.Real) and not isinstance(value, bool) and value % 1 == 0 and not value < 1:
+        return int(value)  # type: ignore[call-overload, no-any-return]
+    raise UsageError(f"Executor: {name} must be a whole number of at least 1, got {value!r:.80}")
+
+
+def launch(request: Request) -> Driver:
+    from tensorrelay._cluster.launch import launch  # It imports Ray, which `import tensorrelay` does not.
+
+    return launch(request)
+
+
+class Lifetime:
+    def __init__(self, request: Request) -> None:
+        self._start: Future[Driver] = Future()
+        self._ending = threading.Lock()
+        threading.Thread(target=self._launch, args=(request,), name="tensorrelay-start", daemon=True).start()
+
+    @property
+    def running(self) -> bool:
+        return self._start.done() and not self._start.exception() and not self._start.result().closed
+
+    def driver(self) -> Driver:
+        try:
+            return self._start.result()
+        except BaseException:
+            self.end()
+            raise
+
+    async def started(self) -> None:
+        event, set_soon = loop_event()
+        self._start.add_done_callback(lambda _: set_soon())
+        try:
+            await event.wait()
+        except BaseException:
+            threading.Thread(target=self.end, name="tensorrelay-end").start()
+            raise
+        self._start.result()
+
+    def end(self) -> None:
+        """Cancels what is left. If the start is still under way, it is undone as soon as it is over."""
+        self._start.add_done_callback(self._end)
+
+    def _launch(self, request: Request) -> None:
+        try:
+            driver = launch(request)
+        except BaseException as error:
+            self._start.set_exception(error)
+        else:
+            # After Ray's own exit handlers are registered, so that this one runs before them.
+            atexit.register(self.end)
+            self._start.set_result(driver)
+
+    def _end(self, start: Future[Driver]) -> None:
+        if start.exception() is not None:
+            return
+        driver = start.result()
+        with self._ending:
+            driver.close(
+                "the executor is closed",
+                lambda token: Failure.cancelled(token._id, token._site, "was cancelled: its executor closed"),
+            )
+            with driver.lock:
+                if (failure := driver.unseen.before(1 << 62)) is not None:
+                    driver.unseen.see(failure)
+                    unseen.log(failure, "an op failed and nobody saw it")
+            driver.transport.close()
+            atexit.unregister(self.end)

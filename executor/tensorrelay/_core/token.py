@@ -1,0 +1,147 @@
+"""The handle to an op's outcome."""
+
+import asyncio
+import contextlib
+import sys
+import threading
+from collections.abc import Callable, Generator
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar
+
+import anyio
+import anyio.lowlevel
+import anyio.to_thread
+
+from tensorrelay_workers.protocol.errors import OpError, UsageError
+from tensorrelay_workers.protocol.failure import Failure
+from tensorrelay_workers.protocol.payload import Payload, Plain, Stored
+
+if TYPE_CHECKING:
+    from tensorrelay._core.driver import Driver
+    from tensorrelay._core.lane import Lane
+
+T_co = TypeVar("T_co", covariant=True)
+
+Listener = Callable[["Token[Any]"], None]
+
+
+class Token(Generic[T_co]):
+    """Stands for one op. Await it, ask for its `result()`, or pass it to another op's `after=`."""
+
+    # Most tokens are never looked at, so all that can be is a class default.
+    _done = False
+    _failure: Failure | None = None
+    _payload: Payload | None = None
+    _opened: Plain | None = None
+    _listeners: list[Listener] | None = None
+    _waiters = 0
+    _abandoned = False
+    _ref: Any = None
+    _passing = False
+    """Whether its result is only on its way to another worker, so that the driver never fetches it."""
+
+    def __init__(self, driver: "Driver", op_id: int, lane: "Lane | None", site: str, weight: int) -> None:
+        self._driver = driver
+        self._id = op_id
+        self._lane = lane
+        self._site = site
+        self._weight = weight
+
+    def done(self) -> bool:
+        """Whether the op has completed or failed."""
+        return self._done
+
+    def cancel(self) -> bool:
+        """Asks that the op not run: it either completes whole or fails with OpCancelledError.
+
+        Gives False if it had already ended.
+        """
+        with self._driver.lock:
+            if self._done:
+                return False
+            self._driver.abort(self, Failure.cancelled(self._id, self._site))
+            return True
+
+    def result(self, timeout: float | None = None) -> T_co:
+        """Blocks until the op ends. A TimeoutError abandons only this wait."""
+        if not self._done:
+            signal = threading.Lock()
+            signal.acquire()
+            with self._waiting(signal.release):
+                seconds = -1 if timeout is None else min(max(timeout, 0), threading.TIMEOUT_MAX)
+                if not signal.acquire(timeout=seconds) and not self._done:
+                    raise TimeoutError(f"{self._site} is not done after {timeout} s; it goes on")
+        return self._outcome()
+
+    def __await__(self) -> Generator[Any, None, T_co]:
+        return self._wait().__await__()
+
+    @property
+    def ref(self) -> Any:
+        """A `ray.ObjectRef` with the same result or error."""
+        return self._driver.results.ref(self)
+
+    def __repr__(self) -> str:
+        state = "pending" if not self._done else self._failure.error.__name__ if self._failure else "done"
+        return f"<Token {self._site}: {state}>"
+
+    def __reduce__(self) -> NoReturn:
+        raise UsageError("a Token does not pickle. Give a Ray task token.ref, or ex.call the token itself")
+
+    async def _wait(self) -> T_co:
+        if self._done:
+            await anyio.lowlevel.checkpoint()
+        else:
+            event, set_soon = loop_event()
+            with self._waiting(set_soon):
+                await event.wait()
+        if self._opened is None and isinstance(self._payload, Stored):
+            return await anyio.to_thread.run_sync(self._outcome, abandon_on_cancel=True)
+        return self._outcome()
+
+    @contextlib.contextmanager
+    def _waiting(self, wake: Callable[[], None]) -> Generator[None, None, None]:
+        def listener(_: Token[Any]) -> None:
+            wake()
+
+        self._driver.begin_wait(self, listener)
+        try:
+            yield
+        except BaseException:
+            self._driver.end_wait(self, listener, gave_up=True)
+            raise
+        self._driver.end_wait(self, listener, gave_up=False)
+
+    def _outcome(self) -> Any:
+        if self._failure is not None:
+            with self._driver.lock:
+                self._driver.unseen.see(self._failure)
+            raise self._failure.exception()
+        if self._opened is None and (payload := self._payload) is not None:
+            try:
+                value = (
+                    self._driver.transport.get(payload.ref) if isinstance(payload, Stored) else payload.open()
+                )
+            except Exception as error:
+                raise OpError(f"the result of {self._site} cannot be loaded here: {error!r}") from error
+            self._opened = self._opened or Plain(value)
+        return self._opened and self._opened.value
+
+
+def loop_event() -> tuple[anyio.Event, Callable[[], None]]:
+    """An event on the running loop, and a function by which any thread sets it without waiting."""
+    event = anyio.Event()
+    loop: Any = anyio.lowlevel.current_token().native_token
+    schedule = (
+        loop.call_soon_threadsafe if isinstance(loop, asyncio.AbstractEventLoop) else loop.run_sync_soon
+    )
+
+    def set_soon() -> None:
+        with contextlib.suppress(RuntimeError):  # The loop has ended.
+            schedule(event.set)
+
+    return event, set_soon
+
+
+def on_event_loop() -> bool:
+    trio = sys.modules.get("trio")
+    return asyncio._get_running_loop() is not None or (trio is not None and trio.lowlevel.in_trio_run())

@@ -1,0 +1,1 @@
+"""A module an op family: check the call, emit an instruction."""

@@ -1,0 +1,76 @@
+"""Tokens that stand for other tokens. They live on the driver, so they wait behind no worker's work."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from tensorrelay._core.driver import Driver
+from tensorrelay._core.records import Stats
+from tensorrelay._core.token import Token
+from tensorrelay._ops import checks
+from tensorrelay_workers.protocol.failure import Failure, earliest
+from tensorrelay_workers.protocol.payload import Plain
+
+_STATS = checks.signature("stats", [])
+
+
+def wait(
+    driver: Driver, site: str, parts: list[Any], result: Callable[[], Plain | None] = lambda: None
+) -> Token[Any]:
+    lacking = len(parts) + 1
+    first: Failure | None = None
+
+    def ended(failure: Failure | None) -> None:
+        nonlocal lacking, first
+        lacking -= 1
+        if failure is not None:
+            first = earliest(first, failure)
+        if lacking == 0 or (failure is not None and failure.urgent):
+            driver.settle(token, first or result())
+
+    def resolved(_: Any, error: BaseException | None) -> None:
+        ended(None if error is None else Failure.of(error, token._id, site, foreign=True))
+
+    with driver.lock:
+        token = driver.token(site)
+        for part in parts:
+            if isinstance(part, Token):
+                driver.listen(part, lambda source: ended(source._failure))
+                driver.hurry(part)
+            else:
+                driver.waits_outside(token)
+                driver.transport.host.fetch(part, driver.locked(resolved))
+        ended(None)
+    return token
+
+
+def synchronize(driver: Driver, site: str) -> Token[None]:
+    with driver.lock:
+        driver.barriers.append(token := driver.token(site))
+    return token
+
+
+def ready(driver: Driver, site: str) -> Token[None]:
+    with driver.lock:
+        token = driver.token(site)
+        if all(map(driver.has_room, driver.lanes)):
+            driver.settle(token, None)
+        else:
+            driver.wanting_room.append(token)
+    return token
+
+
+def stats(driver: Driver, site: str, after: Any) -> Token[Stats]:
+    after = driver.dependencies(site, after)
+    with driver.lock:
+        parts = [
+            driver.submit(site, worker, _STATS, (), after=after, may_wait=False)
+            for worker in range(len(driver.lanes))
+        ]
+        return wait(driver, site, parts, partial(_total, parts))
+
+
+def _total(parts: list[Token[Any]]) -> Plain:
+    counts = [part.result() for part in parts]
+    totals = {name: sum(count[name] for count in counts) for name in counts[0]}
+    return Plain(Stats(**totals, workers=tuple(Stats(**count) for count in counts)))

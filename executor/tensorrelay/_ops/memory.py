@@ -1,0 +1,159 @@
+"""Making, filling, mending and ending tensors."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from tensorrelay._core import views
+from tensorrelay._core.driver import Driver
+from tensorrelay._core.handle import Handle
+from tensorrelay._core.site import op_of
+from tensorrelay._core.tensor import DenseTensor
+from tensorrelay._core.token import Token
+from tensorrelay._ops import checks, transfer
+from tensorrelay_workers.protocol.dtypes import DTYPES, FLOATS, INTEGERS
+from tensorrelay_workers.protocol.errors import UsageError
+from tensorrelay_workers.protocol.layout import Layout
+from tensorrelay_workers.protocol.signature import WRITE
+
+
+@functools.lru_cache(checks.CHECKED)
+def _writing(kind: str, layout: Layout) -> bytes:
+    return checks.signature(kind, [("dst", WRITE, layout)])
+
+
+def create(
+    driver: Driver,
+    site: str,
+    data: Any,
+    shape: Any = None,
+    dtype: Any = None,
+    on: Any = None,
+    copy: bool = True,
+    after: Any = (),
+) -> DenseTensor:
+    op = op_of(site)
+    name = None if dtype is None else checks.dtype(op, dtype)
+    worker = None if on is None else checks.worker(driver, op, on)
+    if isinstance(data, DenseTensor):
+        return _from_tensor(driver, site, data, shape, name, worker, copy, after)
+    if isinstance(data, Token):
+        raise UsageError(f"{op}: got a Token. Pass its result, or its .ref with shape= and dtype=")
+
+    if data is not None and not driver.transport.is_ref(data):
+        host = checks.host_array(op, data, name)
+        views.require_sane(op, host.shape, host.dtype.name)
+        layout = Layout.dense(host.dtype.name, host.shape)
+        layout = layout if shape is None else views.reshaped(op, layout, shape)
+        tensor = DenseTensor(driver.new_buffer(worker or 0), layout)
+        (transfer.upload if copy else transfer.lend)(driver, site, tensor, host, after)
+        return tensor
+
+    if shape is None or (data is not None and name is None):
+        needs = "data, or a shape for zeros" if data is None else "shape= and dtype= with an ObjectRef"
+        raise UsageError(f"{op}: needs {needs}")
+    layout = _dense(op, views.extents(op, shape), name or "float32")
+    tensor = DenseTensor(driver.new_buffer(worker or 0), layout)
+    if data is None:
+        driver.submit(site, None, _writing("zeros", layout), (tensor,), (tensor,), None, after)
+    else:
+        transfer.adopt(driver, site, tensor, data, after)
+    return tensor
+
+
+@functools.lru_cache(checks.CHECKED)
+def _dense(op: str, shape: tuple[int, ...], dtype: str) -> Layout:
+    views.require_sane(op, shape, dtype)
+    return Layout.dense(dtype, shape)
+
+
+def _from_tensor(
+    driver: Driver,
+    site: str,
+    src: DenseTensor,
+    shape: Any,
+    dtype: str | None,
+    on: int | None,
+    copy: bool,
+    after: Any,
+) -> DenseTensor:
+    op, layout = op_of(site), src._layout
+    driver.check(site, src.worker, (src,))
+    if dtype not in (None, layout.dtype):
+        raise UsageError(f"{op}: the tensor is {layout.dtype}, and a tensor is never cast, here to {dtype}")
+    if not copy:
+        if on not in (None, src.worker):
+            raise UsageError(f"{op}: with copy=False the tensor stays on worker {src.worker}. Use .to({on})")
+        if driver.dependencies(site, after):
+            raise UsageError(
+                f"{op}: with copy=False there is no op to delay. Give after= to the op that uses it"
+            )
+        return src._view(op, layout if shape is None else views.reshaped(op, layout, shape))
+
+    dense = Layout.dense(layout.dtype, layout.shape)
+    wanted = dense if shape is None else views.reshaped(op, dense, shape)
+    dst = DenseTensor(driver.new_buffer(src.worker if on is None else on), dense)
+    transfer.copy(driver, site, dst, src, after)
+    return dst if wanted == dense else dst._view(op, wanted)
+
+
+def memcpy(driver: Driver, site: str, dst: Any, src: Any, after: Any) -> Token[None]:
+    if isinstance(dst, np.ndarray):
+        raise UsageError("memcpy: dst must be a DenseTensor, got ndarray. Download with ex.read(tensor)")
+    dst = checks.tensor("memcpy", "dst", dst)
+    if not isinstance(src, DenseTensor):
+        src = checks.host_array("memcpy", src)
+    if src.shape != dst.shape or src.dtype != dst.dtype:
+        raise UsageError(
+            f"memcpy: dst is {dst.dtype} {dst.shape} and src is {src.dtype} {src.shape}; "
+            "they must agree, as memcpy neither casts nor broadcasts"
+        )
+    return (transfer.copy if isinstance(src, DenseTensor) else transfer.upload)(driver, site, dst, src, after)
+
+
+def memset(driver: Driver, site: str, dst: Any, value: Any, after: Any) -> Token[None]:
+    dst = checks.tensor("memset", "dst", dst)
+    dtype = dst._layout.dtype
+    number = checks.scalar("memset", "value", value, dtype)
+    if dtype in INTEGERS:
+        number, limits = int(checks.number("memset", "value", value)), np.iinfo(dtype)
+        if not limits.min <= number <= limits.max:
+            raise UsageError(
+                f"memset: {number} does not fit {dtype}, which holds {limits.min} to {limits.max}"
+            )
+    with np.errstate(over="ignore"):
+        element = np.array(number).astype(DTYPES[dtype]) if dtype in FLOATS else np.array(number, dtype)
+    bits = int.from_bytes(element.tobytes(), "little")
+    return driver.submit(site, None, _writing("fill", dst._layout), (dst,), (dst,), (bits,), after)
+
+
+def _whole(op: str, handle: Any) -> Layout:
+    layout = (handle if isinstance(handle, Handle) else checks.tensor(op, "its argument", handle))._layout
+    return Layout.dense(layout.dtype, (layout.capacity,))
+
+
+def recover(driver: Driver, site: str, handle: Any, after: Any) -> Token[None]:
+    whole = _whole("recover", handle)
+    signature = _writing("recover" if isinstance(handle, DenseTensor) else "wait", whole)
+    return driver.submit(site, None, signature, (handle,), (handle,), None, after)
+
+
+def destroy(driver: Driver, site: str, handle: Any, after: Any) -> Token[None]:
+    whole = _whole("destroy_dn_tensor", handle)
+    after = driver.dependencies(site, after)
+    with driver.turn(site, handle):
+        driver.collect_garbage()
+        if handle._buffer.handles == 1 and handle._buffer.lane.lost is None:
+            # As the buffer's last writer it ends only after every op on it, when the memory goes.
+            token = driver.submit(
+                site, None, _writing("wait", whole), (handle,), (), None, after, may_wait=False
+            )
+        else:
+            token = driver.submit(site, handle.worker, _NOTHING, (), (), None, after, may_wait=False)
+        handle._ended = site
+        driver.garbage.append(handle._buffer)
+    return token
+
+
+_NOTHING = checks.signature("wait", [])

@@ -1,0 +1,129 @@
+"""Moving values: host to worker, worker to host, and worker to worker.
+
+A large transfer is metered: each half asks for credit once it lacks nothing else.
+"""
+
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from numpy.typing import NDArray
+
+from tensorrelay._core.credits import Transfer
+from tensorrelay._core.driver import Driver, Gate
+from tensorrelay._core.lane import BYTES_A_UNIT
+from tensorrelay._core.tensor import DenseTensor
+from tensorrelay._core.token import Token
+from tensorrelay._ops import checks
+from tensorrelay_workers.protocol.failure import Failure
+from tensorrelay_workers.protocol.layout import Layout
+from tensorrelay_workers.protocol.payload import INLINE_BYTES, ArrayParcel, Holds, Parcel, Stored, ship
+from tensorrelay_workers.protocol.signature import READ, WRITE
+
+
+@functools.lru_cache(checks.CHECKED)
+def _half(kind: str, layout: Layout, metered: bool) -> bytes:
+    return checks.signature(kind, [("tensor", WRITE if kind == "import" else READ, layout)], metered=metered)
+
+
+@functools.lru_cache(checks.CHECKED)
+def _local_copy(src: Layout, dst: Layout, aliased: bool) -> bytes:
+    return checks.signature("copy", [("src", READ, src), ("dst", WRITE, dst)], (0, 0 if aliased else 1))
+
+
+def _weight(nbytes: int) -> int:
+    return 1 + nbytes // BYTES_A_UNIT if nbytes <= INLINE_BYTES else 1
+
+
+def pack(driver: Driver, site: str, parcel: Parcel) -> Parcel | Stored:
+    """Copies host data out of the caller's hands."""
+    try:
+        return ship(parcel, driver.transport.host.put)
+    except Exception as error:
+        raise Failure.of(error, 0, site).exception() from error
+
+
+def upload(driver: Driver, site: str, dst: DenseTensor, host: NDArray[Any], after: Any) -> Token[None]:
+    """Takes the values as they are now."""
+    driver.check(site, dst.worker, (dst,))
+    driver.wait_for_room(dst.worker)
+    parcel = pack(driver, site, ArrayParcel.of(host))
+    args, gates = (None, (parcel,)) if isinstance(parcel, Stored) else (parcel, ())
+    signature, weight = _half("import", dst._layout, False), 1 + host.nbytes // BYTES_A_UNIT
+    return driver.submit(site, None, signature, (dst,), (dst,), args, after, gates, weight, may_wait=False)
+
+
+def lend(driver: Driver, site: str, dst: DenseTensor, host: NDArray[Any], after: Any) -> Token[None]:
+    """Takes the values on another thread, when the worker is ready for them."""
+    if host.nbytes <= INLINE_BYTES:
+        return upload(driver, site, dst, host, after)
+
+    def stored(ref: Any, error: BaseException | None) -> None:
+        driver.open(token, 0, Stored(ref) if error is None else Failure.of(error, token._id, site))
+
+    def start() -> None:
+        threads = driver.transport.host
+        threads.background("transfer", lambda: threads.put(ArrayParcel.of(host)), driver.locked(stored))
+
+    with driver.turn(site, dst):
+        token = _import(driver, site, dst, after, None, metered=True)
+        _meter(driver, (token,), ("host", dst.worker), host.nbytes, start)
+    return token
+
+
+def adopt(driver: Driver, site: str, dst: DenseTensor, ref: Any, after: Any) -> Token[None]:
+    """Takes the values from a user's ObjectRef, which only the worker fetches."""
+    with driver.turn(site, dst):
+        return _import(driver, site, dst, after, Stored(ref, Holds.VALUE), metered=False)
+
+
+def read(driver: Driver, site: str, src: DenseTensor, after: Any) -> Token[NDArray[Any]]:
+    with driver.turn(site, src):
+        token = _export(driver, site, src, after)
+        if (nbytes := src._layout.nbytes) > INLINE_BYTES:
+            _meter(driver, (token,), (src.worker, "host"), nbytes, lambda: driver.open(token, 0, None))
+    return token
+
+
+def copy(driver: Driver, site: str, dst: DenseTensor, src: DenseTensor, after: Any) -> Token[None]:
+    if dst.worker == src.worker:
+        signature = _local_copy(src._layout, dst._layout, src._buffer is dst._buffer)
+        return driver.submit(site, None, signature, (src, dst), (dst,), (), after)
+
+    nbytes = src._layout.nbytes
+    after = driver.dependencies(site, after)
+    with driver.turn(site, src, dst):
+        send = _export(driver, site, src, ())
+        send._passing = True
+        receive = _import(driver, site, dst, after, send, metered=nbytes > INLINE_BYTES)
+        # A send has no effect of its own, so the two halves agree if it stops whenever the receive ends.
+        driver.listen(receive, lambda _: driver.abort(send, Failure.cancelled(send._id, site)))
+        if nbytes > INLINE_BYTES:
+            _meter(
+                driver, (send, receive), (src.worker, dst.worker), nbytes, lambda: driver.open(send, 0, None)
+            )
+    return receive
+
+
+def _export(driver: Driver, site: str, src: DenseTensor, after: Any) -> Token[Any]:
+    nbytes = src._layout.nbytes
+    gates = (None,) if nbytes > INLINE_BYTES else ()
+    signature = _half("export", src._layout, bool(gates))
+    return driver.submit(
+        site, None, signature, (src,), (), None, after, gates, _weight(nbytes), may_wait=False
+    )
+
+
+def _import(
+    driver: Driver, site: str, dst: DenseTensor, after: Any, gate: Gate, *, metered: bool
+) -> Token[None]:
+    signature, weight = _half("import", dst._layout, metered), _weight(dst._layout.nbytes)
+    return driver.submit(site, None, signature, (dst,), (dst,), None, after, (gate,), weight, may_wait=False)
+
+
+def _meter(
+    driver: Driver, halves: tuple[Token[Any], ...], route: Hashable, nbytes: int, start: Callable[[], None]
+) -> None:
+    transfer = Transfer([half._id for half in halves], route, nbytes, start)
+    driver.credits.add(transfer)
+    driver.listen(halves[-1], lambda _: driver.credits.end(transfer))

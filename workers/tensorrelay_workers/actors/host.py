@@ -1,0 +1,96 @@
+"""The real `Host`: one loop thread, a few pools of daemon threads, and Ray's object store."""
+
+import heapq
+import itertools
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
+from queue import Empty, SimpleQueue
+from typing import Any
+
+import ray
+
+from tensorrelay_workers.protocol.host import Then
+
+Job = Callable[[], None]
+
+
+class RayHost:
+    def __init__(self, pools: dict[str, int], crashed: Callable[[BaseException], None]) -> None:
+        """`pools` gives the threads of each. `crashed` hears of an exception out of a callback."""
+        self._crashed = crashed
+        self._inbox: SimpleQueue[Job | None] = SimpleQueue()
+        self._timers: list[tuple[float, int, Job]] = []
+        self._order = itertools.count()
+        self._pools: dict[str, SimpleQueue[Job | None]] = {name: SimpleQueue() for name in pools}
+        # Daemons, so that a function or a transfer that never ends cannot keep the process alive.
+        self._threads = [
+            (
+                queue,
+                threading.Thread(target=self._serve, args=(queue,), name=f"tensorrelay-{name}", daemon=True),
+            )
+            for name, queue in (("loop", self._inbox), *self._pools.items())
+            for _ in range(pools.get(name, 1))
+        ]
+        for _, thread in self._threads:
+            thread.start()
+
+    def post(self, callback: Job) -> None:
+        self._inbox.put(callback)
+
+    def later(self, seconds: float, callback: Job) -> None:
+        timer = (time.monotonic() + seconds, next(self._order), callback)
+        self.post(partial(heapq.heappush, self._timers, timer))
+
+    def background(self, pool: str, work: Callable[[], Any], then: Then) -> None:
+        def job() -> None:
+            try:
+                self.post(partial(then, work(), None))
+            except BaseException as error:
+                self.post(partial(then, None, error))
+
+        self._pools[pool].put(job)
+
+    def fetch(self, ref: Any, then: Then) -> None:
+        def arrived(future: Future[Any]) -> None:
+            error = future.exception()
+            self.post(partial(then, None if error else future.result(), error))
+
+        try:
+            ref.future().add_done_callback(arrived)
+        except Exception as error:
+            self.post(partial(then, None, error))
+
+    def put(self, value: Any) -> Any:
+        return ray.put(value)
+
+    def stop(self, patience: float) -> None:
+        """Ends the threads, waiting up to `patience` seconds for work that has been given to them."""
+        deadline = time.monotonic() + patience
+        for queue, _ in self._threads:
+            queue.put(None)
+        for _, thread in self._threads:
+            if thread is not threading.current_thread():
+                thread.join(max(deadline - time.monotonic(), 0))
+
+    def _serve(self, queue: "SimpleQueue[Job | None]") -> None:
+        timers = self._timers if queue is self._inbox else []
+        while self._turn(queue, timers):
+            pass
+
+    def _turn(self, queue: "SimpleQueue[Job | None]", timers: list[tuple[float, int, Job]]) -> bool:
+        """A function of its own, so that an idle thread keeps nothing of its last job alive."""
+        wait = timers[0][0] - time.monotonic() if timers else None
+        try:
+            job = heapq.heappop(timers)[2] if wait is not None and wait <= 0 else queue.get(timeout=wait)
+        except Empty:
+            return True
+        if job is None:
+            return False
+        try:
+            job()
+        except BaseException as error:
+            self._crashed(error)
+        return True

@@ -1,0 +1,75 @@
+"""The worker actor."""
+
+import os
+import threading
+import traceback
+from functools import partial
+from pathlib import Path
+from queue import SimpleQueue
+from typing import Any, NamedTuple
+
+import platformdirs
+import ray
+
+from tensorrelay_workers.actors.cache import CacheClient
+from tensorrelay_workers.actors.host import RayHost
+from tensorrelay_workers.backends import open_backend
+from tensorrelay_workers.cache.disk import Disk
+from tensorrelay_workers.cache.loader import Loader
+from tensorrelay_workers.protocol.errors import UsageError
+from tensorrelay_workers.protocol.failure import Failure
+from tensorrelay_workers.protocol.messages import Message
+from tensorrelay_workers.runtime.worker import Worker
+
+COMPILE_THREADS = 4
+
+
+class Settings(NamedTuple):
+    device: str
+    threads: int
+    memory_limit: int | None
+    cache_dir: str | None
+
+
+class WorkerActor:
+    """A threaded actor whose calls only hand messages to the loop thread and wait for the answer."""
+
+    def __init__(self, settings: Settings, cache: Any) -> None:
+        self._settings = settings
+        self._cache = cache
+        self._last_words: SimpleQueue[str] = SimpleQueue()
+        self._host = RayHost({"op": 1, "fence": 1, "compile": COMPILE_THREADS}, self._crashed)
+
+    def locate(self) -> tuple[str, str, int]:
+        """Its node's id and address, and its process id."""
+        return ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address(), os.getpid()
+
+    def open(self, index: int, lost: Failure) -> str | None:
+        """Gives the reason if the device cannot be used."""
+        device, threads, memory_limit, cache_dir = self._settings
+        try:
+            backend = open_backend(device, threads=threads, memory_limit=memory_limit)
+        except UsageError as error:
+            return str(error)
+        disk = Disk(Path(cache_dir or platformdirs.user_cache_dir("tensorrelay")) / "kernels")
+        loader = Loader(self._host, backend, disk, CacheClient(cache_dir, self._cache))
+        self._worker = Worker(self._host, backend, loader, index, lost)
+        return None
+
+    def exchange(self, message: Message) -> Message | None:
+        answer: SimpleQueue[Message | None] = SimpleQueue()
+        self._host.post(partial(self._worker.exchange, message, answer.put))
+        return answer.get()
+
+    def watch(self) -> str:
+        """Stays open for the worker's life, so that the driver hears of its death even while idle."""
+        return self._last_words.get()
+
+    def _crashed(self, error: BaseException) -> None:
+        # Its books can no longer be trusted, so it must not answer again. The driver kills and replaces it.
+        self._last_words.put("".join(traceback.format_exception_only(error)).strip())
+        traceback.print_exception(error)
+        threading.Event().wait()
+
+
+RemoteWorker: Any = ray.remote(WorkerActor)

@@ -1,0 +1,118 @@
+"""Whose turn it is at each buffer, and which buffers are spoiled.
+
+A buffer's turns form a line in program order: one writer, or any number of readers, to a turn. An op
+waits on each of its buffers separately, so one that is cancelled steps out of every line at once and
+holds nobody behind a dependency that was only its own.
+"""
+
+from collections.abc import Callable
+
+from tensorrelay_workers.engine.op import COVER, Op
+from tensorrelay_workers.protocol.failure import Failure, earliest
+from tensorrelay_workers.protocol.signature import READ, WRITE
+
+
+class Turn:
+    __slots__ = ("buffer", "doom", "failure", "mode", "next", "ops")
+
+    def __init__(self, buffer: int, mode: int, doom: Failure | None) -> None:
+        self.buffer = buffer
+        self.mode = mode
+        self.ops: dict[int, Op] = {}
+        self.next: Turn | None = None
+        self.failure: Failure | None = None
+        """Its writer's failure, which spoils the buffer when the turn comes."""
+        self.doom = doom
+        """An urgent failure that is sure to be in the buffer after this turn."""
+
+
+class Line:
+    __slots__ = ("first", "last", "orphaned", "spoiled")
+
+    def __init__(self) -> None:
+        self.first: Turn | None = None
+        self.last: Turn | None = None
+        self.spoiled: Failure | None = None
+        self.orphaned = False
+        """Whether no handle is left, so that the buffer goes when the line is empty."""
+
+
+class Books:
+    def __init__(
+        self, grant: Callable[[Op], None], taint: Callable[[Op, Failure], None], free: Callable[[int], None]
+    ) -> None:
+        """`grant` hears of a turn that has come, `taint` of a failure that an op is going to read."""
+        self.lines: dict[int, Line] = {}
+        """Only buffers that are spoiled or have ops on the books."""
+        self._grant = grant
+        self._taint = taint
+        self._free = free
+
+    def enter(self, op: Op) -> None:
+        for buffer, mode in op.claims().items():
+            line = self.lines.get(buffer) or self.lines.setdefault(buffer, Line())
+            last = line.last
+            ahead = last.doom if last else line.spoiled if line.spoiled and line.spoiled.urgent else None
+            if last and last.mode == mode == READ:
+                turn = last
+            else:
+                turn = line.last = Turn(buffer, mode, None if mode & COVER else ahead)
+                if last:
+                    last.next = turn
+                else:
+                    line.first = turn
+            turn.ops[op.id] = op
+            op.turns.append(turn)
+            if turn is not line.first:
+                op.lacking += 1
+            failure = line.spoiled if turn is line.first else ahead
+            if failure and mode & READ:
+                self._taint(op, failure)
+
+    def leave(self, op: Op, failure: Failure | None) -> None:
+        """The op is over, whether or not its turns had come."""
+        for turn in op.turns:
+            del turn.ops[op.id]
+            if failure and turn.mode & WRITE:
+                turn.failure = failure
+                if failure.urgent:
+                    self._foretell(turn, failure)
+            self._advance(turn.buffer)
+        op.turns.clear()
+
+    def orphan(self, buffer: int) -> None:
+        if buffer in self.lines:
+            self.lines[buffer].orphaned = True
+            self._advance(buffer)
+        else:
+            self._free(buffer)
+
+    def _foretell(self, turn: Turn, failure: Failure) -> None:
+        turn.doom = failure
+        later = turn.next
+        while later and not later.doom and not later.mode & COVER:
+            later.doom = failure
+            if later.mode & READ:
+                for op in later.ops.values():
+                    self._taint(op, failure)
+            later = later.next
+
+    def _advance(self, buffer: int) -> None:
+        line = self.lines[buffer]
+        while (turn := line.first) and not turn.ops:
+            if turn.failure:
+                line.spoiled = earliest(line.spoiled, turn.failure)
+            elif turn.mode & COVER:
+                line.spoiled = None
+            line.first = turn.next
+            if turn.next:
+                for op in turn.next.ops.values():
+                    if line.spoiled and turn.next.mode & READ:
+                        self._taint(op, line.spoiled)
+                    self._grant(op)
+        if line.first is None:
+            line.last = None
+            if line.orphaned or not line.spoiled:
+                del self.lines[buffer]
+            if line.orphaned:
+                self._free(buffer)

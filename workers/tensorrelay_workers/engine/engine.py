@@ -1,0 +1,279 @@
+"""Runs one worker's instructions in program order, letting those pass that depend on nothing held."""
+
+import heapq
+from collections import deque
+from collections.abc import Iterable, Sequence
+from typing import Any, Protocol
+
+from tensorrelay_workers.engine.books import Books
+from tensorrelay_workers.engine.op import Op, Step
+from tensorrelay_workers.protocol.failure import Failure, earliest
+from tensorrelay_workers.protocol.messages import Control, Instruction, Note
+from tensorrelay_workers.protocol.payload import Stored
+
+SLICE = 5_000
+"""Microseconds of work, by the steps' guesses, between two looks at the outside."""
+
+
+class Actions(Protocol):
+    """What the engine asks of its worker. None of these may call back into the engine before returning."""
+
+    @property
+    def steps(self) -> dict[bytes, Step]:
+        """The steps prepared so far."""
+
+    def prepare(self, signature: bytes) -> Step:
+        """If the step cannot run yet, `Engine.loaded` follows."""
+
+    def start(self, op: Op) -> None:
+        """Runs a slow op. `Engine.finished` follows."""
+
+    def fetch(self, op: Op, gate: int, stored: Stored) -> None:
+        """An OPEN control with what was stored follows."""
+
+    def free(self, buffer: int) -> None: ...
+
+    def explain(self, error: BaseException, op_id: int, site: str) -> Failure: ...
+
+
+class Outcomes:
+    """What the driver has yet to hear."""
+
+    def __init__(self) -> None:
+        self.done: list[int] = []
+        self.results: list[tuple[int, Any]] = []
+        self.failed: list[tuple[int, Failure]] = []
+        self.asking: list[int] = []
+        self.wanted = False
+
+    def __bool__(self) -> bool:
+        return bool(self.done) or self.pressing
+
+    @property
+    def pressing(self) -> bool:
+        """Whether something may be waiting for it."""
+        return bool(self.results or self.failed or self.asking or (self.wanted and self.done))
+
+    def absorb(self, later: "Outcomes") -> None:
+        self.done += later.done
+        self.results += later.results
+        self.failed += later.failed
+        self.asking += later.asking
+        self.wanted |= later.wanted
+
+
+class Engine:
+    def __init__(self, actions: Actions) -> None:
+        self.outcomes = Outcomes()
+        self.admitted = 0
+        self.running: Op | None = None
+        self._actions = actions
+        self._books = Books(self._grant, self._taint, self._let_go)
+        self._queue: deque[Instruction] = deque()
+        self._last = 0
+        """The latest op admitted."""
+        self._held: dict[int, Op] = {}
+        self._ready: list[int] = []
+        self._failed: dict[int, Failure] = {}
+        """Failed ops that a later instruction may still follow."""
+        self._early: dict[int, list[tuple[int, int, Any]]] = {}
+        """Controls that overtook their op."""
+        self._doomed: dict[int, Failure] = {}
+        """Ops reported as failed before they were admitted."""
+        self._aborting: deque[tuple[Op, Failure]] = deque()
+        self._wanted: set[int] = set()
+        self._garbage: list[int] = []
+
+    @property
+    def runnable(self) -> bool:
+        return self.running is None and bool(self._ready or self._queue or self._garbage)
+
+    def submit(self, instructions: Iterable[Instruction]) -> None:
+        self._queue.extend(instructions)
+
+    def control(self, kind: int, op_id: int, gate: int, value: Any) -> None:
+        if op_id in self._held:
+            self._apply(self._held[op_id], kind, gate, value)
+            self._unwind()
+        elif op_id <= self._last:
+            self.outcomes.wanted |= kind == Control.WANT
+        elif kind == Control.ABORT or (isinstance(value, Failure) and value.urgent):
+            self._doom(op_id, value)
+        elif op_id not in self._doomed:
+            self._early.setdefault(op_id, []).append((kind, gate, value))
+
+    def loaded(self, step: Step, error: BaseException | None) -> None:
+        waiting, step.waiting = step.waiting, []
+        for op in waiting:
+            if op.id in self._held:
+                if error is not None:
+                    self._taint(op, self._actions.explain(error, op.id, op.site))
+                self._grant(op)
+
+    def finished(self, op: Op, result: Any, error: BaseException | None) -> None:
+        self.running = None
+        self._end(op, result, None if error is None else self._actions.explain(error, op.id, op.site))
+        self._unwind()
+
+    def work(self) -> None:
+        """Does one slice of what can be done now."""
+        budget: float = SLICE
+        while budget > 0 and self.runnable:
+            # Memory goes back before anything else can ask for it.
+            while self._garbage:
+                self._actions.free(self._garbage.pop())
+            if self._ready:
+                op = self._held.get(heapq.heappop(self._ready))
+                budget -= self._run(op) if op else 1
+            elif self._queue:
+                budget = self._stream(budget)
+
+    def _stream(self, budget: float) -> float:
+        """Runs instructions straight off the queue, keeping no books, until one needs them."""
+        queue, steps, done = self._queue, self._actions.steps, self.outcomes.done
+        clear_of = self._books.lines.keys().isdisjoint
+        early, doomed = self._early, self._doomed
+        while queue and budget > 0:
+            op_id, signature, buffers, args, after, gates, site = instruction = queue.popleft()
+            self.admitted += 1
+            if not op_id:
+                self._note(signature, buffers)
+                return budget - 1
+            self._last = op_id
+            step = steps.get(signature) or self._actions.prepare(signature)
+            budget -= step.cost
+            run = step.quick
+            if (
+                run is None
+                or gates
+                or not clear_of(buffers)
+                or (early and op_id in early)
+                or (doomed and op_id in doomed)
+                or (after and any(other in self._held or other in self._failed for other in after))
+            ):
+                self._admit(instruction, step)
+                return budget
+            try:
+                result = run(buffers, args, ())
+            except Exception as error:
+                self._admit(instruction, step, self._actions.explain(error, op_id, site))
+                return budget
+            if result is None:
+                done.append(op_id)
+            else:
+                self.outcomes.results.append((op_id, result))
+        return budget
+
+    def _note(self, kind: int, ids: Sequence[int]) -> None:
+        for number in ids:
+            if kind == Note.FREE:
+                self._books.orphan(number)
+            else:
+                self._failed.pop(number, None)
+
+    def _doom(self, op_id: int, failure: Failure) -> None:
+        """The token settles now; the op spoils its outputs when its place in the program comes."""
+        if op_id not in self._doomed:
+            self._doomed[op_id] = failure
+            self._early.pop(op_id, None)
+            self.outcomes.failed.append((op_id, failure))
+
+    def _admit(self, instruction: Instruction, step: Step, failure: Failure | None = None) -> None:
+        op_id, _, buffers, args, after, gates, site = instruction
+        op = self._held[op_id] = Op(op_id, step, buffers, args, gates, site)
+        op.lacking += 1  # Until all of its dependencies are counted.
+        self._books.enter(op)
+        if failure := failure or self._doomed.get(op_id):
+            self._end(op, None, failure)
+        else:
+            for other in after:
+                if other in self._held:
+                    self._held[other].followers.append(op)
+                    op.lacking += 1
+                elif other in self._failed:
+                    self._taint(op, self._failed[other])
+            if step.run is None:
+                step.waiting.append(op)
+                op.lacking += 1
+            for control in self._early.pop(op_id, ()):
+                self._apply(op, *control)
+            self._grant(op)
+        self._unwind()
+
+    def _apply(self, op: Op, kind: int, gate: int, value: Any) -> None:
+        if kind == Control.WANT:
+            self._wanted.add(op.id)
+        elif kind == Control.ABORT:
+            self._aborting.append((op, value))
+        elif gate in op.closed:
+            if isinstance(value, Stored):
+                self._actions.fetch(op, gate, value)
+                return
+            op.closed.remove(gate)
+            if isinstance(value, Failure):
+                self._taint(op, value)
+            else:
+                op.values[gate] = value
+            self._grant(op)
+
+    def _grant(self, op: Op) -> None:
+        op.lacking -= 1
+        if op.lacking == 0:
+            heapq.heappush(self._ready, op.id)
+        elif op.lacking == 1 and op.step.metered and 0 in op.closed:
+            self.outcomes.asking.append(op.id)
+
+    def _taint(self, op: Op, failure: Failure) -> None:
+        op.failure = earliest(op.failure, failure)
+        if failure.urgent:
+            self._aborting.append((op, failure))
+
+    def _unwind(self) -> None:
+        # A queue rather than recursion: a cancelled op may have a million dependents in a chain.
+        while self._aborting:
+            op, failure = self._aborting.popleft()
+            if op.id in self._held and not op.started:
+                self._end(op, None, failure)
+
+    def _run(self, op: Op) -> float:
+        op.started = True
+        result, failure = None, op.failure
+        if failure is None:
+            if op.step.slow:
+                self.running = op
+                self._actions.start(op)
+                return 1
+            assert op.step.run is not None
+            try:
+                result = op.step.run(op.buffers, op.args, op.values)
+            except Exception as error:
+                failure = self._actions.explain(error, op.id, op.site)
+        self._end(op, result, failure)
+        self._unwind()
+        return op.step.cost
+
+    def _end(self, op: Op, result: Any, failure: Failure | None) -> None:
+        del self._held[op.id]
+        if failure is not None:
+            self._failed[op.id] = failure
+            if self._doomed.pop(op.id, None) is None:
+                self.outcomes.failed.append((op.id, failure))
+        elif result is None:
+            self.outcomes.done.append(op.id)
+        else:
+            self.outcomes.results.append((op.id, result))
+        if op.id in self._wanted:
+            self._wanted.remove(op.id)
+            self.outcomes.wanted = True
+        self._books.leave(op, failure)
+        for follower in op.followers:
+            if follower.id in self._held:
+                if failure is not None:
+                    self._taint(follower, failure)
+                self._grant(follower)
+        # An op that it followed, or a compile, may point at it for a long while yet.
+        op.args, op.values, op.followers = None, [], []
+
+    def _let_go(self, buffer: int) -> None:
+        # Not at once: a slow op may have the back end just now.
+        self._garbage.append(buffer)

@@ -1,0 +1,84 @@
+"""What the engine knows of an op."""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from tensorrelay_workers.protocol.failure import Failure
+from tensorrelay_workers.protocol.signature import READ, WRITE, Signature
+
+if TYPE_CHECKING:
+    from tensorrelay_workers.engine.books import Turn
+
+Run = Callable[[Sequence[int], Any, Sequence[Any]], Any]
+"""Takes an op's buffer ids, its args and what its gates brought. Gives its result, or None."""
+
+COVER = 4
+"""Beside READ and WRITE in a claim: the write replaces the whole buffer."""
+
+
+class Step:
+    """What all ops of one signature share."""
+
+    __slots__ = ("access", "cost", "metered", "quick", "run", "slow", "waiting")
+
+    def __init__(self, signature: Signature, cost: float, *, slow: bool) -> None:
+        self.access = tuple(operand.access | COVER * operand.covers for operand in signature.operands)
+        self.cost = cost
+        """A guess in microseconds, which paces how often the engine looks up from its work."""
+        self.slow = slow
+        """Whether it runs outside the engine, which meanwhile goes on answering."""
+        self.metered: bool = signature.params.get("metered", False)
+        """Whether its first gate opens only once the op has asked, by lacking nothing else."""
+        self.run: Run | None = None
+        self.quick: Run | None = None
+        """`run`, if the engine may call it directly."""
+        self.waiting: list[Op] = []
+        """Ops held until its kernels are loaded."""
+
+    def provide(self, run: Run) -> None:
+        self.run = run
+        self.quick = None if self.slow else run
+
+
+class Op:
+    """An op on the books: one that is held, or was, or is running outside the engine."""
+
+    __slots__ = (
+        "args",
+        "buffers",
+        "closed",
+        "failure",
+        "followers",
+        "id",
+        "lacking",
+        "site",
+        "started",
+        "step",
+        "turns",
+        "values",
+    )
+
+    def __init__(self, op_id: int, step: Step, buffers: Sequence[int], args: Any, gates: int, site: str):
+        self.id = op_id
+        self.step = step
+        self.buffers = buffers
+        self.args = args
+        self.site = site
+        self.values: list[Any] = [None] * gates
+        self.closed = set(range(gates))
+        self.lacking = gates
+        """Closed gates, turns not yet come, unfinished ops that it follows, and its kernels."""
+        self.failure: Failure | None = None
+        """The earliest failure among the dependencies met so far."""
+        self.followers: list[Op] = []
+        self.turns: list[Turn] = []
+        self.started = False
+
+    def claims(self) -> dict[int, int]:
+        """How it uses each buffer, with operands that share one merged."""
+        claims: dict[int, int] = {}
+        for buffer, access in zip(self.buffers, self.step.access, strict=True):
+            claims[buffer] = claims.get(buffer, 0) | access
+        return {
+            buffer: READ | WRITE if mode == READ | WRITE | COVER else mode for buffer, mode in claims.items()
+        }

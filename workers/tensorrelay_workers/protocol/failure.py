@@ -1,0 +1,85 @@
+"""An error as data, so that it arrives whole whatever the original exception was."""
+
+import contextlib
+import pickle
+import traceback
+from dataclasses import dataclass
+
+from tensorrelay_workers.protocol.errors import (
+    CompileError,
+    Error,
+    OpCancelledError,
+    OpError,
+    OutOfMemoryError,
+    WorkerLostError,
+)
+
+MAX_TEXT = 1 << 16
+MAX_CAUSE = 1 << 20
+
+
+@dataclass(frozen=True, slots=True)
+class Failure:
+    origin: int
+    """The op that failed first; negative for the loss of a worker. The lowest is the earliest."""
+    error: type[Error]
+    message: str
+    cause: bytes = b""
+    """The original exception, pickled, where it could be."""
+    others: tuple[int, ...] = ()
+    """The origins of further failures that the message reports."""
+
+    @property
+    def urgent(self) -> bool:
+        """Whether its dependents fail at once, rather than waiting to learn their earliest failure."""
+        return self.error in (OpCancelledError, WorkerLostError)
+
+    def exception(self) -> Error:
+        error = self.error(self.message)
+        # The original's class may not exist here. The message already says all that it would.
+        with contextlib.suppress(Exception):
+            error.__cause__ = pickle.loads(self.cause) if self.cause else None
+        return error
+
+    @classmethod
+    def cancelled(cls, op_id: int, site: str, why: str = "was cancelled") -> "Failure":
+        return cls(op_id, OpCancelledError, f"{site} {why}")
+
+    @classmethod
+    def of(cls, error: BaseException, op_id: int, site: str, *, foreign: bool = False) -> "Failure":
+        """`foreign` says that the error came out of an ObjectRef, which always counts as an OpError."""
+        where = f"\n  in {site}"
+        if isinstance(error, CompileError | OutOfMemoryError) and not foreign:
+            return cls(op_id, type(error), _clip(str(error)) + where)
+        summary = _clip("".join(traceback.format_exception_only(error)).strip())
+        if foreign:
+            message = f"an ObjectRef that the op needs failed{where}\n\n{summary}"
+            return cls(op_id, OpError, message, _pickled(error))
+        remote = _clip("".join(traceback.format_exception(error)).rstrip())
+        full = isinstance(error, MemoryError) or type(error).__name__ in _OUT_OF_ROOM
+        message = f"{summary}{where}\n\nRemote traceback:\n{remote}"
+        return cls(op_id, OutOfMemoryError if full else OpError, message, _pickled(error))
+
+
+# PyTorch's and Ray's, matched by name so that neither is imported.
+_OUT_OF_ROOM = ("OutOfMemoryError", "ObjectStoreFullError", "OutOfDiskError")
+
+
+def earliest(first: Failure | None, second: Failure) -> Failure:
+    return first if first is not None and first.origin <= second.origin else second
+
+
+def _clip(text: str) -> str:
+    if len(text) <= MAX_TEXT:
+        return text
+    return (
+        f"{text[: MAX_TEXT // 2]}\n[{len(text) - MAX_TEXT:,} characters left out]\n{text[-MAX_TEXT // 2 :]}"
+    )
+
+
+def _pickled(error: BaseException) -> bytes:
+    try:
+        data = pickle.dumps(error)
+    except Exception:
+        return b""
+    return data if len(data) <= MAX_CAUSE else b""

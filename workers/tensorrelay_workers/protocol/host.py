@@ -1,0 +1,26 @@
+"""All that the driver and a worker need from threads, clocks and Ray's object store.
+
+Every callback runs on the host's one loop thread, so what is built on it can also run under a
+simulated host, from a seed.
+"""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+Then = Callable[[Any, BaseException | None], None]
+"""Takes a result, or None and what was raised."""
+
+
+class Host(Protocol):
+    def post(self, callback: Callable[[], None]) -> None:
+        """Safe from any thread, and from a finaliser."""
+
+    def later(self, seconds: float, callback: Callable[[], None]) -> None: ...
+
+    def background(self, pool: str, work: Callable[[], Any], then: Then) -> None:
+        """Work for one pool starts in the order given."""
+
+    def fetch(self, ref: Any, then: Then) -> None: ...
+
+    def put(self, value: Any) -> Any:
+        """Copies a value to the object store, on the calling thread."""

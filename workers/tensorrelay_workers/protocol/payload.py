@@ -1,0 +1,116 @@
+"""Data on its way between processes: small parcels ride in a message, large ones in the object store."""
+
+import enum
+import io
+import pickle
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensorrelay_workers.protocol.dtypes import DTYPES
+from tensorrelay_workers.protocol.failure import Failure
+from tensorrelay_workers.protocol.layout import Shape
+
+INLINE_BYTES = 256 << 10
+
+Bytes = bytes | NDArray[np.uint8]
+
+
+def bytes_of(array: NDArray[Any]) -> NDArray[np.uint8]:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+def writable(data: Any, dtype: Any, shape: Shape) -> NDArray[Any]:
+    # Copying as bytes releases the GIL, whatever the dtype.
+    return np.frombuffer(data, np.uint8).copy().view(dtype).reshape(shape)
+
+
+@dataclass(frozen=True, slots=True)
+class ArrayParcel:
+    """A tensor's values in C order. Like a `Pickled`, it may share memory with its source until shipped."""
+
+    dtype: str
+    shape: Shape
+    data: Bytes
+
+    @classmethod
+    def of(cls, array: NDArray[Any]) -> "ArrayParcel":
+        return cls(array.dtype.name, array.shape, bytes_of(array))
+
+    @property
+    def nbytes(self) -> int:
+        return len(self.data)
+
+    def detached(self) -> "ArrayParcel":
+        return ArrayParcel(self.dtype, self.shape, bytes(memoryview(self.data)))  # type: ignore[arg-type]
+
+    def view(self) -> NDArray[Any]:
+        return np.frombuffer(self.data, np.uint8).view(DTYPES[self.dtype]).reshape(self.shape)
+
+    def open(self) -> NDArray[Any]:
+        return writable(self.data, DTYPES[self.dtype], self.shape)
+
+
+@dataclass(frozen=True, slots=True)
+class Pickled:
+    """Any Python value, with its arrays kept out of the pickle so that they are copied without the GIL."""
+
+    head: bytes
+    buffers: Sequence[Bytes]
+
+    @property
+    def nbytes(self) -> int:
+        return len(self.head) + sum(map(len, self.buffers))
+
+    def detached(self) -> "Pickled":
+        return Pickled(self.head, [bytes(memoryview(buffer)) for buffer in self.buffers])  # type: ignore[arg-type]
+
+    def open(self, resolve: Callable[[Any], Any] | None = None) -> Any:
+        unpickler = _Unpickler(io.BytesIO(self.head), buffers=self.buffers)
+        unpickler.resolve = resolve
+        return unpickler.load()
+
+
+class _Unpickler(pickle.Unpickler):
+    resolve: Any
+
+    def persistent_load(self, name: Any) -> Any:
+        return self.resolve(name)
+
+
+@dataclass(frozen=True, slots=True)
+class Plain:
+    """A value that needs no unpacking, such as what a user's ObjectRef held."""
+
+    value: Any
+
+    def open(self) -> Any:
+        return self.value
+
+
+class Holds(enum.Enum):
+    PARCEL = enum.auto()
+    VALUE = enum.auto()
+    """A user's object, which the op needs."""
+    SIGNAL = enum.auto()
+    """A user's object, which the op only waits for."""
+
+
+@dataclass(frozen=True, slots=True)
+class Stored:
+    ref: Any
+    holds: Holds = Holds.PARCEL
+    lost: Failure | None = None
+    """For a parcel that a worker owns, and so takes with it: the failure to report if it is gone."""
+
+
+Parcel = ArrayParcel | Pickled
+Payload = Parcel | Plain | Stored
+
+
+def ship(parcel: Parcel, put: Callable[[Parcel], Any], lost: Failure | None = None) -> Parcel | Stored:
+    """Copies the parcel out of its source's memory, once."""
+    return parcel.detached() if parcel.nbytes <= INLINE_BYTES else Stored(put(parcel), Holds.PARCEL, lost)

@@ -1,0 +1,36 @@
+"""Pickles users' functions and values as Ray does, with whatever serialisers they registered there."""
+
+import io
+import pickle
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from ray.cloudpickle import CloudPickler
+
+from tensorrelay_workers.protocol.payload import Pickled, bytes_of, writable
+
+
+def pickled(value: Any, refer: Callable[[Any], Any] | None = None) -> Pickled:
+    """`refer` gives a name for an object that `Pickled.open` is to look up, and None for the rest."""
+    file = io.BytesIO()
+    buffers: list[pickle.PickleBuffer] = []
+    pickler: Any = (_Pickler if refer is None else _ReferringPickler)(file, 5, buffers.append)
+    pickler.refer = refer
+    pickler.dump(value)
+    return Pickled(file.getvalue(), [np.frombuffer(buffer.raw(), np.uint8) for buffer in buffers])
+
+
+class _Pickler(CloudPickler):  # type: ignore[misc]
+    def reducer_override(self, value: Any) -> Any:
+        kind = type(value)
+        if kind.__name__ == "ndarray" and kind.__module__.startswith("cupy"):
+            value = value.get()  # The receiver may have no GPU.
+        if type(value) is np.ndarray and not value.dtype.hasobject and value.itemsize:
+            return writable, (pickle.PickleBuffer(bytes_of(value)), value.dtype, value.shape)
+        return super().reducer_override(value)
+
+
+class _ReferringPickler(_Pickler):
+    def persistent_id(self, value: Any) -> Any:
+        return self.refer(value)

@@ -1,0 +1,143 @@
+"""What each kind of op does on a worker, apart from the kernels that a back end prepares."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tensorrelay_workers.backends.base import Launch
+from tensorrelay_workers.protocol.layout import Layout
+from tensorrelay_workers.protocol.payload import ArrayParcel, Parcel, Plain, Stored
+from tensorrelay_workers.protocol.pickling import pickled
+from tensorrelay_workers.protocol.signature import WRITE, Signature
+from tensorrelay_workers.runtime.store import Store
+
+
+@dataclass(frozen=True, slots=True)
+class Unfinished:
+    """A result that can be shipped only once the device has caught up."""
+
+    finish: Callable[[], Parcel | Stored]
+
+
+def cost(signature: Signature) -> float:
+    """A guess at an op's time on one core, in microseconds."""
+    if signature.kind in ("call", "object"):
+        return math.inf
+    if signature.kind == "wait":
+        return 3
+    layouts = [operand.layout for operand in signature.operands]
+    flops = 2 * layouts[2].size * layouts[0].shape[-1] if signature.kind == "matmul" else 0
+    return 3 + sum(layout.nbytes for layout in layouts) / 5_000 + flops / 50_000
+
+
+class Ops:
+    """A method takes the signature, then the three arguments of a `Run`."""
+
+    def __init__(
+        self, store: Store, ship: Callable[[Parcel], Parcel | Stored], counters: Callable[[], dict[str, int]]
+    ) -> None:
+        self._store = store
+        self._backend = store.backend
+        self._ship = ship
+        self._counters = counters
+        self._launches = 0
+        self.builtin = {
+            "wait": self._wait,
+            "zeros": self._zeros,
+            "recover": self._recover,
+            "import": self._import,
+            "export": self._export,
+            "call": self._call,
+            "object": self._object,
+            "stats": self._stats,
+        }
+
+    def launcher(self, signature: Signature, launch: Launch) -> Callable[[Sequence[int], Any, Any], None]:
+        lookup = self._store.blocks.__getitem__
+
+        def run(buffers: Sequence[int], scalars: Any, _: Any) -> None:
+            try:
+                blocks = [*map(lookup, buffers)]
+            except KeyError:
+                blocks = None
+            if blocks is None:
+                with self._store.holding(signature.operands, buffers) as blocks:
+                    launch(blocks, scalars)
+            else:
+                launch(blocks, scalars)
+            self._launches += 1
+
+        return run
+
+    def _wait(self, *_: Any) -> None:
+        """Its place in the order is all that it does."""
+
+    def _zeros(self, signature: Signature, buffers: Sequence[int], *_: Any) -> None:
+        with self._store.holding(signature.operands, buffers) as (block,):
+            self._backend.clear(block)
+
+    def _recover(self, signature: Signature, buffers: Sequence[int], *rest: Any) -> None:
+        if buffers[0] not in self._store.blocks:
+            self._zeros(signature, buffers, *rest)
+
+    def _import(self, signature: Signature, buffers: Sequence[int], parcel: Any, gates: Any) -> None:
+        layout = signature.operands[0].layout
+        parcel = parcel or gates[0]
+        host = _checked(parcel.value, layout) if isinstance(parcel, Plain) else parcel.view()
+        with self._store.holding(signature.operands, buffers) as (block,):
+            self._backend.upload(block, layout, host.reshape(layout.shape))
+
+    def _export(self, signature: Signature, buffers: Sequence[int], *_: Any) -> Any:
+        with self._store.holding(signature.operands, buffers) as (block,):
+            host = self._backend.download(block, signature.operands[0].layout)
+        result = Unfinished(lambda: self._ship(ArrayParcel.of(host)))
+        return result if self._backend.asynchronous else result.finish()
+
+    def _call(self, signature: Signature, buffers: Sequence[int], args: Any, gates: Any) -> Any:
+        with self._backend.user_code():
+            result = self._invoke(signature, buffers, args, gates)
+            return None if result is None else self._ship(pickled(result))
+
+    def _object(self, signature: Signature, buffers: Sequence[int], args: Any, gates: Any) -> None:
+        with self._backend.user_code():
+            self._store.objects[buffers[-1]] = self._invoke(signature, buffers, args, gates)
+
+    def _invoke(self, signature: Signature, buffers: Sequence[int], parcels: Any, gates: Any) -> Any:
+        """`parcels` are the function and its arguments, each inline or the number of its gate."""
+        function, arguments = (gates[parcel] if isinstance(parcel, int) else parcel for parcel in parcels)
+        resolved: dict[int, Any] = {}
+        for position, (operand, buffer) in enumerate(zip(signature.operands, buffers, strict=True)):
+            if operand.role == "tensor":
+                with self._store.holding((operand,), (buffer,)) as (block,):
+                    writable = bool(operand.access & WRITE)
+                    resolved[position] = self._backend.array(block, operand.layout, writable=writable)
+            elif operand.role == "object":
+                if buffer not in self._store.objects:
+                    raise LookupError("the object was never made: its factory failed or was cancelled")
+                resolved[position] = self._store.objects[buffer]
+
+        def resolve(name: int) -> Any:
+            # Operands count up from 0 and gates down from -1.
+            if name not in resolved:
+                resolved[name] = gates[~name] and gates[~name].open()
+            return resolved[name]
+
+        args, kwargs = arguments.open(resolve)
+        return function.open()(*args, **kwargs)
+
+    def _stats(self, *_: Any) -> Plain:
+        live = {"live_tensors": len(self._store.blocks), "live_bytes": self._backend.used}
+        return Plain({"launches": self._launches, **live, **self._counters()})
+
+
+def _checked(value: Any, layout: Layout) -> Any:
+    array = np.asarray(value)
+    if array.shape != layout.shape or array.dtype.name != layout.dtype:
+        raise ValueError(
+            f"the ObjectRef holds {array.dtype.name} {array.shape}, "
+            f"but the tensor was declared as {layout.dtype} {layout.shape}"
+        )
+    return array.astype(array.dtype.newbyteorder("="), copy=False)

@@ -1,0 +1,41 @@
+"""A worker's buffers and objects, by id."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from tensorrelay_workers.backends.base import Backend, Block
+from tensorrelay_workers.protocol.signature import Operand
+
+
+class Store:
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+        self.blocks: dict[int, Block] = {}
+        self.objects: dict[int, Any] = {}
+
+    @contextmanager
+    def holding(self, operands: Sequence[Operand], buffers: Sequence[int]) -> Iterator[list[Block]]:
+        """The operands' blocks. A buffer gets its memory from the first op that uses it and succeeds.
+
+        So a tensor whose creation failed or was cancelled holds nothing, and can still be mended.
+        """
+        fresh = []
+        try:
+            for operand, buffer in zip(operands, buffers, strict=True):
+                if buffer not in self.blocks:
+                    layout = operand.layout
+                    block = self.blocks[buffer] = self.backend.allocate(layout.capacity * layout.itemsize)
+                    fresh.append(buffer)
+                    if not operand.covers:
+                        self.backend.clear(block)
+            yield [self.blocks[buffer] for buffer in buffers]
+        except BaseException:
+            for buffer in fresh:
+                self.free(buffer)
+            raise
+
+    def free(self, buffer: int) -> None:
+        self.objects.pop(buffer, None)
+        if (block := self.blocks.pop(buffer, None)) is not None:
+            self.backend.free(block)

@@ -1,0 +1,193 @@
+"""Carries out the engine's actions, and decides when the driver hears of the outcomes."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from tensorrelay_workers.backends.base import Backend, DeviceLostError
+from tensorrelay_workers.cache.loader import Loader
+from tensorrelay_workers.engine.engine import Engine, Outcomes
+from tensorrelay_workers.engine.op import Op, Step
+from tensorrelay_workers.engine.session import Reply, Session
+from tensorrelay_workers.protocol import messages
+from tensorrelay_workers.protocol.failure import Failure
+from tensorrelay_workers.protocol.host import Host
+from tensorrelay_workers.protocol.messages import Batch, Control, Message, Report
+from tensorrelay_workers.protocol.payload import Holds, Plain, Stored, ship
+from tensorrelay_workers.protocol.signature import Signature
+from tensorrelay_workers.runtime import ops
+from tensorrelay_workers.runtime.store import Store
+
+SLOW = 20_000
+"""Microseconds, by a step's guess, past which it runs off the loop thread."""
+LINGER = 0.05
+"""Seconds for which a busy worker keeps completions that nobody waits for: a report costs a Ray call."""
+MAX_STEPS = 8192
+
+
+class Worker:
+    """Lives on its host's loop thread. An exception out of any callback is the worker's death."""
+
+    def __init__(self, host: Host, backend: Backend, loader: Loader, index: int, lost: Failure) -> None:
+        """`lost` is what peers report when this worker takes a parcel with it."""
+        self.steps: dict[bytes, Step] = {}
+        self.store = Store(backend)
+        self.engine = Engine(self)
+        self.session = Session()
+        self._host = host
+        self._backend = backend
+        self._loader = loader
+        self._index = index
+        self._ops = ops.Ops(self.store, partial(ship, put=host.put, lost=lost), loader.counters)
+        self._news = Outcomes()
+        """Outcomes that the device has caught up with."""
+        self._starting: Op | None = None
+        self._reported = 0
+        self._wants_progress = False
+        self._scheduled = False
+        self._lingering = False
+
+    def exchange(self, message: Message, reply: Reply) -> None:
+        for batch in self.session.receive(messages.decode(Batch, message), reply):
+            self._wants_progress = batch.wants_progress
+            for control in batch.controls:
+                self.engine.control(*control)
+            self.engine.submit(batch.instructions)
+        self._advance()
+
+    def prepare(self, packed: bytes) -> Step:
+        signature = Signature.unpack(packed)
+        cost = ops.cost(signature)
+        if len(self.steps) >= MAX_STEPS:
+            self.steps.clear()
+        step = self.steps[packed] = Step(signature, min(cost, SLOW), slow=cost > SLOW)
+        if signature.kind in self._ops.builtin:
+            step.provide(partial(self._ops.builtin[signature.kind], signature))
+            return step
+
+        def loaded(programs: Any, error: BaseException | None) -> None:
+            if error is None:
+                step.provide(self._ops.launcher(signature, plan.bind(programs)))
+            else:
+                self.steps.pop(packed, None)  # The next op tries afresh.
+            self.engine.loaded(step, error)
+            self._advance()
+
+        try:
+            plan = self._backend.prepare(signature)
+            if (programs := self._loader.programs(plan.kernels)) is None:
+                self._loader.load(plan.kernels, loaded)
+            else:
+                step.provide(self._ops.launcher(signature, plan.bind(programs)))
+        except Exception as error:
+            self._host.post(partial(loaded, None, error))
+        return step
+
+    def start(self, op: Op) -> None:
+        # It gets the back end only after the ops before it have been fenced.
+        self._starting = op
+
+    def _hand_over(self, op: Op) -> None:
+        def finished(result: Any, error: BaseException | None) -> None:
+            self.engine.finished(op, result, error)
+            self._advance()
+
+        assert op.step.run is not None
+        self._host.background("op", partial(op.step.run, op.buffers, op.args, op.values), finished)
+
+    def fetch(self, op: Op, gate: int, stored: Stored) -> None:
+        op_id, site = op.id, self._where(op.site)
+
+        def fetched(value: Any, error: BaseException | None) -> None:
+            if error is not None:
+                value = stored.lost or Failure.of(error, op_id, site, foreign=True)
+            elif stored.holds is not Holds.PARCEL:
+                value = Plain(value) if stored.holds is Holds.VALUE else None
+            self.engine.control(Control.OPEN, op_id, gate, value)
+            self._advance()
+
+        self._host.fetch(stored.ref, fetched)
+
+    def free(self, buffer: int) -> None:
+        self.store.free(buffer)
+
+    def explain(self, error: BaseException, op_id: int, site: str) -> Failure:
+        if isinstance(error, DeviceLostError):
+            raise error
+        self._backend.check()
+        return Failure.of(error, op_id, self._where(site))
+
+    def _where(self, site: str) -> str:
+        return f"{site}, on worker {self._index}"
+
+    def _advance(self) -> None:
+        engine = self.engine
+        engine.work()
+        if engine.outcomes or engine.outcomes.wanted:
+            outcomes, engine.outcomes = engine.outcomes, Outcomes()
+            if self._backend.asynchronous:
+                self._behind_fence(outcomes)
+            else:
+                self._news.absorb(outcomes)
+        if self._starting is not None:
+            op, self._starting = self._starting, None
+            self._hand_over(op)
+        self._report()
+        if engine.runnable and not self._scheduled:
+            self._scheduled = True
+            self._host.post(self._resume)
+
+    def _resume(self) -> None:
+        self._scheduled = False
+        self._advance()
+
+    def _behind_fence(self, outcomes: Outcomes) -> None:
+        # Failures and requests need no device, and the back end may be in a slow op's hands.
+        self._news.failed += outcomes.failed
+        self._news.asking += outcomes.asking
+        outcomes.failed, outcomes.asking = [], []
+        if not outcomes:
+            self._news.wanted |= outcomes.wanted
+            return
+
+        def passed(_: Any, error: BaseException | None) -> None:
+            if error is not None:
+                raise error
+            self._news.absorb(outcomes)
+            self._report()
+
+        self._host.background("fence", partial(self._finish, self._backend.fence(), outcomes), passed)
+
+    def _finish(self, wait: Callable[[], None], outcomes: Outcomes) -> None:
+        wait()
+        results, outcomes.results = outcomes.results, []
+        for op_id, result in results:
+            try:
+                outcomes.results.append(
+                    (op_id, result.finish() if type(result) is ops.Unfinished else result)
+                )
+            except Exception as error:
+                outcomes.failed.append((op_id, Failure.of(error, op_id, self._where("a download"))))
+
+    def _report(self, *, overdue: bool = False) -> None:
+        engine = self.engine
+        while self.session.open_calls:
+            news = self._news
+            busy = engine.running is not None or engine.runnable
+            if not (
+                self.session.open_calls > 1
+                or news.pressing
+                or (news and (overdue or not busy))
+                or (self._wants_progress and engine.admitted > self._reported)
+            ):
+                break
+            self._news, self._reported = Outcomes(), engine.admitted
+            report = Report(engine.admitted, news.done, news.results, news.failed, news.asking)
+            self.session.answer(messages.encode(report))
+        if self._news and self.session.open_calls and not self._lingering:
+            self._lingering = True
+            self._host.later(LINGER, self._overdue)
+
+    def _overdue(self) -> None:
+        self._lingering = False
+        self._report(overdue=True)
