@@ -1,0 +1,266 @@
+"""A corpus sharded across an executor's workers, and the search over it."""
+
+import logging
+import numbers
+import threading
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing, contextmanager, suppress
+from itertools import islice, pairwise
+from typing import Any, Literal, NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+import tensorrelay as tr
+from tensorrelay.jobs._metrics import METRICS, Floats, MetricName, relative_error
+from tensorrelay.jobs._on_worker import Candidates, Lengths
+from tensorrelay.jobs._shard import FLOAT32, FLOAT64, Shard
+from tensorrelay.jobs._sources import Source, open_corpus, open_queries
+from tensorrelay.jobs._vectors import FileVectors, Vectors, squared_lengths
+
+Progress = Callable[[Literal["load", "search"], int, int], object]
+
+logger = logging.getLogger("tensorrelay.jobs")
+
+# A shard that kills its worker this often in a row will do so again.
+MAX_RELOADS = 3
+# One running and one queued keep a worker busy while the driver merges.
+_IN_FLIGHT = 2
+
+
+class Hits(NamedTuple):
+    """A row for each query, best first, with ties in the order of the corpus."""
+
+    indices: NDArray[np.int64]
+    """Rows of the corpus."""
+    scores: NDArray[np.float32]
+    """Inner products, cosines, or squared Euclidean distances."""
+
+
+class _Scan(NamedTuple):
+    queries: NDArray[Any]
+    lengths: Floats
+    width: int
+    dtype: np.dtype[Any]
+    submitted: list[tuple[Shard, int, tr.Token[Candidates]]]
+    """Each shard, which load of it was scanned, and the answer."""
+
+
+class SearchIndex:
+    """Loads a corpus onto the workers of `ex`, to be searched many times.
+
+    `corpus` is a 2-D float array, or `FILE` or `FILE:NAME` for a .npy, .npz or .safetensors file that every
+    worker can read. It must not change while the index is open, because a shard whose worker dies is loaded
+    again. With `int8`, each vector is kept as bytes and a scale, and the search is over what that keeps.
+    `progress(stage, done, total)` is told of rows loaded and queries answered.
+
+    Loading and searching block the calling thread. Bad input raises `UsageError`.
+    """
+
+    def __init__(
+        self,
+        ex: tr.Executor,
+        corpus: Source | Vectors,
+        *,
+        metric: MetricName = "ip",
+        int8: bool = False,
+        progress: Progress | None = None,
+    ) -> None:
+        check_metric(metric)
+        self._corpus = vectors = open_corpus(corpus)
+        self._metric = METRICS[metric]
+        self._progress = progress or (lambda stage, done, total: None)
+        self._lock = threading.RLock()
+        # Distances do not depend on the origin, and bytes spent on a common offset say nothing.
+        self._centre = _centre(vectors) if int8 and metric == "l2" else None
+        self._first_dtype = FLOAT32 if int8 else vectors.exact_dtype
+
+        count = min(len(ex.workers), vectors.rows)
+        edges = [vectors.rows * worker // count for worker in range(count + 1)]
+        self._shards = [
+            Shard(ex, worker, vectors, range(*span), metric=metric, int8=int8, centre=self._centre)
+            for worker, span in enumerate(pairwise(edges))
+        ]
+        self._load()
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """The corpus's rows and dimensions."""
+        return self._corpus.rows, self._corpus.dim
+
+    def search(self, queries: Source | Vectors, *, top: int = 10) -> Hits:
+        """The best `top` rows for each query, or all the rows if there are fewer.
+
+        `queries` is an array or a file like the corpus. A 1-D array is one query, and gives one row of hits.
+        """
+        check_top(top)
+        vectors = open_queries(queries, self._corpus)
+        top = min(int(top), self._corpus.rows)
+        hits = Hits(np.empty((vectors.rows, top), np.int64), np.empty((vectors.rows, top), np.float32))
+        with self._lock:
+            if not self._shards:
+                raise tr.UsageError("search: the index is closed")
+            self._load()
+            done = 0
+            self._progress("search", done, vectors.rows)
+            pieces = vectors.pieces(0, vectors.rows)
+            if self._centre is not None:
+                pieces = (piece - self._centre for piece in pieces)
+            # The spare candidates leave a gap below the last hit, which is what proves it.
+            batches = self._best(pieces, top, top + max(8, top // 8), self._first_dtype)
+            with closing(batches):
+                for indices, scores in batches:
+                    rows = slice(done, done + len(indices))
+                    hits.indices[rows] = indices
+                    with np.errstate(over="ignore"):
+                        hits.scores[rows] = self._metric.sign * scores
+                    done = rows.stop
+                    self._progress("search", done, vectors.rows)
+        return hits
+
+    def close(self) -> None:
+        """Frees the shards, as dropping the index does. The executor stays open."""
+        with self._lock:
+            for shard in self._shards:
+                shard.drop()
+            self._shards = []
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _load(self) -> None:
+        """Loads every shard that is not on its worker, side by side."""
+        steps = {shard: shard.load() for shard in self._shards if shard.loaded < len(shard.span)}
+        if not steps:
+            return
+        flying: dict[Shard, deque[tuple[int, tr.Token[Any]]]] = {shard: deque() for shard in steps}
+        try:
+            with _withdrawing(lambda: [token for queue in flying.values() for _, token in queue]):
+                while any(shard.loaded < len(shard.span) for shard in steps):
+                    for shard, queue in flying.items():
+                        queue.extend(islice(steps[shard], _IN_FLIGHT - len(queue)))
+                    for shard, queue in flying.items():
+                        try:
+                            if queue:
+                                shard.stored(*queue.popleft())
+                        except tr.WorkerLostError as error:
+                            self._lose(shard, error)
+                            queue.clear()
+                            steps[shard] = shard.load()
+                    self._progress("load", sum(shard.loaded for shard in self._shards), self._corpus.rows)
+            if isinstance(self._corpus, FileVectors):
+                self._corpus.check_unchanged()
+        except BaseException:
+            # The traceback keeps the index alive, and must not keep the workers' memory too.
+            for shard, step in steps.items():
+                step.close()
+                shard.drop()
+            raise
+
+    def _lose(self, shard: Shard, error: tr.WorkerLostError) -> None:
+        shard.drop()
+        shard.losses += 1
+        if shard.losses > MAX_RELOADS:
+            shard.losses = 0
+            raise tr.WorkerLostError(
+                f"search: gave up on worker {shard.worker} after {MAX_RELOADS} reloads of its rows: {error}"
+            ) from error
+        logger.warning("Worker %d was lost; loading its %s rows again", shard.worker, f"{len(shard.span):,}")
+
+    def _best(
+        self, pieces: Iterable[NDArray[Any]], top: int, width: int, dtype: np.dtype[Any]
+    ) -> Generator[tuple[NDArray[np.int64], Floats], None, None]:
+        """The hits for the queries in `pieces`, a batch at a time."""
+        size = min(shard.batch_size(width) for shard in self._shards)
+        flying: deque[_Scan] = deque()
+        with _withdrawing(lambda: [token for scan in flying for _, _, token in scan.submitted]):
+            batches = (
+                piece[first : first + size] for piece in pieces for first in range(0, len(piece), size)
+            )
+            while True:
+                for batch in islice(batches, _IN_FLIGHT - len(flying)):
+                    flying.append(self._submit(batch, width, dtype))
+                if not flying:
+                    return
+                yield self._merge(flying[0], top)
+                flying.popleft()
+
+    def _submit(self, queries: NDArray[Any], width: int, dtype: np.dtype[Any]) -> _Scan:
+        lengths = np.sqrt(np.einsum("ij,ij->i", queries, queries, dtype=np.float64))
+        if not all(found.suit_float32 for found in (Lengths.of(lengths), *(s.lengths for s in self._shards))):
+            dtype = FLOAT64
+        submitted = [(shard, shard.loads, shard.scan(queries, width, dtype)) for shard in self._shards]
+        return _Scan(queries, lengths, width, dtype, submitted)
+
+    def _answer(self, scan: _Scan, shard: Shard, load: int, token: tr.Token[Candidates]) -> Candidates:
+        while True:
+            try:
+                found = token.result()
+            except tr.WorkerLostError as error:
+                # An earlier scan may have met the same death, and mended it.
+                if load == shard.loads:
+                    self._lose(shard, error)
+                    self._load()
+                load, token = shard.loads, shard.scan(scan.queries, scan.width, scan.dtype)
+            else:
+                shard.losses = 0
+                return found
+
+    def _merge(self, scan: _Scan, top: int) -> tuple[NDArray[np.int64], Floats]:
+        answers = [(shard, self._answer(scan, shard, load, token)) for shard, load, token in scan.submitted]
+        indices = np.concatenate([found.indices + shard.span.start for shard, found in answers], axis=1)
+        scores = np.concatenate([found.scores for _, found in answers], axis=1)
+        order = np.lexsort((indices, -scores), axis=1)[:, :top]
+        indices, scores = np.take_along_axis(indices, order, 1), np.take_along_axis(scores, order, 1)
+
+        error = relative_error(self._corpus.dim, scan.dtype)
+        doubtful = np.zeros(len(scores), bool)
+        for shard, found in answers:
+            if scan.width < len(shard.span):
+                ceiling = self._metric.ceiling(found.cutoff, scan.lengths, shard.lengths.longest, error)
+                doubtful |= ceiling >= scores[:, -1]
+        if doubtful.any():
+            # Float64 settles what rounding left open, and more candidates settle true ties.
+            again = list(self._best([scan.queries[doubtful]], top, scan.width * 8, FLOAT64))
+            indices[doubtful] = np.concatenate([better for better, _ in again])
+            scores[doubtful] = np.concatenate([better for _, better in again])
+        return indices, scores
+
+
+def check_metric(metric: str) -> None:
+    if metric not in METRICS:
+        raise tr.UsageError(
+            f"search: metric is {metric!r}; it must be one of {', '.join(map(repr, METRICS))}"
+        )
+
+
+def check_top(top: int) -> None:
+    if not isinstance(top, numbers.Integral) or top < 1:
+        raise tr.UsageError(f"search: top is {top!r}; it must be a whole number, 1 or more")
+
+
+def _centre(corpus: Vectors) -> Floats:
+    """From the first rows alone, so that it does not depend on how the corpus is sharded."""
+    (sample,) = corpus.pieces(0, min(corpus.rows, corpus.piece_rows))
+    squared_lengths(sample, corpus.label, 0)
+    centre: Floats = np.median(sample, axis=0).astype(np.float64)
+    return centre
+
+
+@contextmanager
+def _withdrawing(tokens: Callable[[], list[tr.Token[Any]]]) -> Iterator[None]:
+    """Leaves the executor no stray work, and no unseen failure to raise later, if the block fails."""
+    try:
+        yield
+    except BaseException as cause:
+        for token in tokens():
+            token.cancel()
+        if isinstance(cause, Exception):  # Ctrl-C does not wait.
+            for token in tokens():
+                with suppress(tr.Error):
+                    token.result()
+        raise

@@ -1,0 +1,134 @@
+"""The parts of a search that run on a worker, through `ex.call`. Tensors arrive as NumPy or CuPy arrays."""
+
+import importlib
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+import tensorrelay as tr
+from tensorrelay.jobs._metrics import METRICS, Floats
+from tensorrelay.jobs._vectors import squared_lengths
+
+# Small enough for the float64 rows to stay in a core's cache while they are scored.
+_RESCORE_ELEMENTS = 1 << 16
+_GATHER_ELEMENTS = 1 << 21
+
+
+class Lengths(NamedTuple):
+    """The range of the lengths of some vectors, zero vectors aside."""
+
+    shortest: float = np.inf
+    longest: float = 0.0
+
+    @classmethod
+    def of(cls, lengths: Floats) -> "Lengths":
+        return cls(float(lengths.min(initial=np.inf, where=lengths > 0)), float(lengths.max(initial=0)))
+
+    def joined(self, other: "Lengths") -> "Lengths":
+        return Lengths(min(self.shortest, other.shortest), max(self.longest, other.longest))
+
+    @property
+    def suit_float32(self) -> bool:
+        """Whether a float32 scan is safe from overflow and underflow."""
+        return self.shortest > 1e-12 and self.longest < 1e12
+
+
+class Candidates(NamedTuple):
+    indices: NDArray[np.int64]
+    """(queries, width): rows of the shard."""
+    scores: Floats
+    cutoff: Floats
+    """(queries,): no row that was left out scanned higher."""
+
+
+def store(
+    source: Iterator[NDArray[Any]] | NDArray[Any],
+    rows: Any,
+    scales: Any | None,
+    terms: Sequence[Any],
+    *,
+    at: int,
+    first_row: int,
+    label: str,
+    metric: str,
+    centre: Floats | None,
+) -> Lengths | tr.UsageError:
+    """Puts a piece of the corpus into its shard. Bad input is returned, because no op is at fault."""
+    try:
+        piece = source if isinstance(source, np.ndarray) else next(source, None)
+        if piece is None:
+            raise tr.UsageError(f"{label}: an earlier piece could not be read")
+        squares = squared_lengths(piece, label, first_row)
+        if scales is not None:
+            piece, scale = _quantise(piece if centre is None else piece - centre, label)
+            squares = squared_lengths(piece, label, first_row) * np.square(scale, dtype=np.float64)
+            _write(scales, at, scale)
+    except tr.UsageError as refusal:
+        return refusal
+    _write(rows, at, piece)
+    for term in terms:
+        with np.errstate(over="ignore"):  # A float32 term that overflows is never used: see Lengths.
+            _write(term, at, METRICS[metric].terms(squares).astype(term.dtype))
+    return Lengths.of(np.sqrt(squares))
+
+
+def shortlist(
+    rows: Any,
+    scales: Any | None,
+    tiles: Sequence[tuple[int, Any, Any]],
+    queries: Any,
+    width: int,
+    metric: str,
+) -> Candidates:
+    """Keeps the best `width` of what the tiles nominated, and scores them in float64.
+
+    A tile is its first row, its best scanned values, and their indices within it.
+    """
+    scanned = np.concatenate([_read(values) for _, values, _ in tiles], axis=1)
+    indices = np.concatenate([_read(found) + first for first, _, found in tiles], axis=1)
+    if len(tiles) > 1:
+        best = np.argsort(-scanned, axis=1, kind="stable")[:, :width]
+        scanned, indices = np.take_along_axis(scanned, best, 1), np.take_along_axis(indices, best, 1)
+
+    score, dim = METRICS[metric].score, rows.shape[1]
+    # A gather on a GPU waits for the device, so there it takes as much as it can.
+    pairs = max(1, (_RESCORE_ELEMENTS if isinstance(rows, np.ndarray) else _GATHER_ELEMENTS) // dim)
+    height, scores = max(1, pairs // width), np.empty(indices.shape)
+    for top in range(0, len(indices), height):
+        beside = queries[top : top + height, None].astype(np.float64)
+        for left in range(0, width, pairs):
+            block = np.s_[top : top + height, left : left + pairs]
+            found = _gather(rows, indices[block]).astype(np.float64)
+            if scales is not None:
+                found *= _gather(scales, indices[block])[..., None]
+            scores[block] = score(found, beside)
+    return Candidates(indices, scores, scanned[:, -1].astype(np.float64))
+
+
+def _quantise(piece: NDArray[Any], label: str) -> tuple[NDArray[np.int8], NDArray[np.float32]]:
+    with np.errstate(over="ignore"):
+        scale = (np.abs(piece).max(axis=1) / 127).astype(np.float32)
+    if np.isinf(scale).any():
+        raise tr.UsageError(f"{label}: holds values too large for int8's float32 scales; search without int8")
+    steps = piece / np.where(scale > 0, scale, 1)[:, None]
+    return np.rint(steps, out=steps).clip(-127, 127, out=steps).astype(np.int8), scale
+
+
+def _read(array: Any) -> NDArray[Any]:
+    host: NDArray[Any] = array if isinstance(array, np.ndarray) else array.get()
+    return host
+
+
+def _write(array: Any, at: int, values: NDArray[Any]) -> None:
+    if isinstance(array, np.ndarray):
+        array[at : at + len(values)] = values
+    else:
+        array[at : at + len(values)].set(values)
+
+
+def _gather(array: Any, indices: NDArray[np.int64]) -> NDArray[Any]:
+    if not isinstance(array, np.ndarray):
+        indices = importlib.import_module("cupy").asarray(indices)
+    return _read(array[indices])

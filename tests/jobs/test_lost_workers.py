@@ -1,0 +1,79 @@
+import os
+import signal
+
+import numpy as np
+import pytest
+
+import tensorrelay as tr
+from tensorrelay.jobs import SearchIndex, _index, _shard
+from tests.jobs.reference import assert_exact, normal
+
+# Each shard is three pieces, so a kill can fall between two of them.
+CORPUS, QUERIES = normal(40_000, 256), normal(12, 256)
+
+
+@pytest.fixture(scope="module")
+def mortal(cluster):
+    with tr.Executor(2, device="cpu") as ex:
+        yield ex
+
+
+@pytest.fixture
+def path(tmp_path):
+    np.save(tmp_path / "corpus.npy", CORPUS)
+    return tmp_path / "corpus.npy"
+
+
+def kill(ex, worker):
+    ex.call(os.getpid, on=worker).result()  # A replacement has no pid until it has started.
+    os.kill(ex.workers[worker].pid, signal.SIGKILL)
+
+
+def killing_once(ex, stage, workers):
+    """A progress callback that kills `workers` when `stage` is partly done."""
+    waiting = list(workers)
+
+    def progress(now, done, total):
+        while waiting and now == stage and 0 < done < total:
+            kill(ex, waiting.pop())
+
+    return progress
+
+
+def test_a_worker_lost_during_the_load_is_loaded_again(mortal, path, caplog):
+    with SearchIndex(mortal, path, metric="l2", progress=killing_once(mortal, "load", [1])) as index:
+        assert_exact(index.search(QUERIES), CORPUS, QUERIES, 10, "l2")
+    assert caplog.text.count("Worker 1 was lost") == 1
+    mortal.synchronize().result()
+
+
+def test_a_search_that_loses_every_worker_gives_the_same_answer(mortal, caplog, monkeypatch):
+    monkeypatch.setitem(_shard.TILINGS, "cpu", _shard.Tiling(queries=2, scores=1 << 20))
+    with SearchIndex(mortal, CORPUS, progress=killing_once(mortal, "search", [0, 1])) as index:
+        assert_exact(index.search(QUERIES), CORPUS, QUERIES, 10)
+    assert caplog.text.count("was lost") == 2
+    mortal.synchronize().result()
+
+
+def test_a_shard_is_never_reloaded_from_a_file_that_changed(mortal, path):
+    with SearchIndex(mortal, path) as index:
+        np.save(path, CORPUS[::-1])
+        kill(mortal, 0)
+        with pytest.raises(tr.UsageError, match="has changed"):
+            index.search(QUERIES)
+    mortal.synchronize().result()
+
+
+def test_a_worker_that_keeps_dying_ends_the_job(mortal, path, monkeypatch):
+    monkeypatch.setattr(_index, "MAX_RELOADS", 1)
+    real_load = _shard.Shard.load
+
+    def doomed_load(shard):
+        if shard.worker == 1:
+            kill(mortal, 1)
+        return real_load(shard)
+
+    monkeypatch.setattr(_shard.Shard, "load", doomed_load)
+    with pytest.raises(tr.WorkerLostError, match="gave up on worker 1"):
+        SearchIndex(mortal, path)
+    mortal.synchronize().result()
