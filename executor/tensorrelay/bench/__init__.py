@@ -1,0 +1,1 @@
+"""The benchmarks behind `tensorrelay bench`. They have no Python API."""

@@ -1,0 +1,108 @@
+"""How every benchmark times its contenders, checks them, and states a result."""
+
+import os
+import platform
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, field
+from importlib import metadata
+from typing import Any, Literal
+
+import tensorrelay as tr
+
+# BLAS and OpenMP threads spin for a while after their work, on the cores that the next contender needs.
+_SETTLE_SECONDS = 0.15
+
+
+class WrongResultError(tr.Error):
+    """A contender's answer is wrong, so its time means nothing."""
+
+
+@dataclass(frozen=True)
+class Row:
+    work: str
+    value: float
+    """Tensorrelay's measurement."""
+    unit: str
+    peer: str | None = None
+    peer_value: float | None = None
+    compared_as: Literal["speed", "time"] | None = None
+    """How `ratio` reads: Tensorrelay's speed over the peer's, or its time over the peer's."""
+    ratio: float | None = None
+    at_least: float | None = None
+    at_most: float | None = None
+    """The target: for the ratio if there is one, else for the value."""
+
+    @property
+    def met(self) -> bool | None:
+        figure = self.value if self.ratio is None else self.ratio
+        if self.at_least is not None:
+            return figure >= self.at_least
+        return None if self.at_most is None else figure <= self.at_most
+
+
+_PER_SECOND = {"us": 1e6, "ms": 1e3}
+
+
+def faster(work: str, unit: str, ours: float, peer: str, theirs: float, at_least: float | None = None) -> Row:
+    """From two times in seconds."""
+    scale = _PER_SECOND[unit]
+    return Row(work, ours * scale, unit, peer, theirs * scale, "speed", theirs / ours, at_least=at_least)
+
+
+def within(work: str, unit: str, ours: float, peer: str, theirs: float, at_most: float | None = None) -> Row:
+    """From two times in seconds."""
+    scale = _PER_SECOND[unit]
+    return Row(work, ours * scale, unit, peer, theirs * scale, "time", ours / theirs, at_most=at_most)
+
+
+def _machine() -> dict[str, Any]:
+    versions = {name: metadata.version(name) for name in ("tensorrelay", "ray", "numpy")}
+    return {
+        "system": platform.platform(),
+        "cores": os.cpu_count(),
+        "python": platform.python_version(),
+        **versions,
+    }
+
+
+@dataclass(frozen=True)
+class Report:
+    benchmark: str
+    settings: dict[str, Any]
+    rows: list[Row]
+    machine: dict[str, Any] = field(default_factory=_machine)
+
+    def as_json(self) -> dict[str, Any]:
+        return {**asdict(self), "rows": [{**asdict(row), "met": row.met} for row in self.rows]}
+
+
+def placement(ex: tr.Executor) -> dict[str, Any]:
+    return {"device": ex.workers[0].device, "workers": len(ex.workers)}
+
+
+def interleaved(contenders: Mapping[str, Callable[[], float]], repeats: int) -> dict[str, float]:
+    """The median of each contender's samples, after one that warms it up.
+
+    They take turns, and a different one goes first each round, so that drift falls on all alike.
+    """
+    names = list(contenders)
+    samples: dict[str, list[float]] = {name: [] for name in names}
+    for turn in range(repeats + 1):
+        first = turn % len(names)
+        for name in names[first:] + names[:first]:
+            time.sleep(_SETTLE_SECONDS)
+            samples[name].append(contenders[name]())
+    return {name: statistics.median(taken[1:]) for name, taken in samples.items()}
+
+
+def seconds(work: Callable[[], object]) -> float:
+    began = time.perf_counter()
+    work()
+    return time.perf_counter() - began
+
+
+def check(right: object, what: str) -> None:
+    if not right:
+        raise WrongResultError(f"{what} gave a wrong result")

@@ -1,0 +1,45 @@
+"""The command tree, and how a command ends."""
+
+from typing import Any
+
+import click
+
+import tensorrelay as tr
+from tensorrelay.cli._bench import bench
+from tensorrelay.cli._search import search
+
+_INTERRUPTED = 130
+
+
+class _Root(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except tr.UsageError as error:
+            raise click.ClickException(_one_line(str(error))) from error
+        except tr.Error as error:
+            # These carry a compiler's log or a worker's traceback, which a report of the fault needs.
+            raise click.ClickException(f"{type(error).__name__}: {error}") from error
+        except KeyboardInterrupt:
+            click.echo("Interrupted.", err=True)
+            ctx.exit(_INTERRUPTED)
+
+
+def _one_line(message: str) -> str:
+    """A name from a file may hold line breaks or a terminal's escapes."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in message)
+
+
+@click.group(cls=_Root, context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
+@click.version_option(package_name="tensorrelay")
+def main() -> None:
+    """A Ray cluster with the programming model of one GPU."""
+
+
+@main.group()
+def run() -> None:
+    """Run a job."""
+
+
+run.add_command(search)
+main.add_command(bench)

@@ -1,0 +1,113 @@
+"""`tensorrelay run search`."""
+
+import time
+
+import click
+import numpy as np
+
+import tensorrelay as tr
+from tensorrelay.cli import _options, _output
+from tensorrelay.cli._progress import showing_progress
+from tensorrelay.jobs import Hits, SearchIndex
+from tensorrelay.jobs._metrics import METRICS, MetricName
+from tensorrelay.jobs._sources import open_corpus, open_queries
+from tensorrelay.jobs._vectors import FileVectors, Vectors
+
+_DEFAULT_OUT = "hits.npz"
+_SEED, _SEEDED_ROWS, _SEEDED_QUERIES, _SEEDED_DIM = 0, 100_000, 1_000, 384
+_HITS_SHOWN = 3
+
+
+@click.command()
+@click.argument("corpus", required=False)
+@click.argument("queries", required=False)
+@click.option("--top", type=_options.COUNT, default=10, metavar="K", help="Hits for each query.")
+@click.option(
+    "--out",
+    metavar="FILE",
+    help=f"A .npz of `indices` and `scores`, best first.  [default: {_DEFAULT_OUT}; none for seeded data]",
+)
+@click.option(
+    "--metric",
+    type=click.Choice(list(METRICS)),
+    default="ip",
+    help="Inner product, cosine similarity, or squared Euclidean distance.",
+)
+@click.option("--int8", is_flag=True, help="Round the corpus to a byte a value: a quarter of the memory.")
+@_options.workers
+@_options.device
+@click.option("--address", metavar="ADDRESS", help="A Ray cluster to join, all of whose nodes see CORPUS.")
+def search(
+    corpus: str | None,
+    queries: str | None,
+    top: int,
+    out: str | None,
+    metric: MetricName,
+    int8: bool,
+    workers: int | None,
+    device: str,
+    address: str | None,
+) -> None:
+    """Find each query's nearest rows of CORPUS, exactly.
+
+    CORPUS and QUERIES are .npy, .npz or .safetensors files of floats, a vector a row. FILE:NAME picks one
+    array from a file that holds several. With no files, it searches seeded random data.
+    """
+    began = time.perf_counter()
+    if corpus is None:
+        rows, wanted = _seeded()
+    elif queries is None:
+        raise tr.UsageError("QUERIES is missing: give a corpus and queries, or neither for seeded data")
+    else:
+        rows = open_corpus(corpus)
+        wanted = open_queries(queries, rows)
+        out = _DEFAULT_OUT if out is None else out
+    if out is not None:
+        _output.check_writable(out, [v.path for v in (rows, wanted) if isinstance(v, FileVectors)])
+    if corpus is None:
+        click.echo(f"No files given, so this searches seeded random data (seed {_SEED}).")
+
+    click.echo("Starting workers", err=True)
+    with tr.Executor(workers, device=device, address=address) as ex:
+        with showing_progress() as progress:
+            started = time.perf_counter()
+            index = SearchIndex(ex, rows, metric=metric, int8=int8, progress=progress)
+            loaded = time.perf_counter()
+            hits = index.search(wanted, top=top)
+            searched = time.perf_counter()
+        if out is not None:
+            _output.write(out, hits)
+        stats = ex.stats().result()
+        place = _count(len(ex.workers), f"{ex.workers[0].device} worker")
+
+    kept = hits.indices.shape[1]
+    summary = {
+        "Corpus": f"{rows.rows:,} x {rows.dim:,} {rows.dtype.name}{', as int8' if int8 else ''} on {place}",
+        "Queries": f"{wanted.rows:,}, top {kept:,} by {metric}"
+        + (f" (the corpus has fewer than {top:,} rows)" if kept < top else ""),
+        "Time": f"{time.perf_counter() - began:.1f} s: start {started - began:.1f} s, "
+        f"load {loaded - started:.2f} s, search {searched - loaded:.2f} s",
+        "Speed": f"{wanted.rows / (searched - loaded):,.1f} queries/s",
+        "Kernels": f"{stats.compiles} compiled, {stats.cache_hits} shared",
+        "Query 0": _first_hits(hits) if wanted.rows else None,
+        "Wrote": None if out is None else click.format_filename(out),
+    }
+    for name, text in summary.items():
+        if text is not None:
+            click.echo(f"{name:<9}{text}")
+
+
+def _seeded() -> tuple[Vectors, Vectors]:
+    random = np.random.default_rng(_SEED)
+    rows = open_corpus(random.standard_normal((_SEEDED_ROWS, _SEEDED_DIM), np.float32))
+    return rows, open_queries(random.standard_normal((_SEEDED_QUERIES, _SEEDED_DIM), np.float32), rows)
+
+
+def _first_hits(hits: Hits) -> str:
+    pairs = zip(hits.indices[0, :_HITS_SHOWN], hits.scores[0, :_HITS_SHOWN], strict=True)
+    more = ", ..." if hits.indices.shape[1] > _HITS_SHOWN else ""
+    return ", ".join(f"row {index} ({score:.4g})" for index, score in pairs) + more
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"

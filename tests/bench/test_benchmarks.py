@@ -1,0 +1,82 @@
+import json
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from click.testing import CliRunner
+
+from tensorrelay.bench import _kernels, _measure, _search
+from tensorrelay.bench._measure import Row, faster, interleaved, within
+from tensorrelay.cli import main
+
+SMALL = {
+    "dispatch": ["--ops=1000", "--memory-ops=1000"],
+    "kernels": ["--mib=1"],
+    "search": ["--rows=2000", "--dim=32", "--queries=20", "--workers=2"],
+    "latency": ["--megabytes=8"],
+}
+
+
+@pytest.fixture(autouse=True)
+def no_pauses(monkeypatch):
+    monkeypatch.setattr(_measure, "_SETTLE_SECONDS", 0)
+
+
+def bench(name, *options):
+    arguments = ["bench", name, *SMALL[name], "--repeats=1", "--device=cpu", *options]
+    return CliRunner().invoke(main, arguments, catch_exceptions=False)
+
+
+@pytest.mark.parametrize(
+    ("name", "targets"),
+    [
+        ("dispatch", [100, 5, 1.5, 6, 6]),
+        ("kernels", [4, 1.5]),
+        ("search", [1.0, 1.2, 1.25, 0.5]),
+        ("latency", [50, 50, 50]),
+    ],
+)
+def test_a_benchmark_judges_each_of_its_targets_in_json(cluster, name, targets):
+    if name == "search":
+        pytest.importorskip("faiss")
+    result = bench(name, "--json")
+    assert result.exit_code == 0, result.output
+    report = json.loads(result.stdout)
+    assert (report["benchmark"], report["settings"]["device"]) == (name, "cpu")
+    assert [row["at_least"] or row["at_most"] for row in report["rows"] if row["met"] is not None] == targets
+
+
+def test_the_table_shows_each_ratio_beside_its_target(cluster):
+    (line,) = (line for line in bench("kernels").stdout.splitlines() if "Plain copy" in line)
+    assert "x the time" in line
+    assert line.split()[-3:] in (["<=", "1.5x", "yes"], ["<=", "1.5x", "NO"])
+
+
+def test_a_wrong_result_fails_the_benchmark(cluster, monkeypatch):
+    pytest.importorskip("faiss")
+    truth = _search._truth
+    monkeypatch.setattr(_search, "_truth", lambda *inputs: truth(*inputs)[:, ::-1])
+    result = bench("search")
+    assert result.exit_code == 1
+    assert "wrong result" in result.stderr
+
+
+def test_the_gpu_rows_check_and_judge_their_work_with_numpy_in_place_of_cupy(cpu_ex):
+    cuda = SimpleNamespace(get_current_stream=lambda: SimpleNamespace(synchronize=lambda: None))
+    cupy = SimpleNamespace(asarray=np.array, asnumpy=np.array, copyto=np.copyto, matmul=np.matmul, cuda=cuda)
+    rows = _kernels._gpu_bandwidth(cpu_ex, cupy, 1, 1), _kernels._gpu_matmul(cpu_ex, cupy, 32, 1)
+    assert [(row.at_least, row.ratio > 0) for row in rows] == [(0.9, True), (0.95, True)]
+
+
+def test_contenders_take_turns_and_the_warm_up_is_left_out():
+    order, times = [], {"a": [99, 1, 2, 9], "b": [99, 5, 5, 4]}
+    contenders = {name: lambda name=name: order.append(name) or times[name].pop(0) for name in times}
+    assert interleaved(contenders, 3) == {"a": 2, "b": 5}
+    assert "".join(order) == "abbaabba"
+
+
+def test_a_target_is_met_only_from_its_own_side():
+    assert [faster("", "ms", 1, "", theirs, 4).met for theirs in (3.9, 4)] == [False, True]
+    assert [within("", "ms", ours, "", 2, 1.5).met for ours in (3, 3.1)] == [True, False]
+    assert [Row("", value, "ms", at_most=50).met for value in (50, 51)] == [True, False]
+    assert Row("", 1, "").met is None
