@@ -56,18 +56,18 @@ def _tensor_op(signature: Signature) -> Formula:
         value = loads.get(name) or ir.Scalar(position, carried)
         return ir.cast(ir.cast(value, "bool") if output.dtype == "bool" else value, arithmetic)
 
-    inputs = [
-        ir.apply("mul", factor(f"alpha_{number}", number - 1), ir.cast(loads[f"input_{number}"], arithmetic))
-        for number in range(1, ir.OPS[op].arity + 1)
-    ]
+    def scaled(scalar: ir.Expr, role: str) -> ir.Expr:
+        return ir.apply("mul", scalar, ir.cast(loads[role], arithmetic, quiet=True))
+
+    inputs = (scaled(factor(f"alpha_{at + 1}", at), f"input_{at + 1}") for at in range(ir.OPS[op].arity))
     value = ir.apply(op, *inputs)
     if signature.operands[output.position].access & READ:
         beta = factor("beta", 2)
-        blended = ir.apply("add", value, ir.apply("mul", beta, ir.cast(output, arithmetic)))
         # Beta may turn out to be 0 only on the device, and 0 times an old NaN is NaN.
-        value = ir.select(ir.apply("is_zero", beta), value, blended)
+        value = ir.select(ir.apply("is_zero", beta), value, ir.apply("add", value, scaled(beta, "output")))
     dtypes = tuple(load.dtype for load in loads.values())
-    return Formula(f"tensor_op_{op}", dtypes, (carried,) * 3, output.position, ir.cast(value, output.dtype))
+    stored = ir.cast(value, output.dtype, quiet=True)
+    return Formula(f"tensor_op_{op}", dtypes, (carried,) * 3, output.position, stored)
 
 
 def _bits(signature: Signature) -> str:
@@ -141,6 +141,11 @@ def _collapse(operands: Sequence[Operand], output: int) -> tuple[list[int], list
             dims[-1] = dims[-1][0] * extent, dims[-1][1]
         else:
             dims.append((extent, strides))
+    # An input that runs across the output's rows is read best if its own rows come next.
+    for at in range(len(operands)):
+        moving = [d for d, (_, strides) in enumerate(dims) if strides[at]]
+        if moving and (nearest := min(moving, key=lambda d: abs(dims[d][1][at]))) and moving[0] == 0:
+            dims.insert(1, dims.pop(nearest))
     # A single element takes the kernel that a longer vector would.
     return offsets, dims or [(1, tuple(int(operand.layout.shape == shape) for operand in operands))]
 

@@ -1,5 +1,6 @@
 """Compilation args: what changes a kernel's code, and nothing else."""
 
+import contextlib
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -100,7 +101,10 @@ def _fields(value: Any, record: type, what: str) -> dict[str, Any]:
 
 
 def _dtype_name(dtype: Any) -> str:
-    name = np.dtype(dtype).name if isinstance(dtype, np.dtype | type) else dtype
+    name = dtype
+    if isinstance(dtype, np.dtype | type):
+        with contextlib.suppress(TypeError):
+            name = np.dtype(dtype).name
     if not isinstance(name, str) or name not in DTYPES:
         raise UsageError(
             f"TensorInputsCompilationArg: dtype must be one of {', '.join(DTYPES)}, got {dtype!r:.80}"

@@ -93,26 +93,39 @@ INLINE void run(const struct args *a, i64 n, $parameters) {
     for (i64 i = 0; i < n; i++) $statement
 }
 
-static void walk(const struct args *a, i64 first, i64 left) {
-    i64 index[$max_rank], at[TENSORS];
-    for (int t = 0; t < TENSORS; t++) at[t] = a->offset[t];
-    for (i64 d = 0; d < a->rank; d++) {
-        index[d] = first % a->dim[d].extent;
-        first /= a->dim[d].extent;
-        for (int t = 0; t < TENSORS; t++) at[t] += index[d] * a->dim[d].stride[t];
+/* Of the `left` elements from `first` on, does those whose column is in [low, high). */
+static void walk_strip(const struct args *a, i64 first, i64 left, i64 low, i64 high) {
+    const i64 extent = a->dim[0].extent;
+    i64 index[$max_rank], row[TENSORS], at[TENSORS], column = first % extent;
+    for (int t = 0; t < TENSORS; t++) row[t] = a->offset[t];
+    for (i64 d = 1, rest = first / extent; d < a->rank; rest /= a->dim[d++].extent) {
+        index[d] = rest % a->dim[d].extent;
+        for (int t = 0; t < TENSORS; t++) row[t] += index[d] * a->dim[d].stride[t];
     }
-    for (i64 column = index[0];; column = 0) {
-        const i64 room = a->dim[0].extent - column, n = room < left ? room : left;
-        run(a, n, $pointers);
-        if (!(left -= n)) return;
-        for (int t = 0; t < TENSORS; t++) at[t] -= column * a->dim[0].stride[t];
+    for (;; column = 0) {
+        const i64 from = column > low ? column : low, to = column + left < high ? column + left : high;
+        for (int t = 0; t < TENSORS; t++) at[t] = row[t] + from * a->dim[0].stride[t];
+        if (from < to) run(a, to - from, $pointers);
+        if ((left -= extent - column) <= 0) return;
         for (i64 d = 1;; d++) {
-            for (int t = 0; t < TENSORS; t++) at[t] += a->dim[d].stride[t];
+            for (int t = 0; t < TENSORS; t++) row[t] += a->dim[d].stride[t];
             if (++index[d] < a->dim[d].extent) break;
-            for (int t = 0; t < TENSORS; t++) at[t] -= index[d] * a->dim[d].stride[t];
+            for (int t = 0; t < TENSORS; t++) row[t] -= index[d] * a->dim[d].stride[t];
             index[d] = 0;
         }
     }
+}
+
+static void walk(const struct args *a, i64 first, i64 count) {
+    const i64 extent = a->dim[0].extent;
+    i64 strip = extent;
+    /* In narrow strips, the cache lines that one row reads of a transposed input last until the next. */
+    for (int t = 0; t < TENSORS && a->rank > 1; t++) {
+        const i64 down = __builtin_llabs(a->dim[1].stride[t]);
+        if (down && down < __builtin_llabs(a->dim[0].stride[t])) strip = 32;
+    }
+    for (i64 low = 0; low < extent; low += strip)
+        walk_strip(a, first, count, low, low + strip < extent ? low + strip : extent);
 }
 
 void $name(const struct args *a) { walk(a, 0, a->work); }

@@ -59,6 +59,7 @@ class Scalar:
 class Cast:
     value: "Expr"
     dtype: str
+    quiet: bool
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -79,9 +80,13 @@ class Select:
 Expr = Load | Scalar | Cast | Apply | Select
 
 
-def cast(value: Expr, dtype: str) -> Expr:
-    """As NumPy's `astype`: one rounding to nearest even, integers wrap, and bool is `!= 0`."""
-    return value if value.dtype == dtype else Cast(value, dtype)
+def cast(value: Expr, dtype: str, *, quiet: bool = False) -> Expr:
+    """As NumPy's `astype`: one rounding to nearest even, integers wrap, and bool is `!= 0`.
+
+    A `quiet` cast may change a NaN's payload as arithmetic would. Next to arithmetic that cannot be seen,
+    and it makes a float16 conversion one instruction.
+    """
+    return value if value.dtype == dtype else Cast(value, dtype, quiet)
 
 
 def apply(op: str, *operands: Expr) -> Expr:

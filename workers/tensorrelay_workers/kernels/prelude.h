@@ -14,42 +14,54 @@ INLINE u32 f32_bits(f32 value) { union { f32 f; u32 u; } x; x.f = value; return 
 INLINE f32 f32_from_bits(u32 bits) { union { f32 f; u32 u; } x; x.u = bits; return x.f; }
 
 /* The small floats are stored as their bits. The conversions select rather than branch, so that loops
-   over them vectorise. NaN never goes through hardware, which treats payloads unlike NumPy. */
+   over them vectorise. */
 
 #if defined(__F16C__) && defined(__clang__) && !defined(__cplusplus)
 #define HOST_FLOAT16 1
 #endif
 
-INLINE f32 from_float16(u16 stored) {
-    u32 sign = (u32)(stored & 0x8000) << 16, size = stored & 0x7fff, bits;
+/* These two treat the payload of a NaN as the processor's arithmetic does. */
+INLINE f32 quiet_from_float16(u16 stored) {
 #if defined(__CUDA_ARCH__)
     f32 wide;
     asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(stored));
-    bits = f32_bits(wide);
+    return wide;
 #elif defined(HOST_FLOAT16)
-    bits = f32_bits((f32)__builtin_bit_cast(_Float16, stored));
+    return (f32)__builtin_bit_cast(_Float16, stored);
 #else
+    u32 sign = (u32)(stored & 0x8000) << 16, size = stored & 0x7fff;
     u32 subnormal = f32_bits((f32)(i32)size * (1.0f / 16777216.0f));
-    bits = sign | (size < 0x400 ? subnormal : (size << 13) + (112u << 23));
+    u32 normal = (size << 13) + (size >= 0x7c00 ? 224u << 23 : 112u << 23);
+    return f32_from_bits(sign | (size < 0x400 ? subnormal : normal));
 #endif
-    return f32_from_bits(size >= 0x7c00 ? sign | 0x7f800000 | size << 13 : bits);
 }
 
-INLINE u16 to_float16(f32 value) {
-    u32 sign = f32_bits(value) >> 16 & 0x8000, size = f32_bits(value) & 0x7fffffff;
-    u32 payload = size >> 13 & 0x3ff;
-    u16 stored;
+INLINE u16 quiet_to_float16(f32 value) {
 #if defined(__CUDA_ARCH__)
+    u16 stored;
     asm("cvt.rn.f16.f32 %0, %1;" : "=h"(stored) : "f"(value));
+    return stored;
 #elif defined(HOST_FLOAT16)
-    stored = __builtin_bit_cast(u16, (_Float16)value);
+    return __builtin_bit_cast(u16, (_Float16)value);
 #else
+    u32 sign = f32_bits(value) >> 16 & 0x8000, size = f32_bits(value) & 0x7fffffff;
     /* Next to 0.5 a float32 steps by 2^-24, as a subnormal float16 does, so the sum does the rounding. */
     u32 subnormal = f32_bits(f32_from_bits(size) + 0.5f) - f32_bits(0.5f);
     u32 normal = (size - (112u << 23) + 0xfff + (size >> 13 & 1)) >> 13;
-    stored = (u16)(sign | (size < 113u << 23 ? subnormal : normal < 0x7c00 ? normal : 0x7c00));
+    u32 beyond = size > 0x7f800000 ? 0x7e00 | (size >> 13 & 0x3ff) : 0x7c00;
+    return (u16)(sign | (size < 113u << 23 ? subnormal : normal < 0x7c00 ? normal : beyond));
 #endif
-    return size > 0x7f800000 ? (u16)(sign | 0x7c00 | (payload ? payload : 1)) : stored;
+}
+
+/* These two keep it, as NumPy does. */
+INLINE f32 from_float16(u16 stored) {
+    u32 sign = (u32)(stored & 0x8000) << 16, size = stored & 0x7fff;
+    return f32_from_bits(size > 0x7c00 ? sign | 0x7f800000 | size << 13 : f32_bits(quiet_from_float16(stored)));
+}
+
+INLINE u16 to_float16(f32 value) {
+    u32 sign = f32_bits(value) >> 16 & 0x8000, payload = f32_bits(value) >> 13 & 0x3ff;
+    return value != value ? (u16)(sign | 0x7c00 | (payload ? payload : 1)) : quiet_to_float16(value);
 }
 
 INLINE f32 from_bfloat16(u16 stored) { return f32_from_bits((u32)stored << 16); }

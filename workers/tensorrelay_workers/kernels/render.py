@@ -57,15 +57,18 @@ def prelude(dialect: Dialect) -> str:
     return macros + packaged_text(__package__, "prelude.h")
 
 
-def convert(value: str, source: str, target: str) -> str:
+def convert(value: str, source: str, target: str, *, quiet: bool = False) -> str:
     """The text that turns `value`, held in the storage type of `source`, into that of `target`."""
     if source == target:
         return value
     if source in ir.SMALL_FLOATS:
-        return convert(f"from_{source}({value})", "float32", target)
+        prefix = "quiet_" if quiet and source == "float16" else ""
+        return convert(f"{prefix}from_{source}({value})", "float32", target, quiet=quiet)
     if target in ir.SMALL_FLOATS:
-        exact = source == "float32" or DTYPES[source].itemsize <= 2
-        return f"to_{target}({value})" if exact else f"to_{target}(narrow_to_odd((f64)({value})))"
+        prefix = "quiet_" if quiet and target == "float16" else ""
+        if source != "float32" and DTYPES[source].itemsize > 2:
+            value = f"narrow_to_odd((f64)({value}))"
+        return f"{prefix}to_{target}({value})"
     if "bool" in (source, target):
         return f"({STORAGE[target]})(({value}) != 0)"
     return f"({STORAGE[target]})({value})"
@@ -100,7 +103,7 @@ def function(name: str, root: ir.Expr, dialect: Dialect) -> str:
 
 def _value(node: ir.Cast | ir.Apply | ir.Select, operands: list[str], dialect: Dialect) -> str:
     if isinstance(node, ir.Cast):
-        return convert(operands[0], node.value.dtype, node.dtype)
+        return convert(operands[0], node.value.dtype, node.dtype, quiet=node.quiet)
     if isinstance(node, ir.Select):
         return "{} ? {} : {}".format(*operands)
     dtype = node.operands[0].dtype

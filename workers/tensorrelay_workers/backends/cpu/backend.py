@@ -37,11 +37,12 @@ class CpuBackend(Backend):
         threadpoolctl.threadpool_limits(threads, user_api="blas")
 
     def _allocate(self, nbytes: int) -> Block | None:
-        self._unchecked += nbytes
-        if self._unchecked >= _UNCHECKED_BYTES:
+        if self._unchecked + nbytes < _UNCHECKED_BYTES:
+            self._unchecked += nbytes
+        elif nbytes <= self._available():
             self._unchecked = 0
-            if nbytes > self._available():
-                return None
+        else:
+            return None
         try:
             return memory.HostBlock(nbytes)
         except (MemoryError, OSError):

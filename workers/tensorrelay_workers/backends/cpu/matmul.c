@@ -26,6 +26,7 @@ struct args {
 #define LANES (PAIR * WIDTH)
 #define MR 6
 #define NR (2 * WIDTH)
+#define ROLLED _Pragma("GCC unroll 1")
 #define UNROLLED _Pragma("GCC unroll 16")
 
 typedef sum sums __attribute__((vector_size(32), aligned(sizeof(lane)), may_alias));
@@ -39,8 +40,8 @@ typedef sum tile_row[NC + NR];
 struct workspace {
     tile_row tile[MC];
     lhs_row lhs[MC];
-#ifdef PANELS
     lhs_row columns[NR];
+#ifdef PANELS
     group panel[KC / PAIR][NR];
 #endif
 };
@@ -70,26 +71,28 @@ INLINE sums multiply_add(sums total, lanes a, lanes b) {
         else                                                                                              \
             for (i64 first = 0; first < rows; first += 16)                                                \
                 for (i64 p = 0; p < depth; p++)                                                           \
-                    _Pragma("GCC unroll 1") for (i64 i = first; i < least(first + 16, rows); i++)         \
+                    ROLLED for (i64 i = first; i < least(first + 16, rows); i++)                          \
                         to[i][p] = side##_lane(from[i * row_step + p * step]);                            \
         if (depth % LANES)                                                                                \
             for (i64 i = 0; i < rows; i++) *(lanes *)&to[i][depth] = (lanes){0};                          \
     }
 DEFINE_CONVERT(lhs)
+DEFINE_CONVERT(rhs)
 
 #if defined(DOTS)
 
 #define COLUMNS 4
 
-INLINE lanes load_rhs(const rhs_t *from) {
+/* What the compiler cannot convert as a vector is converted into the workspace first. */
 #ifdef RHS_IS_NATIVE
-    typedef rhs_t stored __attribute__((vector_size(LANES * sizeof(rhs_t)), aligned(1), may_alias));
-    return __builtin_convertvector(*(const stored *)from, lanes);
+typedef rhs_t column_t;
 #else
-    lanes converted;
-    for (int i = 0; i < LANES; i++) converted[i] = rhs_lane(from[i]);
-    return converted;
+typedef lane column_t;
 #endif
+
+INLINE lanes load_column(const column_t *from) {
+    typedef column_t stored __attribute__((vector_size(LANES * sizeof(column_t)), aligned(1), may_alias));
+    return __builtin_convertvector(*(const stored *)from, lanes);
 }
 
 INLINE sum add_up(sums v) {
@@ -99,34 +102,42 @@ INLINE sum add_up(sums v) {
     return half[0];
 }
 
-INLINE void dots(int rows, tile_row *tile, i64 j, const lhs_row *lhs, const rhs_t *const *column, i64 depth,
-                 i64 ahead) {
+INLINE void dots(int rows, tile_row *tile, i64 j, i64 apart, const lhs_row *lhs, const column_t *const *column,
+                 i64 depth) {
     sums total[2][COLUMNS] = {0};
     i64 p = 0;
     for (; p + LANES <= depth; p += LANES)
         UNROLLED for (int c = 0; c < COLUMNS; c++) {
-            /* Interleaved short columns defeat the hardware's prefetcher. */
-            __builtin_prefetch((const void *)((u64)(column[c] + p) + ahead));
-            const lanes b = load_rhs(column[c] + p);
+            const lanes b = load_column(column[c] + p);
             UNROLLED for (int r = 0; r < rows; r++)
                 total[r][c] = multiply_add(total[r][c], *(const lanes *)&lhs[r][p], b);
         }
     UNROLLED for (int r = 0; r < rows; r++)
-        UNROLLED for (int c = 0; c < COLUMNS; c++) tile[r][j + c] += add_up(total[r][c]);
-    _Pragma("GCC unroll 1") for (; p < depth; p++)
+        UNROLLED for (int c = 0; c < COLUMNS; c++) tile[r][j + c * apart] += add_up(total[r][c]);
+    ROLLED for (; p < depth; p++)
         UNROLLED for (int r = 0; r < rows; r++)
-            UNROLLED for (int c = 0; c < COLUMNS; c++) tile[r][j + c] += lhs[r][p] * rhs_lane(column[c][p]);
+            UNROLLED for (int c = 0; c < COLUMNS; c++)
+                tile[r][j + c * apart] += lhs[r][p] * (lane)column[c][p];
 }
 
 INLINE void accumulate(struct workspace *w, const rhs_t *rhs, i64 rows, i64 width, i64 depth, i64 down,
                        i64 across) {
-    const i64 ahead = (1 + 2048 / (COLUMNS * depth * (i64)sizeof(rhs_t))) * COLUMNS * across * (i64)sizeof(rhs_t);
-    for (i64 j = 0; j < width; j += COLUMNS) {
-        const rhs_t *column[COLUMNS];
-        UNROLLED for (int c = 0; c < COLUMNS; c++) column[c] = rhs + least(j + c, width - 1) * across;
+    /* Columns far apart make long separate streams, which the hardware prefetches side by side. */
+    const i64 apart = (width + COLUMNS - 1) / COLUMNS;
+    for (i64 j = 0; j < apart; j++) {
+        const column_t *column[COLUMNS];
+        UNROLLED for (int c = 0; c < COLUMNS; c++) {
+            const rhs_t *stored = rhs + least(j + c * apart, width - 1) * across;
+#ifdef RHS_IS_NATIVE
+            column[c] = stored;
+#else
+            convert_rhs(w->columns + c, stored, 1, depth, 0, 1);
+            column[c] = w->columns[c];
+#endif
+        }
         i64 i = 0;
-        for (; i + 2 <= rows; i += 2) dots(2, w->tile + i, j, w->lhs + i, column, depth, ahead);
-        if (i < rows) dots(1, w->tile + i, j, w->lhs + i, column, depth, ahead);
+        for (; i + 2 <= rows; i += 2) dots(2, w->tile + i, j, apart, w->lhs + i, column, depth);
+        if (i < rows) dots(1, w->tile + i, j, apart, w->lhs + i, column, depth);
     }
 }
 
@@ -151,8 +162,6 @@ INLINE void accumulate(struct workspace *w, const rhs_t *rhs, i64 rows, i64 widt
 
 #else
 
-DEFINE_CONVERT(rhs)
-
 /* Interleaving the two halves of WIDTH vectors, log2(WIDTH) times over, transposes them. */
 INLINE void transpose(sums *v) {
     UNROLLED for (int round = 1; round < WIDTH; round *= 2) {
@@ -175,7 +184,7 @@ INLINE void transpose(sums *v) {
 INLINE void pack_panel(struct workspace *w, const rhs_t *rhs, i64 width, i64 depth, i64 down, i64 across) {
     if (across == 1 && width == NR && depth % PAIR == 0) {
         lane *RESTRICT to = (lane *)w->panel;
-        _Pragma("GCC unroll 1") for (i64 p = 0; p < depth; p += PAIR)
+        ROLLED for (i64 p = 0; p < depth; p += PAIR)
             for (int j = 0; j < NR; j++)
                 UNROLLED for (int h = 0; h < PAIR; h++) to[p * NR + j * PAIR + h] = rhs_lane(rhs[(p + h) * down + j]);
         return;
@@ -193,7 +202,7 @@ INLINE void pack_panel(struct workspace *w, const rhs_t *rhs, i64 width, i64 dep
 
 INLINE void block(int rows, tile_row *tile, i64 j, const lhs_row *lhs, const group (*panel)[NR], i64 steps) {
     sums total[MR][2] = {0};
-    _Pragma("GCC unroll 4") for (i64 p = 0; p < steps; p++) {
+    _Pragma("GCC unroll 2") for (i64 p = 0; p < steps; p++) {
         const lanes left = *(const lanes *)panel[p], right = *(const lanes *)(panel[p] + WIDTH);
         UNROLLED for (int r = 0; r < rows; r++) {
             /* Subtracting a vector of zeros is how C spells a broadcast. */
@@ -215,7 +224,9 @@ INLINE void accumulate(struct workspace *w, const rhs_t *rhs, i64 rows, i64 widt
         pack_panel(w, rhs + j * across, least(NR, width - j), depth, down, across);
         i64 i = 0;
         for (; i + MR <= rows; i += MR) block(MR, w->tile + i, j, w->lhs + i, w->panel, steps);
-        for (; i < rows; i++) block(1, w->tile + i, j, w->lhs + i, w->panel, steps);
+        for (; i + 4 <= rows; i += 4) block(4, w->tile + i, j, w->lhs + i, w->panel, steps);
+        for (; i + 2 <= rows; i += 2) block(2, w->tile + i, j, w->lhs + i, w->panel, steps);
+        if (i < rows) block(1, w->tile + i, j, w->lhs + i, w->panel, steps);
     }
 }
 

@@ -18,11 +18,6 @@ from tensorrelay_workers.kernels.source import KernelSource
 from tensorrelay_workers.protocol.dtypes import DTYPES, FLOATS
 from tensorrelay_workers.protocol.signature import Signature
 
-# Up to this many rows, packing rhs costs more than it saves.
-FEW_ROWS = 8
-# A dense rhs of this many elements comes from memory, not the cache, and BLAS reads it more slowly.
-_STREAMED = 1 << 18
-
 
 class _Method(NamedTuple):
     """A way to sum a tile, and the blocks that keep its data in the caches."""
@@ -33,8 +28,9 @@ class _Method(NamedTuple):
     depth_bytes: int
 
 
-_DOTS = _Method("DOTS", FEW_ROWS, 256, 16384)
-_SWEEPS = _Method("SWEEPS", FEW_ROWS, 2048, 16384)
+# The first two take few rows only. Past that many, packing rhs saves more than it costs.
+_DOTS = _Method("DOTS", 16, 1024, 16384)
+_SWEEPS = _Method("SWEEPS", 8, 2048, 16384)
 _PANELS = _Method("PANELS", 264, 256, 1536)
 
 # For each accumulator, what operands convert to and what sums are held in. Unsigned sums may wrap.
@@ -52,20 +48,28 @@ def prepare(backend: Backend, signature: Signature, team: Team) -> Plan:
         if product.out.layout.size == 0:
             return NOTHING
         product, method = _choose(product.folded())
-        _, n, k = product.sizes
-        if blas.suits(product) and not (method is _DOTS and n * k >= _STREAMED and k >= 32):
+        if blas.suits(product) and not _is_streamed(product):
             return blas.prepare(backend, product)
         return _compiled(product, method, safe.params["accumulator"], team)
 
     return with_staging(backend, signature, plan)
 
 
+def _is_streamed(product: Product) -> bool:
+    """Whether reading one large operand from memory is most of the work. BLAS would copy it first."""
+    m, n, k = product.sizes
+    return m <= 32 and k >= 32 and n * k >= 1 << 18 and product.rhs.down == 1
+
+
 def _choose(product: Product) -> tuple[Product, _Method]:
     """The method, and the product turned so that it has few rows or else writes along its rows."""
     m, n, _ = product.sizes
     thin = product.transposed() if n < m else product
-    if min(m, n) <= FEW_ROWS:
-        return thin, _DOTS if thin.rhs.down == 1 else _SWEEPS if thin.rhs.across == 1 else _PANELS
+    for method, step in (_DOTS, thin.rhs.down), (_SWEEPS, thin.rhs.across):
+        if step == 1 and min(m, n) <= method.rows:
+            return thin, method
+    if min(m, n) <= _SWEEPS.rows:
+        return thin, _PANELS
     return product.transposed() if abs(product.out.down) < abs(product.out.across) else product, _PANELS
 
 
@@ -144,11 +148,11 @@ def _source(product: Product, method: _Method, accumulator: str) -> KernelSource
         "WORKSPACE_BYTES": WORKSPACE_BYTES,
     }
     conversions = {
-        "lhs_lane": ir.cast(ir.Load(0, lhs), lane),
-        "rhs_lane": ir.cast(ir.Load(0, rhs), lane),
+        "lhs_lane": ir.cast(ir.Load(0, lhs), lane, quiet=True),
+        "rhs_lane": ir.cast(ir.Load(0, rhs), lane, quiet=True),
         "sum_real": ir.cast(ir.cast(ir.Load(0, total), accumulator), real),
-        "out_real": ir.cast(ir.Load(0, out), real),
-        "real_out": ir.cast(ir.Load(0, real), out),
+        "out_real": ir.cast(ir.Load(0, out), real, quiet=True),
+        "real_out": ir.cast(ir.Load(0, real), out, quiet=True),
     }
     pieces = [
         render.prelude(render.C),

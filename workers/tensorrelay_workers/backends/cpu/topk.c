@@ -17,7 +17,8 @@ struct args {
 
 typedef struct { key key; i64 index; } entry;
 
-enum { BLOCK = 32, SAMPLE = 8192 };
+enum { BLOCK = 32, FEW_GROUPS = 32, MANY_GROUPS = 96, SAMPLE = 8192 };
+#define ROLLED _Pragma("GCC unroll 1")
 
 /* Stable, best first, and linear in `count` whatever the data. */
 static void radix_sort(entry *list, entry *spare, i64 count) {
@@ -46,19 +47,20 @@ INLINE void insert(entry *list, i64 last, entry item) {
     list[last] = item;
 }
 
-/* A bar that k elements are known to beat: just under the k-th best of the maxima of BLOCK interleaved
-   groups. It spares most of the insertions that the start of a row would cause. */
-INLINE key opening_bar(const element *x, i64 n, i64 k, key flip) {
-    key maxima[BLOCK], bar = LOWEST;
-    for (int j = 0; j < BLOCK; j++) maxima[j] = LOWEST;
-    for (i64 i = 0; i + BLOCK <= n && i < SAMPLE; i += BLOCK)
-        for (int j = 0; j < BLOCK; j++) {
+/* A bar that k elements are known to beat: just under the k-th best of the maxima of interleaved groups.
+   It spares most of the insertions that the start of a row would cause. */
+INLINE key opening_bar(const element *x, i64 n, i64 k, key flip, int groups) {
+    if (n < 4 * groups) return LOWEST;
+    key maxima[MANY_GROUPS], bar = LOWEST;
+    for (int j = 0; j < groups; j++) maxima[j] = LOWEST;
+    for (i64 i = 0; i + groups <= n && i < SAMPLE; i += groups)
+        ROLLED for (int j = 0; j < groups; j++) {
             const key each = order(x[i + j]) ^ flip;
             maxima[j] = each > maxima[j] ? each : maxima[j];
         }
-    for (int j = 0; j < BLOCK; j++) {
+    ROLLED for (int j = 0; j < groups; j++) {
         int as_good = 0;
-        for (int other = 0; other < BLOCK; other++) as_good += maxima[other] >= maxima[j];
+        for (int other = 0; other < groups; other++) as_good += maxima[other] >= maxima[j];
         const key proven = as_good >= k ? maxima[j] : LOWEST;
         bar = proven > bar ? proven : bar;
     }
@@ -70,7 +72,9 @@ INLINE key opening_bar(const element *x, i64 n, i64 k, key flip) {
 INLINE void select_row(const struct args *a, const element *x, i64 step, entry *list) {
     const i64 n = a->n, k = a->k, capacity = a->capacity;
     const key flip = (key)a->flip;
-    key bar = step == 1 && k <= BLOCK && n >= 8 * BLOCK ? opening_bar(x, n, k, flip) : LOWEST;
+    key bar = LOWEST;
+    if (step == 1 && 2 * k <= FEW_GROUPS) bar = opening_bar(x, n, k, flip, FEW_GROUPS);
+    else if (step == 1 && k <= MANY_GROUPS) bar = opening_bar(x, n, k, flip, MANY_GROUPS);
     i64 count = 0;
     for (; count < k; count++) {
         const entry item = {order(x[count * step]) ^ flip, count};
@@ -82,8 +86,8 @@ INLINE void select_row(const struct args *a, const element *x, i64 step, entry *
     for (i64 i = k; i < n; i += BLOCK) {
         u32 hits = 0;
         if (i + BLOCK <= n) {
-#pragma GCC unroll 1
-            for (u32 j = 0; j < BLOCK; j++) hits |= (u32)((order(x[(i + j) * step]) ^ flip) > bar) << j;
+            ROLLED for (u32 j = 0; j < BLOCK; j++)
+                hits |= (u32)((order(x[(i + j) * step]) ^ flip) > bar) << j;
         } else {
             hits = (1u << (n - i)) - 1;
         }
