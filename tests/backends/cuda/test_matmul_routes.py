@@ -181,3 +181,32 @@ def test_int8_sums_are_exact_beyond_float32(cuda):
     lhs, rhs = np.full((1, 4100), 127, "int8"), np.full((3, 4100), -127, "int8")
     rhs[:, 0] = 1, 2, 3
     check(cuda, lhs, rhs.T, np.zeros((1, 3), "int32"))
+
+
+def scattered(rng, values):
+    """The same values at random strides: axes in any order, with gaps, some running backwards."""
+    order = rng.permutation(values.ndim)
+    pads = rng.choice([0, 0, 0, 1, 4], values.ndim)
+    room = np.zeros([values.shape[axis] + pads[axis] for axis in order], values.dtype)
+    view = room.transpose(np.argsort(order))[tuple(slice(pad, None) for pad in pads)]
+    view = view[tuple(slice(None, None, rng.choice([1] * 7 + [-1])) for _ in pads)]
+    view[...] = values
+    return view
+
+
+@pytest.mark.parametrize(("lhs", "rhs"), [("float32", "float32"), ("int8", "int8")])
+def test_random_batches_strides_and_scales_give_numpys_answer(cuda, monkeypatch, lhs, rhs):
+    monkeypatch.setattr(library, "SLAB_ELEMENTS", 512)
+    rng = np.random.default_rng(0)
+    for _ in range(60):
+        batch = rng.integers(1, 4, rng.integers(3))
+        m, k, n = rng.choice([1, 3, 20, 36], 3)
+        shapes = (m, k), (k, n), (m,), (n,)
+        a, b, a_scale, b_scale = (
+            (*np.where(rng.random(len(batch)) < 0.5, batch, 1), *each) for each in shapes
+        )
+        given = {"lhs_scale": scattered(rng, scales(*a_scale)), "rhs_scale": scattered(rng, scales(*b_scale))}
+        operands = scattered(rng, whole_numbers(lhs, *a)), scattered(rng, whole_numbers(rhs, *b, seed=2))
+        out = scattered(rng, whole_numbers("float32", *batch, m, n))
+        scaled = lhs == "int8" or rng.random() < 0.5
+        check(cuda, *operands, out, **given if scaled else {"beta": 2})

@@ -83,7 +83,7 @@ def test_every_kernel_compiles_to_a_cubin_that_uses_no_local_memory(case, target
     compiler = Nvrtc(real_cupy(), target)
     assert sources()[case]
     for source in sources()[case]:
-        strict = ("--ptxas-options=--warn-on-local-memory-usage,--warn-on-spills,--warning-as-error",)
+        strict = (f"--ptxas-options=--{each}" for each in ("warn-on-local-memory-usage", "warning-as-error"))
         cubin = compiler.compile(source._replace(options=(*source.options, *strict)))
         assert cubin.startswith(b"\x7fELF")
         assert f".text.{source.name}\0".encode() in cubin

@@ -60,9 +60,6 @@ class Runtime:
         if self._gpu.error:
             raise CUDARuntimeError(self._gpu.error)
 
-    def runtimeGetVersion(self):
-        return 12090
-
     def driverGetVersion(self):
         return 12090
 
@@ -128,6 +125,9 @@ class Driver:
         self._objects[handle] = value
         return handle
 
+    def get_build_version(self):
+        return 12090
+
     def moduleLoadData(self, image):
         self._check()
         with self._gpu.lock:
@@ -157,9 +157,12 @@ class Driver:
             raise NotImplementedError("the shim has one dimension, and no dynamic shared memory")
         if not (0 < grid_dim_x < 1 << 31 and 0 < block_dim_x <= 1024 and kernel.parameter_bytes <= 4096):
             raise CUDADriverError(INVALID_VALUE)
-        arguments = ctypes.string_at(
-            ctypes.c_void_p.from_address(kernel_params).value, kernel.parameter_bytes
-        )
+        # The driver would read past a struct that is too short. Here the address is that of a bytes object's
+        # contents, so the object itself can say how long it is.
+        contents = ctypes.c_void_p.from_address(kernel_params).value
+        arguments = ctypes.cast(contents - (bytes.__basicsize__ - 1), ctypes.py_object).value
+        if len(arguments) != kernel.parameter_bytes:
+            raise CUDADriverError(INVALID_VALUE)
         self._gpu.launched.append(kernel.name)
         self._gpu.submit(stream, lambda: kernel.run(grid_dim_x, block_dim_x, arguments))
 

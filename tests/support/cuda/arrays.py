@@ -38,7 +38,7 @@ def define(cupy, gpu) -> None:
         gpu.submit(cupy.cuda.get_current_stream().ptr, work)
 
     def rehearse(function, *arguments):
-        """Runs it now on zeros, for the result's shape and dtype and for the errors that CuPy raises at once."""
+        """Runs it now on zeros, for the result's shape and dtype and the errors that CuPy raises at once."""
         zeros = (np.zeros_like(each._host) if isinstance(each, ndarray) else host(each) for each in arguments)
         with np.errstate(all="ignore"):
             return np.asarray(function(*zeros))

@@ -40,6 +40,9 @@ class Cublas:
         self._math_modes.append(0)
         return len(self._math_modes)
 
+    def destroy(self, handle):
+        self._math_modes[handle - 1] = None
+
     def setMathMode(self, handle, mode):
         self._math_modes[handle - 1] = mode
 
@@ -49,8 +52,8 @@ class Cublas:
         computeType, algo,
     ):
         self.gemmStridedBatchedEx(
-            handle, transa, transb, m, n, k, alpha, A, Atype, lda, 0, B, Btype, ldb, 0, beta, C, Ctype, ldc, 0,
-            1, computeType, algo,
+            handle, transa, transb, m, n, k, alpha, A, Atype, lda, 0, B, Btype, ldb, 0, beta, C, Ctype, ldc,
+            0, 1, computeType, algo,
         )
 
     def gemmStridedBatchedEx(

@@ -115,7 +115,7 @@ class Gpu:
             if self.device.nbytes + nbytes > self.capacity:
                 return None
             address = self.device.map(nbytes)
-        # All ones are NaN in every float type. The rest of a large allocation stays untouched, and so is free.
+        # All ones are NaN in every float type. The rest of a large allocation stays untouched.
         ctypes.memset(address, 0xFF, min(nbytes, _SPOILED_BYTES))
         return address
 

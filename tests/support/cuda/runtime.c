@@ -83,7 +83,8 @@ static void run_warp(unsigned first, unsigned lanes, int backwards) {
         }
         if (!shuffling) return;
         if (shuffling != WARP) siglongjmp(abandon, ILLEGAL_INSTRUCTION);
-        for (unsigned thread = first; thread < first + WARP; thread++) fibers[thread].seen = fibers[thread].offered;
+        for (unsigned thread = first; thread < first + WARP; thread++)
+            fibers[thread].seen = fibers[thread].offered;
     }
 }
 
@@ -104,11 +105,13 @@ static void run_block(unsigned threads, int backwards) {
     }
 }
 
-// The alignment sanitizer traps; a guard page faults.
-static void on_fault(int signal) { siglongjmp(abandon, signal == SIGSEGV ? ILLEGAL_ADDRESS : MISALIGNED_ADDRESS); }
+// A check of alignment traps; a guard page faults.
+static void on_fault(int signal) {
+    siglongjmp(abandon, signal == SIGSEGV ? ILLEGAL_ADDRESS : MISALIGNED_ADDRESS);
+}
 
-int shim_launch(void (*entry)(const void *), const void *packed, unsigned blocks, unsigned threads, char *shared,
-                unsigned long shared_bytes) {
+int shim_launch(void (*entry)(const void *), const void *packed, unsigned blocks, unsigned threads,
+                char *shared, unsigned long shared_bytes) {
     static const int signals[3] = {SIGSEGV, SIGILL, SIGTRAP};
     static struct sigaction ours = {.sa_handler = on_fault}, theirs[3];
     for (int i = 0; i < 3; i++) sigaction(signals[i], &ours, &theirs[i]);

@@ -40,6 +40,14 @@ static inline int __dp4a(int x, int y, int sum) {
     return (int)total;
 }
 
+template <typename T> struct ShimChecked {
+    T *pointer;
+    ShimChecked(const void *address) : pointer((T *)address) {
+        if ((unsigned long)address % alignof(T)) __builtin_trap();
+    }
+    T &operator*() const { return *pointer; }
+};
+
 template <typename Args> static Args shim_parameter(void (*)(Args));
 
 #define SHIM_EXPORT(kernel)                                                                                   \

@@ -16,15 +16,13 @@ import ziglang
 
 HERE = Path(__file__).parent
 ZIG = Path(ziglang.__file__).parent / "zig"
-DIRECTORY_VARIABLE = "TENSORRELAY_TEST_SHIM_DIR"
-"""Where builds are kept. Processes that inherit it share them."""
 
 _FLAGS = ("-target", f"{platform.machine()}-linux-gnu", "-g0", "-fPIC")
 # The process has a C library already, and zig would take ten seconds to build its own.
 _LINK_FLAGS = ("-shared", "-nostdlib")
 _KERNEL_FLAGS = (
     *("-std=c++17", "-O1", "-fno-exceptions", "-fno-rtti", "-fno-strict-aliasing", "-ffp-contract=off"),
-    *("-fno-sanitize=undefined", "-fsanitize=alignment", "-fsanitize-trap=alignment"),
+    *("-fsanitize=alignment", "-fsanitize-trap=alignment"),
     *("-Wl,-Bsymbolic", "-fno-threadsafe-statics", "-w", *_LINK_FLAGS),
 )
 
@@ -33,11 +31,16 @@ class BuildError(Exception):
     pass
 
 
+@functools.cache
 def directory() -> Path:
-    if not os.path.isdir(os.environ.get(DIRECTORY_VARIABLE, "")):
-        os.environ[DIRECTORY_VARIABLE] = made = tempfile.mkdtemp(prefix="tensorrelay-shim-")
-        atexit.register(shutil.rmtree, made, ignore_errors=True)
-    return Path(os.environ[DIRECTORY_VARIABLE])
+    """Where builds are kept: beside the run's kernel cache, so that its Ray workers share them."""
+    if cache := os.environ.get("TENSORRELAY_CACHE_DIR"):
+        beside = Path(cache).with_name("cuda-shim")
+        beside.mkdir(parents=True, exist_ok=True)
+        return beside
+    made = tempfile.mkdtemp(prefix="tensorrelay-shim-")
+    atexit.register(shutil.rmtree, made, ignore_errors=True)
+    return Path(made)
 
 
 def _zig(content: bytes, suffix: str, flags: tuple[str, ...]) -> Path:
@@ -58,8 +61,10 @@ def _zig(content: bytes, suffix: str, flags: tuple[str, ...]) -> Path:
 def build(text: str, name: str) -> bytes:
     """What stands for the cubin of the kernel `name`."""
     # Unrolling changes no result, and takes most of the build's time.
-    rolled = re.sub(r"^#pragma unroll.*$", "", text, flags=re.MULTILINE)
-    unit = f'{(HERE / "shim.h").read_text()}#line 1 "{name}.cu"\n{rolled}\nSHIM_EXPORT({name})\n'
+    text = re.sub(r"^#pragma unroll.*$", "", text, flags=re.MULTILINE)
+    # The sanitizer checks scalars but not copies of whole structs, which is what a line's load or store is.
+    text = re.sub(r"\*\(([\w<>, ]+) \*\)", r"*(ShimChecked<\1>)", text)
+    unit = f'{(HERE / "shim.h").read_text()}#line 1 "{name}.cu"\n{text}\nSHIM_EXPORT({name})\n'
     return _zig(unit.encode(), ".cpp", _KERNEL_FLAGS).read_bytes()
 
 

@@ -100,9 +100,10 @@ class CudaBackend(Backend):
 
         def wait() -> None:
             with self._fatal():
-                event.synchronize()
+                # Downloads first, so that they are copied out while later kernels still run.
                 for slot in downloads:
                     slot.finish()
+                event.synchronize()
                 self._memory.share()
 
         return wait

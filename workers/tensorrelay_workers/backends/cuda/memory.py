@@ -42,7 +42,9 @@ class Memory:
         Freeing waits for the device, so it is done only while the stream has nothing to do.
         """
         idle = self._pool.free_bytes()
-        if idle < WORTH_RETURNING or idle == self._idle_when_checked or not self._device.is_idle():
+        self._idle_when_checked = min(idle, self._idle_when_checked)
+        # Asking the driver is slow next to a small op, so it waits until much more has been freed.
+        if idle - self._idle_when_checked < WORTH_RETURNING or not self._device.is_idle():
             return
         if idle > self._device.runtime.memGetInfo()[0]:
             self._pool.free_all_blocks()

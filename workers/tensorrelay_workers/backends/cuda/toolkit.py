@@ -21,7 +21,7 @@ class Toolkit(NamedTuple):
 def find_toolkit() -> Toolkit:
     cupy = _import_cupy()
     runtime = cupy.cuda.runtime
-    built_for = runtime.runtimeGetVersion() // 1000
+    built_for = cupy.cuda.driver.get_build_version() // 1000
     driver = runtime.driverGetVersion() // 1000
     if driver == 0:
         raise _unusable("no NVIDIA driver is loaded", "Install one, or give the container its GPUs.")

@@ -1,14 +1,11 @@
 """Plans for `topk`, as a series of passes that each shorten or merge the sorted runs of every row.
 
-Runs stay in the order of the indices they came from, and every pass is stable, so ties go to the lowest index.
+Runs stay in the order of their indices and every pass is stable, so ties go to the lowest index.
 """
 
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
-
-import ml_dtypes
-import numpy as np
 
 from tensorrelay_workers.backends.base import Backend, Block, Launch, Plan
 from tensorrelay_workers.backends.cuda import kernels
@@ -16,7 +13,6 @@ from tensorrelay_workers.backends.cuda.device import Device
 from tensorrelay_workers.backends.cuda.kernels import THREADS, Axes, words
 from tensorrelay_workers.backends.elementwise import NOTHING
 from tensorrelay_workers.kernels.args import line_size
-from tensorrelay_workers.protocol.dtypes import DTYPES, FLOATS
 from tensorrelay_workers.protocol.layout import Layout
 from tensorrelay_workers.protocol.signature import Signature
 
@@ -28,6 +24,14 @@ SHORTEST_RUN = 8192
 LONGEST_RUN = 1 << 31
 """Positions within a run have 32 bits."""
 _BLOCKS_A_MULTIPROCESSOR = 4
+# The bits of the largest magnitude that is not NaN.
+_INFINITY = {
+    "float8_e4m3fn": 0x7E,
+    "bfloat16": 0x7F80,
+    "float16": 0x7C00,
+    "float32": 0x7F80_0000,
+    "float64": 0x7FF0_0000_0000_0000,
+}
 
 
 class _Pass(NamedTuple):
@@ -51,7 +55,7 @@ def prepare(backend: Backend, device: Device, signature: Signature) -> Plan:
     rows = math.prod(leading)
     passes = list(_passes(rows, x.shape[-1], values.shape[-1], device.multiprocessors))
     between = [Layout.dense(x.dtype, (*leading, each.left)) for each in passes[:-1]]
-    order = (_infinity(x.dtype), x.dtype.startswith("int"), bool(signature.params["largest"]))
+    order = (_INFINITY.get(x.dtype, 0), x.dtype.startswith("int"), bool(signature.params["largest"]))
     steps = [
         (each.kernel, *_grid(each, rows), _geometry(each, rows, order, source, *targets))
         for each, source, targets in zip(
@@ -100,7 +104,7 @@ def _passes(rows: int, n: int, k: int, multiprocessors: int) -> Iterator[_Pass]:
             last = _Pass("topk_merge", last.left, last.keep, min(2 * last.keep, k))
             yield last
         return
-    # Few rows cannot fill the GPU with a block each, so each is split, while the runs stay much longer than k.
+    # Few rows cannot fill the GPU with a block each, so they are split, into runs much longer than k.
     wanted = -(-_BLOCKS_A_MULTIPROCESSOR * multiprocessors // rows)
     while True:
         runs = max(min(wanted, n // max(SHORTEST_RUN, 16 * k)), 1)
@@ -127,11 +131,3 @@ def _geometry(step: _Pass, rows: int, order: tuple[int, ...], *tensors: Layout) 
     aligned = line >= min(ITEMS, 16 // x.itemsize)
     along = (tensor.strides[-1] for tensor in tensors)
     return words(step.n, step.run, step.keep, rows, *along, aligned, *order) + axes.pack()
-
-
-def _infinity(dtype: str) -> int:
-    if dtype not in FLOATS:
-        return 0
-    kind = DTYPES[dtype]
-    largest = int(np.array(ml_dtypes.finfo(kind).max, kind).view(f"u{kind.itemsize}"))
-    return largest if dtype == "float8_e4m3fn" else largest + 1

@@ -2,8 +2,8 @@
 
 A large copy moves in chunks: host array, pinned ring, the ring's twin on the device, tensor, or the reverse.
 Only the hop over the bus runs on a copy stream. It touches no tensor, so it never waits for a kernel that
-does, and no tensor has to outlive it. The hop on the device is far faster than the bus, and is where a strided
-tensor is gathered or scattered.
+does, and no tensor has to outlive it. The hop on the device is far faster than the bus, and is where a
+strided tensor is gathered or scattered.
 """
 
 import math
@@ -104,7 +104,7 @@ class Transfers:
 
 
 def _pieces(array: NDArray[Any], limit: int) -> Iterator[NDArray[Any]]:
-    """Views of at most `limit` elements that cover an array in C order, so that none of it is copied twice."""
+    """Views of at most `limit` elements that cover an array in C order, whatever its strides."""
     if array.size <= limit:
         yield array
     elif (row := math.prod(array.shape[1:])) > limit:

@@ -21,7 +21,8 @@ struct Matrices {
 
 INLINE Matrices matrices(const Args &a, i64 batch) {
     const Offsets<5> at = locate(a.batch, batch);
-    return {a.lhs + at.of[0], a.rhs + at.of[1], a.out + at.of[2], a.lhs_scale + at.of[3], a.rhs_scale + at.of[4]};
+    return {a.lhs + at.of[0], a.rhs + at.of[1], a.out + at.of[2],
+            a.lhs_scale + at.of[3], a.rhs_scale + at.of[4]};
 }
 
 // Tiles that share their columns are neighbours in the grid, so that rhs comes from memory once.

@@ -3,8 +3,8 @@
 constexpr int WIDTH = THREADS / LANES * COLUMNS;
 
 template <int N, int LHS_WIDTH, int RHS_WIDTH>
-INLINE void accumulate(const Args &a, const LHS *const (&lhs)[ROWS], const RHS *const (&rhs)[COLUMNS], i64 depth,
-                       SUM (&sums)[ROWS][COLUMNS]) {
+INLINE void accumulate(const Args &a, const LHS *const (&lhs)[ROWS], const RHS *const (&rhs)[COLUMNS],
+                       i64 depth, SUM (&sums)[ROWS][COLUMNS]) {
     Line<RHS, N> y[COLUMNS];
 #pragma unroll
     for (int c = 0; c < COLUMNS; c++) y[c] = load<N, RHS_WIDTH>(rhs[c] + depth * a.rhs_depth, a.rhs_depth);
@@ -34,9 +34,13 @@ KERNEL matmul_dot(const Args a) {
 
         SUM sums[ROWS][COLUMNS] = {};
         const i64 in_lines = a.k / RHS_LINE * RHS_LINE;
+        // A round has COLUMNS loads in flight already, and unrolling doubles the registers.
+#pragma unroll 1
         for (i64 depth = lane * RHS_LINE; depth < in_lines; depth += LANES * RHS_LINE)
             accumulate<RHS_LINE, LHS_LINE, RHS_LINE>(a, lhs, rhs, depth, sums);
-        for (i64 depth = in_lines + lane; depth < a.k; depth += LANES) accumulate<1, 1, 1>(a, lhs, rhs, depth, sums);
+#pragma unroll 1
+        for (i64 depth = in_lines + lane; depth < a.k; depth += LANES)
+            accumulate<1, 1, 1>(a, lhs, rhs, depth, sums);
 
 #pragma unroll
         for (int r = 0; r < ROWS; r++) {

@@ -10,16 +10,16 @@ typedef Line<SUM, 4> Panel[DEPTH][TILE / 4 + 1];
 template <typename T, int WIDTH, bool ALONG_K> struct Share {
     Line<T, 4> lines[LINES];
 
-    static __device__ __forceinline__ int side(int i) {
+    static INLINE int side(int i) {
         const int line = threadIdx.x + i * THREADS;
         return ALONG_K ? line / (DEPTH / 4) : line % (TILE / 4) * 4;
     }
-    static __device__ __forceinline__ int depth(int i) {
+    static INLINE int depth(int i) {
         const int line = threadIdx.x + i * THREADS;
         return ALONG_K ? line % (DEPTH / 4) * 4 : line / (TILE / 4);
     }
 
-    __device__ __forceinline__ void fetch(const T *corner, i64 side_step, i64 depth_step, i64 sides, i64 depths) {
+    INLINE void fetch(const T *corner, i64 side_step, i64 depth_step, i64 sides, i64 depths) {
 #pragma unroll
         for (int i = 0; i < LINES; i++) {
             const i64 across = sides - side(i), along = depths - depth(i);
@@ -29,7 +29,7 @@ template <typename T, int WIDTH, bool ALONG_K> struct Share {
         }
     }
 
-    template <typename Convert> __device__ __forceinline__ void store(Panel &panel, Convert convert) const {
+    template <typename Convert> INLINE void store(Panel &panel, Convert convert) const {
 #pragma unroll
         for (int i = 0; i < LINES; i++)
 #pragma unroll
@@ -82,7 +82,8 @@ KERNEL matmul_tiled(const Args a) {
 #pragma unroll
             for (int c = 0; c < 4 * SPANS; c++) {
                 const int row = r / 4 * 64 + down * 4 + r % 4, column = c / 4 * 64 + across * 4 + c % 4;
-                if (row < rows && column < columns) finish(a, tile.in, tile.row + row, tile.column + column, sums[r][c]);
+                if (row < rows && column < columns)
+                    finish(a, tile.in, tile.row + row, tile.column + column, sums[r][c]);
             }
     }
 }

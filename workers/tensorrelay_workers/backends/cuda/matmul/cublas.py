@@ -1,6 +1,7 @@
 """One cuBLAS GEMM, for matrices that are described by rows."""
 
 import ctypes
+import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -49,11 +50,12 @@ class Cublas:
         # A handle of our own, whose math mode no user's function changes. The compute types above rule out
         # TF32; this rules out adding the parts of a split sum in a 16-bit output's type.
         self._handle = self._api.create()
+        weakref.finalize(self, self._api.destroy, self._handle).atexit = False
         self._api.setMathMode(self._handle, _DISALLOW_REDUCED_PRECISION_REDUCTION)
 
     def bind(self, problem: Problem) -> Launch:
         """For a problem with one batch axis, matrices that have a `storage`, and `out` stored by rows."""
-        api, device = self._api, self._device
+        api = self._api
         lhs, rhs, out = problem.lhs, problem.rhs, problem.out
         m, n, k, batches = problem.m, problem.n, problem.k, problem.batches
         of_lhs, of_rhs, of_out = storage(lhs, m, k), storage(rhs, k, n), storage(out, m, n)
@@ -77,10 +79,10 @@ class Cublas:
         def launch(blocks: Sequence[Block], scalars: Sequence[Any]) -> None:
             alpha, beta = map(scalar, scalars)
             operands = (ctypes.addressof(alpha), rhs.address(blocks), *a, lhs.address(blocks), *b)
-            device.activate()
+            self._device.activate()
             try:
                 # CuPy points the handle at the thread's current stream before every call.
-                with device.stream:
+                with self._device.stream:
                     gemm(*head, *operands, ctypes.addressof(beta), out.address(blocks), *c, *tail)
             except api.CUBLASError as error:
                 if error.status == _STATUS_NOT_SUPPORTED:

@@ -22,7 +22,7 @@ _AXPY_LINE = 8
 
 
 class Kernel(NamedTuple):
-    """One variant. It also serves any part of its problem that starts at a multiple of 16 rows and columns."""
+    """One variant. It also serves any part of its problem that is cut at multiples of 16."""
 
     source: KernelSource
     view: Callable[[Problem], Problem]

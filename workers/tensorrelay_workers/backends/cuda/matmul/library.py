@@ -129,7 +129,7 @@ def _writes_out(problem: Problem) -> bool:
 
 
 def _parts(problem: Problem, batches: int, rows: list[int], columns: list[int]) -> Iterator[Problem]:
-    """A problem for each call, cut at these rows and columns, and after this many along the last batch axis."""
+    """A problem a call, cut at these rows and columns, and every `batches` along the last batch axis."""
     *outer, inner = problem.batch or (1,)
     for *index, first in itertools.product(*map(range, outer), range(0, inner, batches)):
         at = (*index, first)[: len(problem.batch)]

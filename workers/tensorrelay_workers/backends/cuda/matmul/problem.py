@@ -1,4 +1,4 @@
-"""A matmul in the form that its kernels and cuBLAS want: five strided matrices under the fewest batch axes."""
+"""A matmul as its kernels and cuBLAS want it: five strided matrices under the fewest batch axes."""
 
 import math
 from collections.abc import Callable, Sequence
