@@ -27,7 +27,7 @@ CLASSES = ("Device", "Event", "Stream", "Memory", "MemoryPointer", "MemoryPool",
 
 def real(name):
     if name == "cublas":
-        # `cupy.cuda.cublas` insists on the library itself, which this test does not need.
+        # `cupy.cuda.cublas` insists on the library itself. From CuPy 14.3 the binding imports without it.
         return importlib.import_module("cupy_backends.cuda.libs.cublas")
     return getattr(real_cupy().cuda, name)
 

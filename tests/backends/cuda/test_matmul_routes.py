@@ -34,7 +34,7 @@ def check(backend, lhs, rhs, out, *, lhs_scale=None, rhs_scale=None, alpha=1, be
         expected = (expected + (beta * out.astype(wide) if beta else 0)).astype(out.dtype)
     with kernel_names(backend) as names:
         matmul(backend, lhs, rhs, out, lhs_scale=lhs_scale, rhs_scale=rhs_scale, alpha=alpha, beta=beta)
-    np.testing.assert_array_equal(out.astype(wide), expected.astype(wide))
+    np.testing.assert_array_equal(out.astype(wide), np.broadcast_to(expected, out.shape).astype(wide))
     return names
 
 
