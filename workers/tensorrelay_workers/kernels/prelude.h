@@ -56,7 +56,8 @@ INLINE u16 quiet_to_float16(f32 value) {
 /* These two keep it, as NumPy does. */
 INLINE f32 from_float16(u16 stored) {
     u32 sign = (u32)(stored & 0x8000) << 16, size = stored & 0x7fff;
-    return f32_from_bits(size > 0x7c00 ? sign | 0x7f800000 | size << 13 : f32_bits(quiet_from_float16(stored)));
+    u32 number = f32_bits(quiet_from_float16(stored));
+    return f32_from_bits(size > 0x7c00 ? sign | 0x7f800000 | size << 13 : number);
 }
 
 INLINE u16 to_float16(f32 value) {

@@ -56,7 +56,8 @@ INLINE sums multiply_add(sums total, lanes a, lanes b) {
 #elif defined(__AVX2__)
     return total + (sums)__builtin_ia32_pmaddwd256(a, b);
 #else
-    UNROLLED for (int i = 0; i < WIDTH; i++) total[i] += (sum)(a[2 * i] * b[2 * i] + a[2 * i + 1] * b[2 * i + 1]);
+    UNROLLED for (int i = 0; i < WIDTH; i++)
+        total[i] += (sum)(a[2 * i] * b[2 * i] + a[2 * i + 1] * b[2 * i + 1]);
     return total;
 #endif
 }
@@ -102,8 +103,8 @@ INLINE sum add_up(sums v) {
     return half[0];
 }
 
-INLINE void dots(int rows, tile_row *tile, i64 j, i64 apart, const lhs_row *lhs, const column_t *const *column,
-                 i64 depth) {
+INLINE void dots(int rows, tile_row *tile, i64 j, i64 apart, const lhs_row *lhs,
+                 const column_t *const *column, i64 depth) {
     sums total[2][COLUMNS] = {0};
     i64 p = 0;
     for (; p + LANES <= depth; p += LANES)
@@ -143,7 +144,8 @@ INLINE void accumulate(struct workspace *w, const rhs_t *rhs, i64 rows, i64 widt
 
 #elif defined(SWEEPS)
 
-INLINE void sweep(int count, sum *RESTRICT to, const lane *RESTRICT a, const rhs_t *RESTRICT b, i64 width, i64 down) {
+INLINE void sweep(int count, sum *RESTRICT to, const lane *RESTRICT a, const rhs_t *RESTRICT b, i64 width,
+                  i64 down) {
     for (i64 j = 0; j < width; j++) {
         sum total = 0;
         UNROLLED for (int p = 0; p < count; p++) total += a[p] * rhs_lane(b[p * down + j]);
@@ -186,11 +188,13 @@ INLINE void pack_panel(struct workspace *w, const rhs_t *rhs, i64 width, i64 dep
         lane *RESTRICT to = (lane *)w->panel;
         ROLLED for (i64 p = 0; p < depth; p += PAIR)
             for (int j = 0; j < NR; j++)
-                UNROLLED for (int h = 0; h < PAIR; h++) to[p * NR + j * PAIR + h] = rhs_lane(rhs[(p + h) * down + j]);
+                UNROLLED for (int h = 0; h < PAIR; h++)
+                    to[p * NR + j * PAIR + h] = rhs_lane(rhs[(p + h) * down + j]);
         return;
     }
     convert_rhs(w->columns, rhs, width, depth, across, down);
-    for (i64 j = width; j < NR; j++) __builtin_memset(w->columns[j], 0, round_up(depth, LANES) * sizeof(lane));
+    for (i64 j = width; j < NR; j++)
+        __builtin_memset(w->columns[j], 0, round_up(depth, LANES) * sizeof(lane));
     for (i64 p = 0; p < depth; p += LANES)
         for (int j = 0; j < NR; j += WIDTH) {
             sums v[WIDTH];
@@ -232,8 +236,8 @@ INLINE void accumulate(struct workspace *w, const rhs_t *rhs, i64 rows, i64 widt
 
 #endif
 
-INLINE void store_row(out_t *RESTRICT out, i64 step, const sum *RESTRICT row, const real *RESTRICT scales, i64 width,
-                      real factor, real beta) {
+INLINE void store_row(out_t *RESTRICT out, i64 step, const sum *RESTRICT row, const real *RESTRICT scales,
+                      i64 width, real factor, real beta) {
     if (beta == 0)
         for (i64 j = 0; j < width; j++) out[j * step] = real_out(sum_real(row[j]) * scales[j] * factor);
     else
@@ -242,12 +246,13 @@ INLINE void store_row(out_t *RESTRICT out, i64 step, const sum *RESTRICT row, co
 }
 
 static void store(const struct args *a, const i64 *at, const tile_row *tile, i64 rows, i64 width) {
+    const f32 *lhs_scale = a->buffer[LHS_SCALE], *rhs_scale = a->buffer[RHS_SCALE];
     real scales[NC];
     for (i64 j = 0; j < width; j++)
-        scales[j] = HAS_RHS_SCALE ? ((const f32 *)a->buffer[RHS_SCALE])[at[RHS_SCALE] + j * a->across[RHS_SCALE]] : 1;
+        scales[j] = HAS_RHS_SCALE ? rhs_scale[at[RHS_SCALE] + j * a->across[RHS_SCALE]] : 1;
     for (i64 i = 0; i < rows; i++) {
         real factor = (real)a->alpha;
-        if (HAS_LHS_SCALE) factor *= ((const f32 *)a->buffer[LHS_SCALE])[at[LHS_SCALE] + i * a->down[LHS_SCALE]];
+        if (HAS_LHS_SCALE) factor *= lhs_scale[at[LHS_SCALE] + i * a->down[LHS_SCALE]];
         out_t *out = (out_t *)a->buffer[OUT] + at[OUT] + i * a->down[OUT];
         store_row(out, a->across[OUT], tile[i], scales, width, factor, (real)a->beta);
     }
@@ -274,8 +279,11 @@ void matmul_part(const struct args *a) {
             const lhs_t *lhs = (const lhs_t *)a->buffer[LHS] + at[LHS] + p * a->across[LHS];
             const rhs_t *rhs = (const rhs_t *)a->buffer[RHS] + at[RHS] + p * a->down[RHS];
             /* When one block spans k, a whole row of tiles uses the same one. */
-            if (a->k > KC || lhs != converted || rows > converted_rows)
-                convert_lhs(w->lhs, converted = lhs, converted_rows = rows, depth, a->down[LHS], a->across[LHS]);
+            if (a->k > KC || lhs != converted || rows > converted_rows) {
+                convert_lhs(w->lhs, lhs, rows, depth, a->down[LHS], a->across[LHS]);
+                converted = lhs;
+                converted_rows = rows;
+            }
             accumulate(w, rhs, rows, width, depth, a->down[RHS], a->across[RHS]);
         }
         store(a, at, w->tile, rows, width);

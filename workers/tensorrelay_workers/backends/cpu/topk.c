@@ -54,7 +54,7 @@ INLINE key opening_bar(const element *x, i64 n, i64 k, key flip, int groups) {
     key maxima[MANY_GROUPS], bar = LOWEST;
     for (int j = 0; j < groups; j++) maxima[j] = LOWEST;
     for (i64 i = 0; i + groups <= n && i < SAMPLE; i += groups)
-        ROLLED for (int j = 0; j < groups; j++) {
+        for (int j = 0; j < groups; j++) {
             const key each = order(x[i + j]) ^ flip;
             maxima[j] = each > maxima[j] ? each : maxima[j];
         }

@@ -6,9 +6,6 @@ import struct
 from collections.abc import Sequence
 from typing import Any
 
-import ml_dtypes
-import numpy as np
-
 from tensorrelay_workers.backends.base import Backend, Block, Launch, Plan
 from tensorrelay_workers.backends.cpu.team import WORKSPACE_BYTES, Team
 from tensorrelay_workers.backends.elementwise import NOTHING
@@ -21,6 +18,14 @@ from tensorrelay_workers.protocol.signature import Signature
 # Up to this k, inserting into a sorted list is cheaper than sorting a longer one now and then.
 _SMALL_K = 64
 _ENTRY_BYTES = 16
+# The bits of infinity, or of the largest value where there is none. Anything above is a NaN.
+_HIGHEST_NUMBER = {
+    "float8_e4m3fn": 0x7E,
+    "bfloat16": 0x7F80,
+    "float16": 0x7C00,
+    "float32": 0x7F80_0000,
+    "float64": 0x7FF0_0000_0000_0000,
+}
 
 _pointers = struct.Struct("<4Q").pack
 
@@ -63,12 +68,10 @@ def _source(dtype: str) -> KernelSource:
     key_bits = max(bits, 32)
     if dtype in FLOATS:
         # Floats are compared as their bits: both zeros get one key, and every NaN the highest.
-        largest = np.array(ml_dtypes.finfo(dtype).max, DTYPES[dtype]).view(f"i{bits // 8}")
-        last_number = int(largest) + (dtype != "float8_e4m3fn")
         element = f"i{bits}"
         order = (
             f"const key size = x & {(1 << bits - 1) - 1}; "
-            f"return size > {last_number} ? ~LOWEST : x < 0 ? -size : size;"
+            f"return size > {_HIGHEST_NUMBER[dtype]:#x} ? ~LOWEST : x < 0 ? -size : size;"
         )
     else:
         element = render.STORAGE[dtype]
