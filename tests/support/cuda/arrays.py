@@ -49,6 +49,14 @@ def define(cupy, gpu) -> None:
         defer(lambda out, *views: np.copyto(out, function(*views)), result, *arguments)
         return result
 
+    def indices(key):
+        """CuPy takes host arrays as indices, though not as operands."""
+        parts = key if isinstance(key, tuple) else (key,)
+        parts = tuple(asarray(each) if isinstance(each, np.ndarray | list) else each for each in parts)
+        if any(isinstance(each, ndarray) and each.dtype == bool for each in parts):
+            raise NotImplementedError("the double has no boolean indexing")
+        return parts
+
     class ndarray:
         __module__, __qualname__ = "cupy", "ndarray"
         __array_ufunc__ = __hash__ = None
@@ -78,17 +86,18 @@ def define(cupy, gpu) -> None:
             )
 
         def __getitem__(self, key):
-            key = key if isinstance(key, tuple) else (key,)
-            if any(isinstance(each, ndarray | np.ndarray | list) for each in key):
-                raise NotImplementedError("the double has only basic indexing")
+            key = indices(key)
+            if any(isinstance(each, ndarray) for each in key):
+                return compute(lambda array, *index: array[index], self, *key)
             return self._view(self._host[key if ... in key else (*key, ...)])
 
         def __setitem__(self, key, value):
-            def assign(target, source):
-                target[...] = source
+            def assign(array, source, *index):
+                array[index] = source
 
-            rehearse(assign, self[key], value)
-            defer(assign, self[key], value)
+            key = indices(key)
+            rehearse(assign, self, value, *key)
+            defer(assign, self, value, *key)
 
         def fill(self, value):
             self[...] = value
