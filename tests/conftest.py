@@ -68,3 +68,11 @@ def ex(request, executors):
 @pytest.fixture
 def cpu_ex(executors):
     yield from _lend(executors("cpu"))
+
+
+@pytest.fixture(scope="session")
+def gate(cluster):
+    """`ref, resolve = gate()`."""
+    from tests.support.gates import Gates
+
+    return Gates()

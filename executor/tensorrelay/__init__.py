@@ -4,7 +4,7 @@ from tensorrelay._core.executor import Executor
 from tensorrelay._core.tensor import DenseTensor
 from tensorrelay._core.token import Token
 from tensorrelay._ops.tensor_op import TensorOpArgs
-from tensorrelay_workers.kernels.args import TensorInputsCompilationArg
+from tensorrelay_workers.kernels.args import TensorCompilationArg, TensorInputsCompilationArg
 from tensorrelay_workers.protocol.errors import (
     CompileError,
     Error,
@@ -23,6 +23,7 @@ __all__ = [
     "OpCancelledError",
     "OpError",
     "OutOfMemoryError",
+    "TensorCompilationArg",
     "TensorInputsCompilationArg",
     "TensorOpArgs",
     "Token",

@@ -120,7 +120,8 @@ def _embed() -> _Opened:
 def _start_quietly() -> _Opened:
     with quiet():
         ray.init(address="local", include_dashboard=False, logging_level=logging.ERROR)
-    groups = ray._private.worker._global_node.all_processes.values()
+    node: Any = ray._private.worker._global_node
+    groups = node.all_processes.values()
     return _Opened([psutil.Process(info.process.pid) for group in groups for info in group])
 
 

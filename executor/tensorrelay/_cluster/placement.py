@@ -48,8 +48,9 @@ def place(nodes: Sequence[Node], workers: int | None, device: str) -> Placement:
         device = "cuda" if gpus or _has_hidden_gpu() else "cpu"
     if device == "cuda" and not gpus:
         raise UsageError(
-            "Executor: Ray has no GPU to give. If this machine has one, check that nvidia-smi runs, that Ray "
-            'was not started with num_gpus=0, and that the cuda12 or cuda13 extra is installed. Or pass device="cpu"'
+            "Executor: Ray has no GPU to give. If this machine has one, check that nvidia-smi runs, that "
+            "Ray was not started with num_gpus=0, and that the cuda12 or cuda13 extra is installed. "
+            'Or pass device="cpu"'
         )
     if workers is None:
         workers = gpus if device == "cuda" else max(sum(min(node.cpus, DEFAULT_A_NODE) for node in nodes), 1)
@@ -60,8 +61,8 @@ def place(nodes: Sequence[Node], workers: int | None, device: str) -> Placement:
     if workers > room:
         each = f"at most {MAX_A_GPU} share each of its {gpus} GPUs, and " if share else ""
         raise UsageError(
-            f"Executor: asked for {workers:,} workers, but this cluster can place {room:,}: {each}each reserves "
-            f"{WORKER_BYTES >> 20} MiB of a node's memory. Ask for fewer, or add nodes"
+            f"Executor: asked for {workers:,} workers, but this cluster can place {room:,}: {each}each "
+            f"reserves {WORKER_BYTES >> 20} MiB of a node's memory. Ask for fewer, or add nodes"
         )
     taken: Counter[str] = Counter()
     chosen = []

@@ -213,9 +213,9 @@ class RayTransport:
         except GetTimeoutError:
             free, share = ray.available_resources(), self._placement.gpu_share
             raise UsageError(
-                f"Executor: the cluster did not place worker {index} in {START_SECONDS} s. It needs {share:g} GPUs "
-                f"and {WORKER_BYTES >> 20} MiB; free are {free.get('GPU', 0):g} GPUs and "
-                f"{int(free.get('memory', 0)) >> 20:,} MiB. Ask for fewer workers, or close what holds the rest"
+                f"Executor: the cluster did not place worker {index} in {START_SECONDS} s. It needs "
+                f"{share:g} GPUs and {WORKER_BYTES >> 20} MiB; free are {free.get('GPU', 0):g} GPUs and "
+                f"{int(free.get('memory', 0)) >> 20:,} MiB. Ask for fewer, or close what holds the rest"
             ) from None
         info = WorkerInfo(index, self._placement.device, node, pid)
         return Peer(actor, info, f"worker {index} (pid {pid} on node {node} at {address})")

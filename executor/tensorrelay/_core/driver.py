@@ -151,7 +151,7 @@ class Driver:
                 )
             if handle.worker != worker:
                 raise UsageError(
-                    f"{op}: runs on worker {worker}, but got {handle!r}. Copy a tensor with .to({worker}) first"
+                    f"{op}: runs on worker {worker}, but got {handle!r}. Copy a tensor with .to({worker})"
                 )
         return next((handle._buffer.lane.lost for handle in handles if handle._buffer.lane.lost), None)
 

@@ -56,7 +56,7 @@ class Lane:
         self.seal_at = self.submitted + BATCH
 
     def next_batch(self) -> tuple[int, Message] | None:
-        """A new call makes the worker answer the one before, so two may be open and batches grow with load."""
+        """A new call makes the worker answer the one before, so with two open, batches grow with load."""
         open_calls = self._seq - self._acked
         if open_calls >= 2:
             return None

@@ -5,7 +5,7 @@ import contextlib
 import sys
 import threading
 from collections.abc import Callable, Generator
-from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar, cast
 
 import anyio
 import anyio.lowlevel
@@ -111,7 +111,7 @@ class Token(Generic[T_co]):
             raise
         self._driver.end_wait(self, listener, gave_up=False)
 
-    def _outcome(self) -> Any:
+    def _outcome(self) -> T_co:
         if self._failure is not None:
             with self._driver.lock:
                 self._driver.unseen.see(self._failure)
@@ -124,7 +124,7 @@ class Token(Generic[T_co]):
             except Exception as error:
                 raise OpError(f"the result of {self._site} cannot be loaded here: {error!r}") from error
             self._opened = self._opened or Plain(value)
-        return self._opened and self._opened.value
+        return cast(T_co, self._opened and self._opened.value)
 
 
 def loop_event() -> tuple[anyio.Event, Callable[[], None]]:

@@ -1,5 +1,6 @@
 """The layouts of views: NumPy's basic indexing and copy-free reshaping, on descriptors alone."""
 
+import itertools
 import math
 import operator
 from typing import Any
@@ -17,14 +18,18 @@ class OutOfRange(UsageError, IndexError):
 
 def extents(op: str, shape: Any) -> Shape:
     try:
-        return tuple(map(operator.index, shape if np.iterable(shape) else (shape,)))
+        given = itertools.islice(shape, MAX_RANK + 1) if np.iterable(shape) else (shape,)
+        numbers = tuple(map(operator.index, given))
     except TypeError:
         raise UsageError(f"{op}: a shape is made of integers, got {shape!r:.80}") from None
+    if any(abs(extent) > MAX_BYTES for extent in numbers):
+        raise UsageError(f"{op}: a size in the shape is over the limit of {MAX_BYTES:,}")
+    return numbers
 
 
 def require_sane(op: str, shape: Shape, dtype: str) -> None:
     if len(shape) > MAX_RANK:
-        raise UsageError(f"{op}: {len(shape):,} dimensions are over the limit of {MAX_RANK}")
+        raise UsageError(f"{op}: the number of dimensions is over the limit of {MAX_RANK}")
     if any(extent < 0 for extent in shape):
         raise UsageError(f"{op}: shape {shape} has a negative size")
     if math.prod(max(extent, 1) for extent in shape) * DTYPES[dtype].itemsize > MAX_BYTES:
@@ -106,7 +111,7 @@ def reshaped(op: str, layout: Layout, wanted: Any) -> Layout:
 def solved(op: str, layout: Layout, wanted: Any) -> Shape:
     """The wanted shape, with a -1 worked out, if it has as many elements as the layout."""
     shape = asked = extents(op, wanted)
-    if shape.count(-1) == 1 and len(shape) <= MAX_RANK and (rest := -math.prod(shape)) > 0:
+    if shape.count(-1) == 1 and (rest := -math.prod(shape)) > 0:
         shape = tuple(layout.size // rest if extent == -1 else extent for extent in shape)
     require_sane(op, shape, layout.dtype)
     if math.prod(shape) != layout.size:

@@ -18,7 +18,7 @@ from tensorrelay_workers.protocol.signature import READ, WRITE
 
 
 class _Invocation:
-    """A function and its arguments as they are now, with the handles, tokens and refs among them taken out."""
+    """A function and its arguments as they are now, less the handles, tokens and refs among them."""
 
     def __init__(self, driver: Driver, site: str, function: Any, args: Any, kwargs: Any) -> None:
         op = op_of(site)

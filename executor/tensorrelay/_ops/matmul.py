@@ -110,5 +110,6 @@ def _bad_scale(role: str, scale: Layout, batch: Shape, count: int) -> UsageError
         ("row of lhs", (*batch, count, 1)) if role == "lhs_scale" else ("column of rhs", (*batch, 1, count))
     )
     return UsageError(
-        f"matmul: {role} is {scale.shape}; it must have one element, or one for each {each}: {(count,)} or {shape}"
+        f"matmul: {role} is {scale.shape}; it must have one element, or one for each {each}: "
+        f"{(count,)} or {shape}"
     )

@@ -102,7 +102,7 @@ def _signature(
             )
         elif not checks.broadcasts(layout.shape, output.shape):
             raise UsageError(
-                f"tensor_op: {role} is {layout.shape}, which does not broadcast to the output's {output.shape}"
+                f"tensor_op: {role} is {layout.shape}, which does not broadcast to output's {output.shape}"
             )
         else:
             operands.append((role, READ, layout.broadcast_to(output.shape)))

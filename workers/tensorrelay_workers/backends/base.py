@@ -4,6 +4,7 @@ One op at a time reaches a back end, though not always from the same thread. Onl
 `Backend.load` and the function that `Backend.fence` returns run beside it, on other threads.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -84,6 +85,14 @@ class Backend(ABC):
         raise OutOfMemoryError(
             f"requested {nbytes:,} bytes with {self.used:,} in use; the limit is {limit:,} ({whose})"
         )
+
+    def has_room(self, nbytes: int) -> bool:
+        """Whether that much could be allocated and leave an eighth of the memory for temporaries."""
+        room = math.inf if self.memory_limit is None else self.memory_limit - self.used
+        # Asking the device costs more than a small op does.
+        if nbytes >= 1 << 20:
+            room = min(room, self._available())
+        return nbytes + self.used / 8 <= room * 7 / 8
 
     def free(self, block: Block) -> None:
         """Work already started on the block stays safe."""

@@ -44,6 +44,8 @@ class Books:
         """`grant` hears of a turn that has come, `taint` of a failure that an op is going to read."""
         self.lines: dict[int, Line] = {}
         """Only buffers that are spoiled or have ops on the books."""
+        self.orphans = 0
+        """How many buffers go as soon as their ops are over."""
         self._grant = grant
         self._taint = taint
         self._free = free
@@ -83,6 +85,7 @@ class Books:
     def orphan(self, buffer: int) -> None:
         if buffer in self.lines:
             self.lines[buffer].orphaned = True
+            self.orphans += 1
             self._advance(buffer)
         else:
             self._free(buffer)
@@ -115,4 +118,5 @@ class Books:
             if line.orphaned or not line.spoiled:
                 del self.lines[buffer]
             if line.orphaned:
+                self.orphans -= 1
                 self._free(buffer)

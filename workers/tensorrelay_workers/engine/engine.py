@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 from tensorrelay_workers.engine.books import Books
 from tensorrelay_workers.engine.op import Op, Step
+from tensorrelay_workers.engine.room import Room
 from tensorrelay_workers.protocol.failure import Failure, earliest
 from tensorrelay_workers.protocol.messages import Control, Instruction, Note
 from tensorrelay_workers.protocol.payload import Stored
@@ -32,6 +33,12 @@ class Actions(Protocol):
         """An OPEN control with what was stored follows."""
 
     def free(self, buffer: int) -> None: ...
+
+    def resident(self, buffer: int) -> bool:
+        """Whether the buffer has its memory."""
+
+    def fits(self, nbytes: int) -> bool:
+        """Whether that much more memory is to be had with some to spare."""
 
     def explain(self, error: BaseException, op_id: int, site: str) -> Failure: ...
 
@@ -66,6 +73,8 @@ class Engine:
     def __init__(self, actions: Actions) -> None:
         self.outcomes = Outcomes()
         self.admitted = 0
+        self.released = 0
+        """How many ops have left the books."""
         self.running: Op | None = None
         self._actions = actions
         self._books = Books(self._grant, self._taint, self._let_go)
@@ -73,6 +82,7 @@ class Engine:
         self._last = 0
         """The latest op admitted."""
         self._held: dict[int, Op] = {}
+        self.room = Room(self._held, actions.resident, actions.fits)
         self._ready: list[int] = []
         self._failed: dict[int, Failure] = {}
         """Failed ops that a later instruction may still follow."""
@@ -118,21 +128,24 @@ class Engine:
     def work(self) -> None:
         """Does one slice of what can be done now."""
         budget: float = SLICE
-        while budget > 0 and self.runnable:
+        while self.running is None:
             # Memory goes back before anything else can ask for it.
             while self._garbage:
                 self._actions.free(self._garbage.pop())
-            if self._ready:
-                op = self._held.get(heapq.heappop(self._ready))
-                budget -= self._run(op) if op else 1
-            elif self._queue:
+            if self.room.parked and (op := self.room.unpark(frees_pending=self._books.orphans > 0)):
+                heapq.heappush(self._ready, op.id)
+            if budget <= 0 or not self.runnable:
+                return
+            if not self._ready:
                 budget = self._stream(budget)
+            elif op := self._held.get(heapq.heappop(self._ready)):
+                budget -= self._run(op)
 
     def _stream(self, budget: float) -> float:
         """Runs instructions straight off the queue, keeping no books, until one needs them."""
         queue, steps, done = self._queue, self._actions.steps, self.outcomes.done
         clear_of = self._books.lines.keys().isdisjoint
-        early, doomed = self._early, self._doomed
+        early, doomed, held, resident = self._early, self._doomed, self._held, self._actions.resident
         while queue and budget > 0:
             op_id, signature, buffers, args, after, gates, site = instruction = queue.popleft()
             self.admitted += 1
@@ -147,9 +160,10 @@ class Engine:
                 run is None
                 or gates
                 or not clear_of(buffers)
+                or (held and not all(map(resident, buffers)))
                 or (early and op_id in early)
                 or (doomed and op_id in doomed)
-                or (after and any(other in self._held or other in self._failed for other in after))
+                or (after and any(other in held or other in self._failed for other in after))
             ):
                 self._admit(instruction, step)
                 return budget
@@ -183,6 +197,7 @@ class Engine:
         op = self._held[op_id] = Op(op_id, step, buffers, args, gates, site)
         op.lacking += 1  # Until all of its dependencies are counted.
         self._books.enter(op)
+        self.room.reserve(op)
         if failure := failure or self._doomed.get(op_id):
             self._end(op, None, failure)
         else:
@@ -236,6 +251,9 @@ class Engine:
                 self._end(op, None, failure)
 
     def _run(self, op: Op) -> float:
+        if op.failure is None and self.room.must_wait(op, frees_pending=self._books.orphans > 0):
+            self.room.park(op)
+            return 1
         op.started = True
         result, failure = None, op.failure
         if failure is None:
@@ -254,6 +272,7 @@ class Engine:
 
     def _end(self, op: Op, result: Any, failure: Failure | None) -> None:
         del self._held[op.id]
+        self.released += 1
         if failure is not None:
             self._failed[op.id] = failure
             if self._doomed.pop(op.id, None) is None:
@@ -265,6 +284,7 @@ class Engine:
         if op.id in self._wanted:
             self._wanted.remove(op.id)
             self.outcomes.wanted = True
+        self.room.release(op)
         self._books.leave(op, failure)
         for follower in op.followers:
             if follower.id in self._held:

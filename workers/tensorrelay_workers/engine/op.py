@@ -19,10 +19,12 @@ COVER = 4
 class Step:
     """What all ops of one signature share."""
 
-    __slots__ = ("access", "cost", "metered", "quick", "run", "slow", "waiting")
+    __slots__ = ("access", "cost", "metered", "quick", "run", "sizes", "slow", "waiting")
 
     def __init__(self, signature: Signature, cost: float, *, slow: bool) -> None:
         self.access = tuple(operand.access | COVER * operand.covers for operand in signature.operands)
+        self.sizes = tuple(item.layout.capacity * item.layout.itemsize for item in signature.operands)
+        """The bytes of each operand's whole buffer."""
         self.cost = cost
         """A guess in microseconds, which paces how often the engine looks up from its work."""
         self.slow = slow

@@ -25,7 +25,8 @@ def bytes_of(array: NDArray[Any]) -> NDArray[np.uint8]:
 
 def writable(data: Any, dtype: Any, shape: Shape) -> NDArray[Any]:
     # Copying as bytes releases the GIL, whatever the dtype.
-    return np.frombuffer(data, np.uint8).copy().view(dtype).reshape(shape)
+    copy: NDArray[Any] = np.frombuffer(data, np.uint8).copy().view(dtype)
+    return copy.reshape(shape)
 
 
 @dataclass(frozen=True, slots=True)

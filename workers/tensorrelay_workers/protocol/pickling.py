@@ -21,16 +21,18 @@ def pickled(value: Any, refer: Callable[[Any], Any] | None = None) -> Pickled:
     return Pickled(file.getvalue(), [np.frombuffer(buffer.raw(), np.uint8) for buffer in buffers])
 
 
-class _Pickler(CloudPickler):  # type: ignore[misc]
+class _Pickler(CloudPickler):
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
         if kind.__name__ == "ndarray" and kind.__module__.startswith("cupy"):
             value = value.get()  # The receiver may have no GPU.
         if type(value) is np.ndarray and not value.dtype.hasobject and value.itemsize:
-            return writable, (pickle.PickleBuffer(bytes_of(value)), value.dtype, value.shape)
+            return writable, (pickle.PickleBuffer(bytes_of(value).data), value.dtype, value.shape)
         return super().reducer_override(value)
 
 
 class _ReferringPickler(_Pickler):
+    refer: Callable[[Any], Any]
+
     def persistent_id(self, value: Any) -> Any:
         return self.refer(value)

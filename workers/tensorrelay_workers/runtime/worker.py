@@ -22,6 +22,8 @@ SLOW = 20_000
 """Microseconds, by a step's guess, past which it runs off the loop thread."""
 LINGER = 0.05
 """Seconds for which a busy worker keeps completions that nobody waits for: a report costs a Ray call."""
+PATIENCE = 10.0
+"""Seconds for which an op waits for memory while no held op ends, before it takes what there is."""
 MAX_STEPS = 8192
 
 
@@ -46,6 +48,7 @@ class Worker:
         self._wants_progress = False
         self._scheduled = False
         self._lingering = False
+        self._timing = False
 
     def exchange(self, message: Message, reply: Reply) -> None:
         for batch in self.session.receive(messages.decode(Batch, message), reply):
@@ -111,6 +114,12 @@ class Worker:
     def free(self, buffer: int) -> None:
         self.store.free(buffer)
 
+    def resident(self, buffer: int) -> bool:
+        return buffer in self.store.blocks or buffer in self.store.objects
+
+    def fits(self, nbytes: int) -> bool:
+        return self._backend.has_room(nbytes)
+
     def explain(self, error: BaseException, op_id: int, site: str) -> Failure:
         if isinstance(error, DeviceLostError):
             raise error
@@ -136,6 +145,15 @@ class Worker:
         if engine.runnable and not self._scheduled:
             self._scheduled = True
             self._host.post(self._resume)
+        if engine.room.parked and not self._timing:
+            self._timing = True
+            self._host.later(PATIENCE, partial(self._check_parked, engine.released))
+
+    def _check_parked(self, released: int) -> None:
+        self._timing = False
+        if self.engine.released == released and self.engine.running is None:
+            self.engine.room.lose_patience()
+        self._advance()
 
     def _resume(self) -> None:
         self._scheduled = False

@@ -1,0 +1,59 @@
+"""What holds between any two events of a simulation, and once it is over."""
+
+from tensorrelay._core import credits, lane
+from tensorrelay_workers.protocol.signature import READ
+
+
+def check_driver(driver):
+    for current in driver.lanes:
+        mine = [token for token in driver.unsettled.values() if token._lane is current]
+        assert current.submitted - current.settled == sum(token._weight for token in mine)
+        assert current._seq - current._acked <= 2
+        assert len(current._marks) <= 1 or current._marks[-2][1] - current.admitted < lane.WINDOW
+    for token in driver.unsettled.values():
+        assert not token.done()
+        assert token._lane is None or token._lane.lost is None
+    assert driver.outside <= driver.unsettled.keys()
+    granted = {id(transfer): transfer for transfer in driver.credits._halves.values() if transfer.granted}
+    for route, in_flight in driver.credits._in_flight.items():
+        sizes = [transfer.nbytes for transfer in granted.values() if transfer.route == route]
+        assert in_flight == sum(sizes)
+        assert in_flight <= credits.BUDGET or len(sizes) == 1
+
+
+def check_worker(process):
+    engine, store = process.worker.engine, process.worker.store
+    lines, held = engine._books.lines, engine._held
+    assert process.backend.used == sum(block.nbytes for block in store.blocks.values())
+    assert process.backend.used <= (process.backend.memory_limit or float("inf"))
+    assert not engine._aborting
+    for op in held.values():
+        followed = sum(other.followers.count(op) for other in held.values())
+        turns = sum(turn is not lines[turn.buffer].first for turn in op.turns)
+        assert op.lacking == len(op.closed) + followed + turns + (op in op.step.waiting)
+        assert (op.lacking == 0) == (op.started or op.id in engine._ready or op.id in engine.room.parked)
+    for line in lines.values():
+        assert line.first.ops if line.first else line.spoiled
+        turn, latest = line.first, 0
+        while turn:
+            assert turn.mode == READ or len(turn.ops) <= 1
+            assert all(op_id in held and op_id > latest for op_id in turn.ops)
+            turn, latest = turn.next, max(turn.ops, default=latest)
+
+
+def check_nothing_is_left(driver, network):
+    assert not (
+        driver.unsettled or driver.barriers or driver.outside or driver._borrowed or driver.credits._halves
+    )
+    for process in network.workers:
+        if process.alive:
+            worker = process.worker
+            engine = worker.engine
+            assert process.backend.used == 0
+            assert not (worker.store.blocks or engine._books.lines or engine._held or engine._queue)
+            assert not (engine._failed or engine._early or engine._doomed or engine._wanted)
+            assert not (
+                worker.session._ahead or engine.room._needs or engine.room._total or engine._books.orphans
+            )
+            assert len(worker.session._kept) <= 2
+    assert not [ref for ref in network.stored if ref.owner.alive], "an object is left in the store"

@@ -1,0 +1,240 @@
+"""The real driver and workers in one thread, on a seeded clock, over a transport that misbehaves."""
+
+import functools
+import heapq
+import itertools
+import pickle
+import random
+import weakref
+from functools import partial
+
+from tensorrelay._core.records import WorkerInfo
+from tensorrelay._core.transport import Peer, Unreachable, loss
+from tensorrelay_workers.backends import open_backend
+from tensorrelay_workers.backends.base import DeviceLostError
+from tensorrelay_workers.cache.loader import Loader
+from tensorrelay_workers.runtime.worker import Worker
+
+MAX_EVENTS = 200_000
+
+
+class Ref:
+    def __init__(self, owner):
+        self.owner, self.waiters, self.data = owner, [], None
+
+    def resolve(self, value):
+        self.data = pickle.dumps(value)
+        while self.waiters:
+            self.waiters.pop()()
+
+
+class Process:
+    """A simulated `Host`."""
+
+    def __init__(self, network, name):
+        self.network, self.name, self.alive = network, name, True
+        self.calls = []
+        self._free_at = {}
+
+    def at(self, delay, label, callback):
+        def run():
+            try:
+                if self.alive:
+                    callback()
+            except DeviceLostError as error:
+                self.network.crash(self, str(error.with_traceback(None)))
+
+        self.network.schedule(delay, f"{self.name} {label}", run)
+
+    def post(self, callback):
+        self.at(self._in_turn("loop", self.network.delay() / 10), "post", callback)
+
+    def later(self, seconds, callback):
+        self.at(seconds, "timer", callback)
+
+    def background(self, pool, work, then):
+        def run():
+            try:
+                self.post(partial(then, work(), None))
+            except Exception as error:
+                self.post(partial(then, None, error))
+
+        delay = self.network.delay()
+        self.at(self._in_turn(pool, delay) if pool in ("op", "fence") else delay, pool, run)
+
+    def put(self, value):
+        ref = Ref(self)
+        ref.resolve(value)
+        self.network.stored.add(ref)
+        return ref
+
+    def fetch(self, ref, then):
+        def arrive():
+            if ref.owner.alive:
+                value = pickle.loads(ref.data)
+                then(*((None, value) if isinstance(value, Exception) else (value, None)))
+            elif self.network.random.random() < 0.5:  # Otherwise it hangs, as one from a dead node can.
+                then(None, ConnectionError("the owner died"))
+
+        def start():
+            self.at(self.network.delay(), "fetch", arrive)
+
+        start() if ref.data is not None else ref.waiters.append(start)
+
+    def _in_turn(self, queue, delay):
+        self._free_at[queue] = max(self._free_at.get(queue, 0), self.network.now) + delay
+        return self._free_at[queue] - self.network.now
+
+
+class Binaries(dict):
+    """Stands for both the disk and the cluster, and lasts from one schedule to the next."""
+
+    put = dict.__setitem__
+    claim = dict.get
+
+    def release(self, key, binary):
+        pass
+
+
+_BINARIES = Binaries()
+_PROGRAMS = {}
+
+
+@functools.cache
+def _backend_class():
+    class Simulated(type(open_backend("cpu", threads=1, memory_limit=None))):
+        """The CPU back end, which can also report through fences and be lost, as a GPU does."""
+
+        lost = False
+
+        def load(self, source, binary):
+            if binary not in _PROGRAMS:
+                _PROGRAMS[binary] = super().load(source, binary)
+            return _PROGRAMS[binary]
+
+        def download(self, block, layout):
+            values = super().download(block, layout)
+            return values.copy() if self.asynchronous else values
+
+        def fence(self):
+            return self.check
+
+        def check(self):
+            if self.lost:
+                raise DeviceLostError("an illegal memory access was encountered")
+
+    return Simulated
+
+
+class Network:
+    """A simulated `Transport`, and the clock."""
+
+    def __init__(self, seed, *, memory_limit, after_each_event):
+        self.random = random.Random(seed)
+        self.now, self.trace = 0.0, []
+        self.stored = weakref.WeakSet()
+        self.host = Process(self, "driver")
+        self.workers = []
+        self.flakiness = self.random.choice([0, 0.05, 0.25])
+        self._asynchronous = self.random.random() < 0.4
+        self._memory_limit = memory_limit
+        self._after_each_event = after_each_event
+        self._events, self._order = [], itertools.count()
+
+    def delay(self):
+        return self.random.expovariate(1000) * (100 if self.random.random() < 0.05 else 1)
+
+    def schedule(self, delay, label, callback):
+        heapq.heappush(self._events, (self.now + delay, next(self._order), label, callback))
+
+    def step(self):
+        if not self._events:
+            return False
+        self.now, _, label, callback = heapq.heappop(self._events)
+        self.trace.append((self.now, label))
+        assert len(self.trace) < MAX_EVENTS, "the schedule does not come to rest"
+        callback()
+        self._after_each_event()
+        return True
+
+    def run(self, events=MAX_EVENTS):
+        while events and self.step():
+            events -= 1
+
+    def gate(self):
+        ref = Ref(self.host)
+        return ref, ref.resolve
+
+    def spawn(self, index, origin):
+        process = Process(self, f"worker {index}.{len(self.workers)}")
+        process.backend = _backend_class()(threads=1, memory_limit=self._memory_limit)
+        process.backend.asynchronous = self._asynchronous
+        loader = Loader(process, process.backend, _BINARIES, _BINARIES)
+        process.worker = Worker(
+            process, process.backend, loader, index, loss(origin, process.name, "in transit")
+        )
+        self.workers.append(process)
+        return Peer(process, WorkerInfo(index, "cpu", "node", len(self.workers)), process.name)
+
+    def break_a_worker(self):
+        if living := [process for process in self.workers if process.alive]:
+            victim = self.random.choice(living)
+            if self._asynchronous and self.random.random() < 0.5:
+                victim.backend.lost = True
+            else:
+                self.crash(victim, "killed")
+
+    def crash(self, process, cause):
+        process.alive, process.worker = False, None
+        calls, process.calls = process.calls, []
+        for call in calls:
+            self.host.at(self.delay() * 10, "death", partial(call, cause))
+
+    def replace(self, index, origin, then):
+        def started():
+            if self.random.random() < self.flakiness:
+                then(None, TimeoutError("no room"))
+            else:
+                then(self.spawn(index, origin), None)
+
+        self.host.at(self.delay() * 20, "replacement", started)
+
+    def exchange(self, peer, message, then):
+        process, caller = peer.actor, [then]
+
+        def answer(reply, error):
+            if caller:
+                if died in process.calls:
+                    process.calls.remove(died)
+                caller.pop()(reply, error)
+
+        def died(cause):
+            answer(None, RuntimeError(cause))
+
+        def reply(report):
+            outcome = (
+                (None, Unreachable("reply lost")) if self.random.random() < self.flakiness else (report, None)
+            )
+            self.host.at(self.delay(), "reply", partial(answer, *outcome))
+
+        self.watch(peer, died)
+        if self.random.random() < self.flakiness:
+            self.host.at(self.delay(), "timeout", partial(answer, None, Unreachable("timed out")))
+            if self.random.random() < 0.5:
+                return
+        for _ in range(1 + (self.random.random() < self.flakiness)):
+            process.at(self.delay(), "batch", lambda: process.worker.exchange(message, reply))
+
+    def watch(self, peer, died):
+        peer.actor.calls.append(died)
+        if not peer.actor.alive:
+            self.crash(peer.actor, "already dead")
+
+    def kill(self, peer):
+        self.crash(peer.actor, "killed by the driver")
+
+    def is_ref(self, value):
+        return isinstance(value, Ref)
+
+    def close(self):
+        self._events.clear()

@@ -1,0 +1,99 @@
+"""One seeded schedule: a random program, run by the real driver and engines while things go wrong."""
+
+import contextlib
+import gc
+import logging
+import random
+from types import SimpleNamespace
+from unittest import mock
+
+import tensorrelay as tr
+from tensorrelay._core import credits, driver, lane, lifetime
+from tensorrelay._core.transport import FIRST_LOSS
+from tensorrelay._ops import transfer
+from tensorrelay_workers.engine import engine
+from tensorrelay_workers.protocol import payload
+from tensorrelay_workers.runtime import worker
+from tests.faults import invariants
+from tests.faults.network import Network
+from tests.support import oracle
+from tests.support.programs import Program
+
+SIDE = 6
+TENSOR_BYTES = SIDE * SIDE * 4
+
+
+def _small_limits(choose):
+    """Shrinks every threshold until a program of tens of tiny ops crosses it."""
+    batch, inline = choose([1, 4, 64]), choose([0, 64, 1 << 18])
+    return {
+        lane: {"BATCH": batch, "WINDOW": 2 * batch},
+        driver: {"LIMIT": 4 * batch},
+        credits: {"BUDGET": choose([1, 2 * TENSOR_BYTES])},
+        transfer: {"INLINE_BYTES": inline},
+        payload: {"INLINE_BYTES": inline},
+        engine: {"SLICE": choose([1, 10, 5000])},
+        worker: {"SLOW": choose([3.02, 20_000]), "MAX_STEPS": choose([2, 8192])},
+    }
+
+
+@contextlib.contextmanager
+def simulated(seed, workers, *, memory_limit=None, limits=None):
+    """An executor on a `Network`. A call that would wait runs the network instead."""
+
+    def check():
+        invariants.check_driver(core)
+        for process in network.workers:
+            if process.alive:
+                invariants.check_worker(process)
+
+    def wait():
+        assert network.step(), "a call waits for room that will never come"
+
+    with contextlib.ExitStack() as stack:
+        for module, values in (limits or {}).items():
+            stack.enter_context(mock.patch.multiple(module, **values))
+        network = Network(seed, memory_limit=memory_limit, after_each_event=check)
+        core = driver.Driver(network, [network.spawn(index, FIRST_LOSS + index) for index in range(workers)])
+        core._room = SimpleNamespace(wait=wait, notify_all=lambda: None)
+        with mock.patch.object(lifetime, "launch", lambda _: core):
+            ex = tr.Executor()
+        stack.callback(ex._lifetime.end)
+        yield ex, network
+
+
+def run_schedule(seed):
+    """Raises AssertionError if a rule is broken. Gives the trace and every op's outcome."""
+    chance = random.Random(f"schedule {seed}")
+    memory_limit = chance.choice([None, None, 3 * TENSOR_BYTES])
+    deaths, pace = chance.choice([0, 0, 0.02, 0.08]), chance.choice([1, 6, 40])
+    limits = _small_limits(chance.choice)
+    logging.disable(logging.ERROR)
+    try:
+        with simulated(seed, chance.randint(1, 3), memory_limit=memory_limit, limits=limits) as (ex, network):
+            program = Program(ex, seed, SIDE, network.gate, faults=chance.random() < 0.8)
+            for _ in range(chance.randint(5, 70)):
+                program.step()
+                network.run(chance.randrange(pace))
+                if chance.random() < deaths:
+                    network.break_a_worker()
+                if chance.random() < 0.05:
+                    network.run()
+                    oracle.check_nothing_is_stranded(program)
+            program.finish()
+            barrier = ex.synchronize()
+            network.run()
+            assert barrier.done(), "synchronize hangs"
+            oracle.check_nothing_goes_unreported(program, barrier)
+            oracle.check_outcomes(program, memory_is_limited=memory_limit is not None)
+            ex.stats()
+            network.run()
+            if network.stored:
+                gc.collect()
+            invariants.check_nothing_is_left(ex._driver, network)
+            return network.trace, [repr(entry.token) for entry in program.entries]
+    except Exception as error:
+        error.add_note(f"seed {seed}: run_schedule({seed}) repeats it")
+        raise
+    finally:
+        logging.disable(logging.NOTSET)

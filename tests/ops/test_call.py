@@ -1,0 +1,79 @@
+"""Users' functions and objects on a worker."""
+
+import os
+
+import numpy as np
+import pytest
+import ray
+
+import tensorrelay as tr
+
+
+def test_tensors_arrive_in_containers_and_written_ones_change_in_place(ex):
+    def accumulate(parts, *, into):
+        into["sum"] += parts[0] * parts[1]
+        return os.getpid()
+
+    a, out = ex.create_dn_tensor([1.0, 2.0], on=1), ex.create_dn_tensor([1.0, 1.0], on=1)
+    token = ex.call(accumulate, [a, a[::-1]], kwargs={"into": {"sum": out}}, writes=[out])
+    assert ex.read(out).result().tolist() == [3, 3]
+    assert token.result() == ex.workers[1].pid
+
+
+def test_a_tensor_that_is_not_listed_is_read_only_on_the_cpu(cpu_ex):
+    x = cpu_ex.create_dn_tensor([1.0, 2.0])
+    with pytest.raises(tr.OpError, match="read-only"):
+        cpu_ex.call(lambda array: array.fill(0), x).result()
+    cpu_ex.call(lambda array: array.fill(5), x[:1], writes=[x[:1]])
+    assert cpu_ex.call(lambda array: np.from_dlpack(array).tolist(), x).result() == [5, 2]
+
+
+@pytest.mark.parametrize("size", [4, 100_000])
+def test_a_returned_tensor_is_copied_before_the_next_op_and_arrives_as_numpy(ex, size):
+    x = ex.create_dn_tensor(np.ones(size))
+    token = ex.call(lambda array: {"view": array}, x)
+    ex.memset(x, 2)
+    result = token.result()["view"]
+    assert type(result) is np.ndarray
+    assert result.flags.writeable
+    assert result.sum() == size
+
+
+@pytest.mark.parametrize("size", [4, 100_000])
+def test_tokens_and_refs_arrive_as_their_values(ex, gate, size):
+    ref, resolve = gate()
+    done = ex.call(np.ones, size)
+    done.result()
+    pending = ex.call(np.ones, size, on=1, after=[ref])
+    nothing = ex.wait()
+    token = ex.call(
+        lambda *values: [np.sum(value) for value in values], done, pending, ray.put(7), ref, nothing
+    )
+    resolve(0)
+    assert token.result(60) == [size, size, 7, 0, None]
+
+
+def test_an_object_stays_on_its_worker_under_the_rules_of_a_buffer(ex, gate):
+    ref, resolve = gate()
+    log = ex.create_object(list, [0], on=1)
+    ex.call(list.append, log, 1, writes=[log], after=[ref])
+    ex.call(list.append, log, 2, writes=[log])
+    seen = ex.call(list, log)
+    resolve()
+    assert seen.result(60) == [0, 1, 2]
+    ex.call(list.remove, log, 9, writes=[log])
+    pytest.raises(tr.OpError, ex.call(len, log).result)
+    ex.recover(log)
+    assert ex.call(len, log).result() == 3
+
+
+def test_an_object_goes_with_its_handle(cpu_ex, tmp_path):
+    class Mortal:
+        def __del__(self):
+            (tmp_path / "gone").touch()
+
+    mortal = cpu_ex.create_object(Mortal)
+    cpu_ex.call(id, mortal).result()
+    assert not (tmp_path / "gone").exists()
+    del mortal
+    assert cpu_ex.call((tmp_path / "gone").exists).result()

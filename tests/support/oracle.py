@@ -1,0 +1,107 @@
+"""Runs a recorded program serially in NumPy, and checks each token's outcome against the rules.
+
+Whether a cancel, a death or a memory limit caught an op is a race, so the oracle takes that from the
+run, and checks that the op was exposed to it and that everything else follows.
+"""
+
+import dataclasses
+
+import numpy as np
+
+import tensorrelay as tr
+from tests.support.programs import Gate
+
+
+def check_outcomes(program, *, memory_is_limited=False):
+    model = [np.zeros(shape, np.int32) for shape in program.shapes]
+    spoiled = [[] for _ in model]
+    maybe_ran = set()
+    for number, entry in enumerate(program.entries):
+        token, failure = entry.token, entry.token._failure
+        where = f"op {number}, {token!r}"
+        assert token.done(), f"{where} hangs"
+        met = [cause for buffer in entry.reads for cause in spoiled[buffer]]
+        followed = [item for item in entry.after if not isinstance(item, Gate) and item.token._failure]
+        failed_gate = any(isinstance(item, Gate) and item.fails for item in entry.after)
+        if failure is None:
+            assert not (
+                [cause for cause in met if id(cause) not in maybe_ran] or failed_gate or entry.raises
+            ), f"{where} ran in spite of a failure"
+            assert all(_only_its_result_was_lost(item, entry) for item in followed), (
+                f"{where} ran after a failure"
+            )
+            np.testing.assert_array_equal(token.result(), entry.effect(model), where)
+            for buffer in entry.covers:
+                spoiled[buffer] = []
+            continue
+
+        met += [item.token._failure for item in followed]
+        own = failure.origin == token._id
+        if failure.error is tr.WorkerLostError:
+            allowed = failure.origin in [cause.origin for cause in met] + [
+                lane.origin for lane in entry.lanes if lane.lost
+            ]
+        elif failure.error is tr.OpCancelledError:
+            allowed = entry.cancelled if own else failure in met
+        elif any(cause.error is tr.WorkerLostError for cause in met):
+            allowed = True  # What it depended on may have run, and been lost before that was reported.
+        elif any(cause.urgent for cause in met):
+            allowed = failure in met
+        elif met:
+            allowed = failure.origin == min(cause.origin for cause in met)
+        elif failure.error is tr.OutOfMemoryError:
+            allowed = own and memory_is_limited
+        else:
+            allowed = own and failure.error is tr.OpError and (failed_gate or entry.raises)
+            if allowed and not failed_gate:
+                entry.effect(model)
+        assert allowed, f"{where} has no reason to fail with {failure.message}"
+        if entry.returns and failure.error is tr.WorkerLostError and entry.token._lane.lost:
+            # It may have run, and been built on, before its result was lost on the way home.
+            entry.effect(model)
+            failure = dataclasses.replace(failure)
+            maybe_ran.add(id(failure))
+        for buffer in entry.writes:
+            spoiled[buffer].append(failure)
+
+
+def _only_its_result_was_lost(earlier, entry):
+    return (
+        earlier.returns
+        and earlier.token._failure.error is tr.WorkerLostError
+        and earlier.token._lane is entry.token._lane
+    )
+
+
+def check_nothing_is_stranded(program):
+    """With all quiet, each unfinished op waits for a closed gate or for an unfinished op that it depends on."""
+    pending = []
+    for number, entry in enumerate(program.entries):
+        if entry.token.done():
+            continue
+        where = f"op {number}, {entry.token!r}"
+        assert not entry.cancelled, f"{where} ignores its cancellation"
+        assert not any(lane.lost for lane in entry.lanes if lane is entry.token._lane), (
+            f"{where} outlives its worker"
+        )
+        followed = [item.token for item in entry.after if not isinstance(item, Gate)]
+        assert not any(token._failure and token._failure.urgent for token in followed), f"{where} is doomed"
+        assert (
+            any(isinstance(item, Gate) and not item.is_open for item in entry.after)
+            or not all(token.done() for token in followed)
+            or any(
+                other.writes & (entry.reads | entry.writes) or other.reads & entry.writes for other in pending
+            )
+        ), f"{where} waits for nothing"
+        pending.append(entry)
+
+
+def check_nothing_goes_unreported(program, barrier):
+    roots = {
+        failure.origin
+        for entry in program.entries
+        if (failure := entry.token._failure) and failure.error is not tr.OpCancelledError
+    }
+    reported = {barrier._failure.origin, *barrier._failure.others} if barrier._failure else set()
+    assert roots <= reported
+    assert all(origin < 0 for origin in reported - roots)

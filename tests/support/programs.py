@@ -1,0 +1,263 @@
+"""Random programs on the public API, recorded so that `oracle` can run them again serially in NumPy."""
+
+import random
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+import tensorrelay as tr
+
+
+@dataclass(eq=False)
+class Gate:
+    """An ObjectRef that the program resolves when it chooses to."""
+
+    ref: object
+    resolve: Callable
+    fails: bool
+    value: object = None
+    is_open: bool = False
+
+    def open(self):
+        self.is_open = True
+        self.resolve(ValueError("the gate failed") if self.fails else self.value)
+
+
+@dataclass(eq=False)
+class Entry:
+    token: tr.Token
+    effect: Callable
+    """Takes the model's buffers, changes them, and gives the op's result."""
+    after: list
+    reads: set = field(default_factory=set)
+    writes: set = field(default_factory=set)
+    covers: set = field(default_factory=set)
+    returns: bool = False
+    raises: bool = False
+    cancelled: bool = False
+    lanes: set = field(default_factory=set)
+
+
+@dataclass
+class View:
+    buffer: int
+    tensor: tr.DenseTensor
+    of: Callable
+    """Takes the same view of the model's buffers."""
+    whole: bool
+
+
+def bump(x, y, fail):
+    x += 1
+    if fail:
+        raise ArithmeticError("asked to fail")
+    return int(y.sum())
+
+
+class Program:
+    """Every tensor is a square of int32, so that results are exact and an op applied twice shows."""
+
+    def __init__(self, ex, seed, side, new_gate, *, faults):
+        self.ex, self.side, self.faults = ex, side, faults
+        self.random = random.Random(seed)
+        self.entries, self.gates, self.tensors, self.shapes = [], [], {}, []
+        self._new_gate = new_gate
+        self._values = np.random.default_rng(seed)
+        self._moves = [
+            self.create,
+            self.elementwise,
+            self.elementwise,
+            self.copy,
+            self.copy,
+            self.read,
+            self.call,
+        ]
+        self._moves += [self.fill, self.matmul, self.topk, self.destroy, self.join, self.open_gate]
+        self._moves += [self.cancel, self.recover] if faults else []
+
+    def step(self):
+        (self.random.choice(self._moves) if self.tensors else self.create)()
+
+    def finish(self):
+        """Opens the remaining gates and reads every tensor."""
+        for gate in self.gates:
+            if not gate.is_open:
+                gate.open()
+        for buffer in list(self.tensors):
+            self._read(self._whole(buffer), chance=0)
+        self.tensors.clear()
+
+    def create(self):
+        shape, on = (self.side, self.side), self.random.randrange(len(self.ex.workers))
+        host, (after, keywords) = self._host(shape), self._after()
+        kind = self.random.choice(["host", "lent", "zeros", "ref"] + ["tensor"] * bool(self.tensors))
+        source = self._whole(self._pick()) if kind == "tensor" else None
+        if kind == "tensor":
+            tensor = self.ex.create_dn_tensor(source.tensor, on=on, **keywords)
+        elif kind == "zeros":
+            host[:] = 0
+            tensor = self.ex.create_dn_tensor(shape=shape, dtype="int32", on=on, **keywords)
+        elif kind == "ref":
+            after.append(self._gate(host))
+            tensor = self.ex.create_dn_tensor(after[-1].ref, shape=shape, dtype="int32", on=on, **keywords)
+        else:
+            given = host.copy()
+            tensor = self.ex.create_dn_tensor(given, on=on, copy=kind == "host", **keywords)
+            if kind == "host":
+                given[:] = -1
+        self.tensors[self._declare(shape)] = tensor
+        out = self._whole(len(self.shapes) - 1)
+        values = source.of if source else lambda _: host
+        self._assign(tensor.token, after, out, values, [source] if source else [])
+
+    def elementwise(self):
+        shape = self._shape()
+        out = self._view(shape)
+        worker = out.tensor.worker
+        a, b = self._view(shape, worker), self._view(self.random.choice([shape, (1, shape[1])]), worker)
+        name, function = self.random.choice([("add", np.add), ("max", np.maximum)])
+        alpha, beta = self.random.choice([1, 3]), self.random.choice([0, 0, 1])
+        after, keywords = self._after()
+        token = self.ex.tensor_op(name, a.tensor, b.tensor, out.tensor, alpha_1=alpha, beta=beta, **keywords)
+        first, second, old = a.of, b.of, out.of
+        reads = [a, b, out] if beta else [a, b]
+        self._assign(
+            token, after, out, lambda m: function(alpha * first(m), second(m)) + beta * old(m), reads
+        )
+
+    def matmul(self):
+        out = self._view((2, 3))
+        a, b = self._view((2, 4), out.tensor.worker), self._view((4, 3), out.tensor.worker)
+        after, keywords = self._after()
+        token, lhs, rhs = self.ex.matmul(a.tensor, b.tensor, out.tensor, **keywords), a.of, b.of
+        self._assign(token, after, out, lambda m: lhs(m) @ rhs(m), [a, b])
+
+    def topk(self):
+        x, (after, keywords) = self._view((2, 4)), self._after()
+        values, _ = self.ex.topk(x.tensor, 2, **keywords)
+        buffer, of = self._declare((2, 2)), x.of
+        out = View(buffer, values, lambda m: m[buffer], whole=True)
+        self._assign(values.token, after, out, lambda m: np.sort(of(m))[:, :1:-1], [x])
+        self._read(out)
+
+    def copy(self):
+        shape, (after, keywords) = self._shape(), self._after()
+        dst = self._view(shape)
+        if self.random.random() < 0.25:
+            host = self._host(shape)
+            self._assign(self.ex.memcpy(dst.tensor, host, **keywords), after, dst, lambda _: host, [])
+        else:
+            src = self._view(shape)
+            self._assign(self.ex.memcpy(dst.tensor, src.tensor, **keywords), after, dst, src.of, [src])
+
+    def fill(self):
+        dst, value, (after, keywords) = self._view(self._shape()), self.random.randrange(9), self._after()
+        self._assign(self.ex.memset(dst.tensor, value, **keywords), after, dst, lambda _: value, [])
+
+    def call(self):
+        x, (after, keywords) = self._view(self._shape()), self._after()
+        y = self._view((1, 2), x.tensor.worker)
+        fail = self.faults and self.random.random() < 0.4
+        token, first, second = (
+            self.ex.call(bump, x.tensor, y.tensor, fail, writes=[x.tensor], **keywords),
+            x.of,
+            y.of,
+        )
+        entry = self._record(token, lambda m: bump(first(m), second(m), False), after, [x, y], [x])
+        entry.returns, entry.raises = True, fail
+
+    def read(self):
+        self._read(self._view(self._shape()))
+
+    def destroy(self):
+        view = self._whole(self._pick())
+        del self.tensors[view.buffer]
+        if self.random.random() < 0.5:
+            after, keywords = self._after()
+            self._record(
+                self.ex.destroy_dn_tensor(view.tensor, **keywords), lambda _: None, after, [], [view]
+            )
+
+    def recover(self):
+        view, (after, keywords) = self._whole(self._pick()), self._after()
+        self._assign(self.ex.recover(view.tensor, **keywords), after, view, view.of, [])
+
+    def join(self):
+        after, keywords = self._after(chance=1)
+        self._record(self.ex.wait(*keywords["after"]), lambda _: None, after, [], [])
+
+    def cancel(self):
+        entry = self.random.choice(self.entries[-6:])
+        entry.cancelled |= entry.token.cancel()
+
+    def open_gate(self):
+        if closed := [gate for gate in self.gates if not gate.is_open]:
+            self.random.choice(closed).open()
+
+    def _read(self, view, chance=0.1):
+        (after, keywords), of = self._after(chance), view.of
+        self._record(
+            self.ex.read(view.tensor, **keywords), lambda m: of(m).copy(), after, [view], []
+        ).returns = True
+
+    def _assign(self, token, after, out, values, reads):
+        of = out.of
+
+        def effect(model):
+            of(model)[...] = np.array(values(model))
+
+        entry = self._record(token, effect, after, reads, [out])
+        entry.covers = {out.buffer} - entry.reads if out.whole else set()
+
+    def _record(self, token, effect, after, reads, writes):
+        entry = Entry(token, effect, after, {view.buffer for view in reads}, {view.buffer for view in writes})
+        entry.lanes = {token._lane, *(view.tensor._buffer.lane for view in (*reads, *writes))} - {None}
+        self.entries.append(entry)
+        return entry
+
+    def _after(self, chance=0.3):
+        after = []
+        while len(after) < 3 and self.random.random() < chance:
+            recent = self.entries[-8:]
+            after.append(
+                self.random.choice(recent) if recent and self.random.random() < 0.7 else self._gate()
+            )
+        return after, {"after": [item.ref if isinstance(item, Gate) else item.token for item in after]}
+
+    def _gate(self, value=None):
+        self.gates.append(Gate(*self._new_gate(), self.faults and self.random.random() < 0.15, value))
+        return self.gates[-1]
+
+    def _declare(self, shape):
+        self.shapes.append(shape)
+        return len(self.shapes) - 1
+
+    def _host(self, shape):
+        return self._values.integers(-50, 50, shape, dtype=np.int32)
+
+    def _shape(self):
+        if self.random.random() < 0.5:
+            return self.side, self.side
+        return self.random.randint(0, self.side), self.random.randint(1, self.side)
+
+    def _pick(self, worker=None):
+        return self.random.choice(
+            [key for key, tensor in self.tensors.items() if worker in (None, tensor.worker)]
+        )
+
+    def _whole(self, buffer):
+        return View(buffer, self.tensors[buffer], lambda model: model[buffer], whole=True)
+
+    def _view(self, shape, worker=None):
+        buffer = self._pick(worker)
+        starts = [self.random.randint(0, self.side - extent) for extent in shape]
+        window = tuple(slice(start, start + extent) for start, extent in zip(starts, shape, strict=True))
+        turned, step = self.random.random() < 0.2, self.random.choice([1, 1, 1, -1])
+
+        def cut(square):
+            return (square.T if turned else square)[::step][window]
+
+        return View(
+            buffer, cut(self.tensors[buffer]), lambda m: cut(m[buffer]), shape == (self.side, self.side)
+        )

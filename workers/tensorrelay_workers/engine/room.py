@@ -1,0 +1,65 @@
+"""Keeps ops that pass a held one from taking the memory that program order would have left for it.
+
+Without this a loop that fits its worker one turn at a time could run out of memory, because later
+turns allocate while the first waits for a kernel or a peer and so frees nothing.
+"""
+
+import heapq
+from collections.abc import Callable, Mapping
+from itertools import takewhile
+
+from tensorrelay_workers.engine.op import Op
+
+
+class Room:
+    def __init__(
+        self, held: Mapping[int, Op], resident: Callable[[int], bool], fits: Callable[[int], bool]
+    ) -> None:
+        self.parked: list[int] = []
+        """Ops that lack only memory, which earlier ops are going to use or to give back."""
+        self._held = held
+        self._resident = resident
+        self._fits = fits
+        self._needs: dict[int, tuple[int, int]] = {}
+        """For each buffer that a held op will allocate, in program order: that op, and the bytes."""
+        self._total = 0
+        self._ignored = 0
+        """Ops up to this one have kept others waiting too long."""
+
+    def reserve(self, op: Op) -> None:
+        for buffer, nbytes in zip(op.buffers, op.step.sizes, strict=True):
+            if buffer not in self._needs and not self._resident(buffer):
+                self._needs[buffer] = op.id, nbytes
+                self._total += nbytes
+
+    def release(self, op: Op) -> None:
+        for buffer in op.buffers:
+            if buffer in self._needs and self._needs[buffer][0] == op.id:
+                self._total -= self._needs.pop(buffer)[1]
+
+    def must_wait(self, op: Op, *, frees_pending: bool) -> bool:
+        own = {b: size for b, size in zip(op.buffers, op.step.sizes, strict=True) if not self._resident(b)}
+        need = sum(own.values())
+        if not need or self._fits(self._total + need):
+            return False
+        oldest = next(iter(self._held))
+        if oldest == op.id or oldest <= self._ignored:
+            return False
+        ahead = takewhile(lambda item: item[1][0] < op.id, self._needs.items())
+        earlier = sum(nbytes for buffer, (_, nbytes) in ahead if buffer not in own)
+        return bool(earlier or frees_pending) and not self._fits(earlier + need)
+
+    def park(self, op: Op) -> None:
+        heapq.heappush(self.parked, op.id)
+
+    def unpark(self, *, frees_pending: bool) -> Op | None:
+        """The oldest parked op, if it may go."""
+        while self.parked and self.parked[0] not in self._held:
+            heapq.heappop(self.parked)
+        if self.parked and not self.must_wait(self._held[self.parked[0]], frees_pending=frees_pending):
+            return self._held[heapq.heappop(self.parked)]
+        return None
+
+    def lose_patience(self) -> None:
+        """What is held may be waiting for the user, who may be waiting for a parked op."""
+        self._ignored = next(iter(self._held), 0)
