@@ -47,6 +47,20 @@ def test_with_no_files_it_searches_seeded_data_says_so_and_overwrites_nothing(cl
     assert sorted(os.listdir()) == ["corpus.npy", "queries.npy"]
 
 
+def test_a_worker_lost_after_the_last_answer_does_not_fail_the_job(cluster, monkeypatch):
+    real_stats = tr.Executor.stats
+
+    def stats_after_a_kill(ex):
+        os.kill(ex.workers[0].pid, signal.SIGKILL)
+        return real_stats(ex)
+
+    monkeypatch.setattr(tr.Executor, "stats", stats_after_a_kill)
+    result = run("corpus.npy", "queries.npy", "--device=cpu", "--workers=1")
+    assert result.exit_code == 0, result.output
+    with np.load("hits.npz") as saved:
+        assert_exact(Hits(**saved), CORPUS, QUERIES, 10)
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
@@ -115,7 +129,7 @@ def test_ctrl_c_ends_a_search_in_seconds_and_leaves_no_process():
     )
     with job:
         try:
-            assert any(line.startswith("Searching") for line in job.stderr)
+            assert any(line.startswith("Loading: 400,000 of") for line in job.stderr)
             family = psutil.Process(job.pid).children(recursive=True)
             assert family
             os.killpg(job.pid, signal.SIGINT)  # As a terminal does.

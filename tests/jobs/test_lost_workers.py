@@ -51,7 +51,7 @@ def test_a_search_that_loses_every_worker_gives_the_same_answer(mortal, caplog, 
     monkeypatch.setitem(_shard.TILINGS, "cpu", _shard.Tiling(queries=2, scores=1 << 20))
     with SearchIndex(mortal, CORPUS, progress=killing_once(mortal, "search", [0, 1])) as index:
         assert_exact(index.search(QUERIES), CORPUS, QUERIES, 10)
-    assert caplog.text.count("was lost") == 2
+    assert caplog.text.count("rows again") == 2
     mortal.synchronize().result()
 
 

@@ -49,7 +49,7 @@ def showing_progress() -> Iterator[Callable[[str, int, int], None]]:
             verb, unit = _STAGES[stage]
             console.out(f"{verb}: {done:,} of {total:,} {unit}", highlight=False)
 
-    logger, warnings = logging.getLogger("tensorrelay.jobs"), _Warnings(console)
+    logger, warnings = logging.getLogger("tensorrelay"), _Warnings(console)
     logger.addHandler(warnings)
     try:
         if console.is_interactive:

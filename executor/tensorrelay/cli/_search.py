@@ -77,18 +77,18 @@ def search(
             searched = time.perf_counter()
         if out is not None:
             _output.write(out, hits)
-        stats = ex.stats().result()
+        kernels = _kernels(ex)
         place = _count(len(ex.workers), f"{ex.workers[0].device} worker")
 
-    kept = hits.indices.shape[1]
+    ended, kept = time.perf_counter(), hits.indices.shape[1]
     summary = {
         "Corpus": f"{rows.rows:,} x {rows.dim:,} {rows.dtype.name}{', as int8' if int8 else ''} on {place}",
         "Queries": f"{wanted.rows:,}, top {kept:,} by {metric}"
         + (f" (the corpus has fewer than {top:,} rows)" if kept < top else ""),
-        "Time": f"{time.perf_counter() - began:.1f} s: start {started - began:.1f} s, "
-        f"load {loaded - started:.2f} s, search {searched - loaded:.2f} s",
+        "Time": f"{ended - began:.1f} s: start {started - began:.1f} s, load {loaded - started:.2f} s, "
+        f"search {searched - loaded:.2f} s, finish {ended - searched:.1f} s",
         "Speed": f"{wanted.rows / (searched - loaded):,.1f} queries/s",
-        "Kernels": f"{stats.compiles} compiled, {stats.cache_hits} shared",
+        "Kernels": kernels,
         "Query 0": _first_hits(hits) if wanted.rows else None,
         "Wrote": None if out is None else click.format_filename(out),
     }
@@ -101,6 +101,14 @@ def _seeded() -> tuple[Vectors, Vectors]:
     random = np.random.default_rng(_SEED)
     rows = open_corpus(random.standard_normal((_SEEDED_ROWS, _SEEDED_DIM), np.float32))
     return rows, open_queries(random.standard_normal((_SEEDED_QUERIES, _SEEDED_DIM), np.float32), rows)
+
+
+def _kernels(ex: tr.Executor) -> str:
+    try:
+        stats = ex.stats().result()
+    except tr.WorkerLostError:
+        return "not counted: a worker was lost after the search"
+    return f"{stats.compiles} compiled, {stats.cache_hits} shared"
 
 
 def _first_hits(hits: Hits) -> str:

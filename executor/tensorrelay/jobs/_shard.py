@@ -22,8 +22,8 @@ class Tiling(NamedTuple):
     """The elements of the one buffer that every tile of a scan is scored into."""
 
 
-# On a CPU the scores stay in the last-level cache between the matmul and the topk.
-TILINGS = {"cpu": Tiling(512, 1 << 21), "cuda": Tiling(2048, 1 << 26)}
+# A topk is dearest at the start of a row, so tiles are as wide as a CPU's last-level cache allows.
+TILINGS = {"cpu": Tiling(512, 1 << 22), "cuda": Tiling(2048, 1 << 26)}
 # A tile nominates at most this fraction of its rows, which keeps the nominees small beside the shard.
 _ROWS_A_NOMINEE = 64
 
