@@ -16,7 +16,8 @@ def test_cancelling_a_held_op_stops_its_dependents_and_releases_the_rest(ex, gat
     ex.stats().result(60)
     assert held.cancel()
     for token in (held, dependent):
-        pytest.raises(tr.OpCancelledError, token.result, 60)
+        with pytest.raises(tr.OpCancelledError):
+            token.result(60)
     assert overwrite.result(60) is None
     ex.recover(y)
     assert ex.read(y).result(60).min() == 1
@@ -42,7 +43,8 @@ def test_both_sides_of_a_cancelled_copy_agree(ex, gate, size):
     copy = ex.memcpy(dst, src, after=[never])
     ex.stats().result(60)
     copy.cancel()
-    pytest.raises(tr.OpCancelledError, copy.result, 60)
+    with pytest.raises(tr.OpCancelledError):
+        copy.result(60)
     assert ex.memset(src, 2).result(60) is None
     ex.recover(dst)
     assert ex.read(dst).result(60).max() == 0
@@ -53,7 +55,8 @@ def test_a_running_function_completes_while_the_op_behind_it_is_cancelled(ex, tm
     eventually((tmp_path / "started").exists)
     running.cancel()
     queued.cancel()
-    pytest.raises(tr.OpCancelledError, queued.result, 60)
+    with pytest.raises(tr.OpCancelledError):
+        queued.result(60)
     (tmp_path / "go").touch()
     assert running.result(60) is None
     ex.stats().result(60)
@@ -68,4 +71,5 @@ def test_a_cancellation_runs_down_a_long_chain(cpu_ex, gate):
         last = cpu_ex.tensor_op("add", x, x, x)
     cpu_ex.stats().result(60)
     first.cancel()
-    pytest.raises(tr.OpCancelledError, last.result, 60)
+    with pytest.raises(tr.OpCancelledError):
+        last.result(60)

@@ -9,6 +9,7 @@ import pytest
 
 import tensorrelay as tr
 from tests.support.gates import block, eventually
+from tests.support.usage import baseline
 
 
 def fail(*_, message="boom"):
@@ -17,7 +18,8 @@ def fail(*_, message="boom"):
 
 def spoiled(ex, on=0):
     x = ex.create_dn_tensor(np.arange(4.0), on=on)
-    pytest.raises(tr.OpError, ex.call(fail, x, writes=[x]).result)
+    with pytest.raises(tr.OpError):
+        ex.call(fail, x, writes=[x]).result()
     return x
 
 
@@ -38,7 +40,8 @@ def test_the_earliest_failure_wins_though_it_comes_last(ex, gate):
     ref, resolve = gate()
     first = ex.call(fail, kwargs={"message": "first"}, on=1, after=[ref])
     second = ex.call(fail, kwargs={"message": "second"}, on=0)
-    pytest.raises(tr.OpError, second.result)
+    with pytest.raises(tr.OpError):
+        second.result()
     dependents = ex.call(int, after=[second, first]), ex.wait(second, first)
     resolve()
     for token in dependents:
@@ -49,8 +52,10 @@ def test_the_earliest_failure_wins_though_it_comes_last(ex, gate):
 def test_only_a_write_of_the_whole_buffer_or_recover_mends_it(ex):
     x, y = spoiled(ex), spoiled(ex)
     ex.memset(x[:2], 7).result(60)
-    pytest.raises(tr.OpError, ex.read(x[:2]).result)
-    pytest.raises(tr.OpError, ex.tensor_op("not", x, None, x).result)
+    with pytest.raises(tr.OpError):
+        ex.read(x[:2]).result()
+    with pytest.raises(tr.OpError):
+        ex.tensor_op("not", x, None, x).result()
     ex.recover(x)
     ex.memset(y[::-1], 5)
     assert (ex.read(x).result().tolist(), ex.read(y).result().tolist()) == ([7, 7, 2, 3], [5] * 4)
@@ -61,14 +66,16 @@ def test_a_failed_reader_spoils_nothing(ex):
     failed = ex.call(fail, x)
     ex.memset(x[:1], 1)
     assert ex.read(x).result(60).tolist() == [1, 0]
-    pytest.raises(tr.OpError, failed.result)
+    with pytest.raises(tr.OpError):
+        failed.result()
 
 
 def test_a_destroy_frees_even_after_a_failure(ex):
-    before = ex.stats().result().live_bytes
+    before = baseline(ex).live_bytes
     x, y = spoiled(ex), ex.create_dn_tensor(np.zeros(4))
     assert ex.destroy_dn_tensor(x).result(60) is None
-    pytest.raises(tr.OpError, ex.destroy_dn_tensor(y, after=[ex.call(fail)]).result)
+    with pytest.raises(tr.OpError):
+        ex.destroy_dn_tensor(y, after=[ex.call(fail)]).result()
     assert ex.stats().result().live_bytes == before
 
 
@@ -95,7 +102,8 @@ def test_synchronize_raises_unseen_failures_once(cpu_ex):
 def test_a_failure_whose_waiter_gave_up_is_logged_instead(cpu_ex, gate, caplog):
     ref, resolve = gate()
     token = cpu_ex.call(fail, after=[ref])
-    pytest.raises(TimeoutError, token.result, 0)
+    with pytest.raises(TimeoutError):
+        token.result(0)
     resolve()
     assert cpu_ex.synchronize().result(60) is None
     assert "ValueError: boom" in caplog.text
@@ -120,7 +128,8 @@ def test_leaving_on_an_exception_cancels_the_work(cluster, tmp_path):
     with pytest.raises(KeyboardInterrupt), ex:
         raise KeyboardInterrupt
     for token in (running, queued):
-        pytest.raises(tr.OpCancelledError, token.result, 0)
+        with pytest.raises(tr.OpCancelledError):
+            token.result(0)
     with pytest.raises(tr.UsageError, match="closed"):
         ex.call(int)
     ex.close()

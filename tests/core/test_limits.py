@@ -9,14 +9,21 @@ import pytest
 import tensorrelay as tr
 from tensorrelay._core.lane import LIMIT
 from tests.support.gates import block, eventually
+from tests.support.usage import baseline
 
 MIB = 1 << 20
 
 
 @pytest.fixture(scope="module")
-def small(cluster):
+def limited(cluster):
     with tr.Executor(1, device="cpu", memory_limit=10 * MIB) as ex:
         yield ex
+
+
+@pytest.fixture
+def small(limited):
+    assert baseline(limited).live_bytes == 0
+    return limited
 
 
 def test_an_op_past_the_limit_fails_alone_and_leaves_usage_as_it_was(small):
@@ -36,13 +43,15 @@ def test_an_op_past_the_limit_fails_alone_and_leaves_usage_as_it_was(small):
 def test_an_op_that_runs_out_half_way_gives_back_what_it_took(small):
     x = small.create_dn_tensor(np.ones(2 * MIB, "int8"))
     values, _ = small.topk(x, 2 * MIB)
-    pytest.raises(tr.OutOfMemoryError, values.token.result)
+    with pytest.raises(tr.OutOfMemoryError):
+        values.token.result()
     assert small.stats().result().live_bytes == 2 * MIB
 
 
 def test_a_temporary_counts_against_the_limit_and_the_output_keeps_its_values(small):
     x = small.create_dn_tensor(np.arange(MIB))
-    pytest.raises(tr.OutOfMemoryError, small.memcpy(x, x[::-1]).result)
+    with pytest.raises(tr.OutOfMemoryError):
+        small.memcpy(x, x[::-1]).result()
     small.recover(x)
     np.testing.assert_array_equal(small.read(x).result(), np.arange(MIB))
 

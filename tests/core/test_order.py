@@ -9,6 +9,7 @@ import tensorrelay as tr
 from tests.support import oracle
 from tests.support.gates import block, eventually
 from tests.support.programs import Program
+from tests.support.usage import baseline
 
 
 async def test_the_example_of_the_manual_gives_its_values(ex, cluster):
@@ -26,7 +27,7 @@ async def test_the_example_of_the_manual_gives_its_values(ex, cluster):
 @pytest.mark.parametrize(("seed", "side"), [(0, 6), (1, 6), (2, 6), (3, 6), (4, 260), (5, 260)])
 @pytest.mark.parametrize("faults", [False, True])
 def test_a_random_program_equals_serial_numpy(ex, gate, seed, side, faults):
-    before = ex.stats().result().live_bytes
+    before = baseline(ex).live_bytes
     program = Program(ex, seed, side, gate, faults=faults)
     for _ in range(120 if side < 100 else 40):
         program.step()
@@ -36,7 +37,8 @@ def test_a_random_program_equals_serial_numpy(ex, gate, seed, side, faults):
     oracle.check_nothing_goes_unreported(program, barrier)
     oracle.check_outcomes(program)
     if barrier._failure:
-        pytest.raises(tr.OpError, barrier.result)
+        with pytest.raises(tr.OpError):
+            barrier.result()
     assert ex.stats().result().live_bytes <= before
 
 
@@ -112,7 +114,7 @@ def test_a_long_chain_of_joins_settles(cpu_ex, gate):
 
 def test_a_buffer_lives_until_its_last_handle_and_its_last_op(ex, gate):
     ref, resolve = gate()
-    before = ex.stats().result()
+    before = baseline(ex)
     x = ex.create_dn_tensor(np.arange(100))
     view = x[10:12]
     ex.destroy_dn_tensor(x).result(60)

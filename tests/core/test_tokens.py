@@ -83,7 +83,8 @@ def test_a_ref_has_the_same_result_whenever_it_is_asked_for(cpu_ex):
 def test_a_ref_fails_with_its_op(cpu_ex, late):
     token = cpu_ex.call(divmod, 1, 0)
     if late:
-        pytest.raises(tr.OpError, token.result)
+        with pytest.raises(tr.OpError):
+            token.result()
     with pytest.raises(tr.OpError, match="ZeroDivisionError"):
         ray.get(token.ref, timeout=60)
 

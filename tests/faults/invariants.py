@@ -42,18 +42,27 @@ def check_worker(process):
 
 
 def check_nothing_is_left(driver, network):
-    assert not (
-        driver.unsettled or driver.barriers or driver.outside or driver._borrowed or driver.credits._halves
-    )
+    assert not (driver.unsettled)
+    assert not (driver.barriers)
+    assert not (driver.outside)
+    assert not (driver._borrowed)
+    assert not (driver.credits._halves)
     for process in network.workers:
         if process.alive:
             worker = process.worker
             engine = worker.engine
             assert process.backend.used == 0
-            assert not (worker.store.blocks or engine._books.lines or engine._held or engine._queue)
-            assert not (engine._failed or engine._early or engine._doomed or engine._wanted)
-            assert not (
-                worker.session._ahead or engine.room._needs or engine.room._total or engine._books.orphans
-            )
+            assert not (worker.store.blocks)
+            assert not (engine._books.lines)
+            assert not (engine._held)
+            assert not (engine._queue)
+            assert not (engine._failed)
+            assert not (engine._early)
+            assert not (engine._doomed)
+            assert not (engine._wanted)
+            assert not (worker.session._ahead)
+            assert not (engine.room._needs)
+            assert not (engine.room._total)
+            assert not (engine._books.orphans)
             assert len(worker.session._kept) <= 2
     assert not [ref for ref in network.stored if ref.owner.alive], "an object is left in the store"

@@ -12,7 +12,9 @@ from tensorrelay._core.records import WorkerInfo
 from tensorrelay._core.transport import Peer, Unreachable, loss
 from tensorrelay_workers.backends import open_backend
 from tensorrelay_workers.backends.base import DeviceLostError
+from tensorrelay_workers.cache.counters import Counters
 from tensorrelay_workers.cache.loader import Loader
+from tensorrelay_workers.cache.tiers import Lease, Tiers
 from tensorrelay_workers.runtime.worker import Worker
 
 MAX_EVENTS = 200_000
@@ -89,11 +91,13 @@ class Process:
 class Binaries(dict):
     """Stands for both the disk and the cluster, and lasts from one schedule to the next."""
 
-    put = dict.__setitem__
-    claim = dict.get
+    def put(self, entry):
+        self[entry.key] = entry
 
-    def release(self, key, binary):
-        pass
+    offer = put
+
+    def claim(self, key, stalled):
+        return self.get(key) or Lease(lambda entry: None)
 
 
 _BINARIES = Binaries()
@@ -169,7 +173,7 @@ class Network:
         process = Process(self, f"worker {index}.{len(self.workers)}")
         process.backend = _backend_class()(threads=1, memory_limit=self._memory_limit)
         process.backend.asynchronous = self._asynchronous
-        loader = Loader(process, process.backend, _BINARIES, _BINARIES)
+        loader = Loader(process, process.backend, Tiers(_BINARIES, _BINARIES, Counters()))
         process.worker = Worker(
             process, process.backend, loader, index, loss(origin, process.name, "in transit")
         )

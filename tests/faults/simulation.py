@@ -27,7 +27,7 @@ def _small_limits(choose):
     """Shrinks every threshold until a program of tens of tiny ops crosses it."""
     batch, inline = choose([1, 4, 64]), choose([0, 64, 1 << 18])
     return {
-        lane: {"BATCH": batch, "WINDOW": 2 * batch},
+        lane: {"BATCH": batch, "WINDOW": 2 * batch, "MAX_NAMES": choose([3, 8192])},
         driver: {"LIMIT": 4 * batch},
         credits: {"BUDGET": choose([1, 2 * TENSOR_BYTES])},
         transfer: {"INLINE_BYTES": inline},
@@ -56,7 +56,7 @@ def simulated(seed, workers, *, memory_limit=None, limits=None):
         network = Network(seed, memory_limit=memory_limit, after_each_event=check)
         core = driver.Driver(network, [network.spawn(index, FIRST_LOSS + index) for index in range(workers)])
         core._room = SimpleNamespace(wait=wait, notify_all=lambda: None)
-        with mock.patch.object(lifetime, "launch", lambda _: core):
+        with mock.patch.object(lifetime, "launch", return_value=core):
             ex = tr.Executor()
         stack.callback(ex._lifetime.end)
         yield ex, network

@@ -62,7 +62,8 @@ def test_an_object_stays_on_its_worker_under_the_rules_of_a_buffer(ex, gate):
     resolve()
     assert seen.result(60) == [0, 1, 2]
     ex.call(list.remove, log, 9, writes=[log])
-    pytest.raises(tr.OpError, ex.call(len, log).result)
+    with pytest.raises(tr.OpError):
+        ex.call(len, log).result()
     ex.recover(log)
     assert ex.call(len, log).result() == 3
 

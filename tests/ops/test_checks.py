@@ -29,7 +29,7 @@ MISTAKES = [
         lambda ex, t: ex.tensor_op("add", np.ones(3), t.a, t.a),
         "input_1 must be a DenseTensor.*create_dn_tensor",
     ),
-    (lambda ex, t: ex.tensor_op("add", t.a, None, t.a), "input_2 of 'add' must be"),
+    (lambda ex, t: ex.tensor_op("add", t.a, None, t.a), "input_2 must be a DenseTensor"),
     (lambda ex, t: ex.tensor_op("sqrt", t.a, t.a, t.a), "Pass None"),
     (lambda ex, t: ex.tensor_op("add", t.a, t.a.T, t.a), r"input_2 is \(3, 2\).*\(2, 3\)"),
     (lambda ex, t: ex.tensor_op("add", t.a, t.a, t.a[0]), "does not broadcast"),

@@ -75,8 +75,17 @@ def test_a_record_is_checked_once_and_runs_many_times(ex):
 
 @pytest.mark.parametrize(
     ("lhs", "rhs"),
-    [((3, 4), (4, 5)), ((4,), (4, 5)), ((3, 4), (4,)), ((4,), (4,)), ((2, 1, 3, 4), (5, 4, 2)), ((4,), (2, 4, 5)), ((3, 0), (0, 2)), ((0, 3), (3, 2))],
-)  # fmt: skip
+    [
+        ((3, 4), (4, 5)),
+        ((4,), (4, 5)),
+        ((3, 4), (4,)),
+        ((4,), (4,)),
+        ((2, 1, 3, 4), (5, 4, 2)),
+        ((4,), (2, 4, 5)),
+        ((3, 0), (0, 2)),
+        ((0, 3), (3, 2)),
+    ],
+)
 def test_matmul_has_numpys_shapes(ex, lhs, rhs):
     a, b = random(*lhs), random(*rhs)
     c = np.ones_like(a @ b)

@@ -74,7 +74,7 @@ def _only_its_result_was_lost(earlier, entry):
 
 
 def check_nothing_is_stranded(program):
-    """With all quiet, each unfinished op waits for a closed gate or for an unfinished op that it depends on."""
+    """With all quiet, each unfinished op waits for a closed gate or for another that it depends on."""
     pending = []
     for number, entry in enumerate(program.entries):
         if entry.token.done():

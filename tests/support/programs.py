@@ -119,12 +119,15 @@ class Program:
         name, function = self.random.choice([("add", np.add), ("max", np.maximum)])
         alpha, beta = self.random.choice([1, 3]), self.random.choice([0, 0, 1])
         after, keywords = self._after()
-        token = self.ex.tensor_op(name, a.tensor, b.tensor, out.tensor, alpha_1=alpha, beta=beta, **keywords)
         first, second, old = a.of, b.of, out.of
         reads = [a, b, out] if beta else [a, b]
-        self._assign(
-            token, after, out, lambda m: function(alpha * first(m), second(m)) + beta * old(m), reads
-        )
+        for _ in range(self.random.choice([1, 1, 3])):
+            token = self.ex.tensor_op(
+                name, a.tensor, b.tensor, out.tensor, alpha_1=alpha, beta=beta, **keywords
+            )
+            self._assign(
+                token, after, out, lambda m: function(alpha * first(m), second(m)) + beta * old(m), reads
+            )
 
     def matmul(self):
         out = self._view((2, 3))
@@ -223,7 +226,7 @@ class Program:
             after.append(
                 self.random.choice(recent) if recent and self.random.random() < 0.7 else self._gate()
             )
-        return after, {"after": [item.ref if isinstance(item, Gate) else item.token for item in after]}
+        return after, {"after": tuple(item.ref if isinstance(item, Gate) else item.token for item in after)}
 
     def _gate(self, value=None):
         self.gates.append(Gate(*self._new_gate(), self.faults and self.random.random() < 0.15, value))

@@ -9,7 +9,7 @@ All state is under one lock. Callers' threads only append; the host's loop threa
 
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeAlias
@@ -25,7 +25,7 @@ from tensorrelay._core.token import Listener, Token, on_event_loop
 from tensorrelay._core.transport import Peer, Transport
 from tensorrelay_workers.protocol.errors import UsageError
 from tensorrelay_workers.protocol.failure import Failure
-from tensorrelay_workers.protocol.messages import Control, Note, Report, note
+from tensorrelay_workers.protocol.messages import Control, Note, Report
 from tensorrelay_workers.protocol.payload import Holds, Payload, Stored
 
 Gate: TypeAlias = "Token[Any] | Payload | None"
@@ -77,6 +77,7 @@ class Driver:
         gates: Sequence[Gate] = (),
         weight: int = 1,
         may_wait: bool = True,
+        key: Hashable = None,
     ) -> Token[Any]:
         """`handles` match the signature's operands. With no `worker` it runs where the first one lives."""
         with self.lock:
@@ -90,35 +91,70 @@ class Driver:
                 lane = self.lanes[worker]
             if self.garbage:
                 self.collect_garbage()
-            buffers = [h._buffer.id for h in handles if h._buffer.lane is lane and not h._ended]
-            lost = self.check(site, worker, handles) if len(buffers) != len(handles) or self.closed else None
-            if lost is not None:
-                buffers = [handle._buffer.id for handle in handles]
+            buffers: tuple[int, ...] = ()
+            usable = not self.closed
+            for handle in handles:
+                buffer = handle._buffer
+                buffers += (buffer.id,)
+                if buffer.lane is not lane or handle._ended:
+                    usable = False
+            lost = None if usable else self.check(site, worker, handles)
             follows: Sequence[int] = ()
             signals: Sequence[Gate] = ()
             if type(after) is not tuple or after:
                 follows, signals = self._sort_out(self.dependencies(site, after), lane)
 
-            op_id = self._last_id + 1
-            token: Token[Any] = Token(self, op_id, lane, site, weight)
-            instruction = (op_id, signature, buffers, args, follows, len(gates) + len(signals), site)
-            # No call until the append, so that Ctrl-C cannot leave a token without its instruction.
-            self._last_id = lane.last_op = op_id
-            self.unsettled[op_id] = token
-            lane.submitted += weight
-            lane.queue.append(instruction)
+            try:
+                form, line = lane.names[signature], lane.names[site]
+            except KeyError:
+                form, line = lane.name(signature, site)
 
+            instruction = (form, buffers, args, follows, len(gates) + len(signals), line)
+            token = self._append(lane, lane.pack(instruction), site, weight)
             for handle in writes:
                 handle._buffer.token = token
-            if lane.submitted >= lane.seal_at:
-                lane.seal()
             if lost is not None:
                 self.abort(token, lost)
+            elif key is not None:
+                lane.remember(key, instruction)
             if gates or signals:
                 self._connect(token, gates, signals)
-            if not self._awake:
-                self.wake()
             return token
+
+    def repeat(self, output: Buffer, key: Hashable, site: str) -> Token[Any] | None:
+        """Submits again the call that `submit` was given this key for, if that is still all it takes.
+
+        A loop over the same tensors then costs no checking and no packing. The key stands for the whole
+        of a call with no `after=` and one output. Whatever could spoil one clears the lane's record.
+        """
+        with self.lock:
+            lane = output.lane
+            instruction = lane.repeatable.get(key)
+            if (
+                not instruction
+                or output.driver is not self
+                or self.garbage
+                or lane.submitted - lane.settled >= LIMIT
+            ):
+                return None
+            if type(instruction) is not bytes and not (instruction := lane.abbreviate(key)):
+                return None
+            token = output.token = self._append(lane, instruction, site, 1)
+            return token
+
+    def _append(self, lane: Lane, instruction: bytes, site: str, weight: int) -> Token[Any]:
+        op_id = self._last_id + 1
+        token: Token[Any] = Token(self, op_id, lane, site, weight)
+        # No call in these four lines, so that Ctrl-C cannot leave a token without its instruction.
+        self._last_id = lane.last_op = op_id
+        self.unsettled[op_id] = token
+        lane.submitted += weight
+        lane.queue += op_id, instruction
+        if lane.submitted >= lane.seal_at:
+            lane.seal()
+        if not self._awake:
+            self.wake()
+        return token
 
     @contextmanager
     def turn(self, site: str, *handles: Handle) -> Iterator[None]:
@@ -209,7 +245,7 @@ class Driver:
             if buffer.handles == 0:
                 freed.setdefault(buffer.lane.index, []).append(buffer.id)
         for worker, buffers in freed.items():
-            self.lanes[worker].queue.append(note(Note.FREE, buffers))
+            self.lanes[worker].note(Note.FREE, buffers)
 
     # Backpressure
 
@@ -237,12 +273,8 @@ class Driver:
 
     def hurry(self, token: Token[Any], *, spare_a_call: bool = True) -> None:
         """Tells a busy worker not to sit on this completion. After its last op it is idle, and will not."""
-        if not token._done and (lane := token._lane) is not None:
-            last = spare_a_call and token._id == lane.last_op
-            if not last:
-                self._control(token, Control.WANT, 0, None)
-            elif token._id > lane.last_sent:
-                lane.wanted.append((Control.WANT, token._id, 0, None))
+        if token._lane is not None and (not spare_a_call or token._id != token._lane.last_op):
+            self._control(token, Control.WANT, 0, None)
 
     def _control(self, token: Token[Any], kind: Control, gate: int, value: Any) -> None:
         if not token._done and (lane := token._lane) is not None:
@@ -269,16 +301,15 @@ class Driver:
             if not token._listeners and not token._abandoned:
                 self.hurry(token)
             self.listen(token, listener)
-            if self._awake:  # Unless Ctrl-C came between the flag and the post, this changes nothing.
-                self.transport.host.post(self._pump)
+            self.wake()
 
-    def end_wait(self, token: Token[Any], listener: Listener, *, gave_up: bool) -> None:
+    def give_up(self, token: Token[Any], listener: Listener) -> None:
         with self.lock:
             token._waiters -= 1
             if token._listeners and listener in token._listeners:
                 token._listeners.remove(listener)
-            token._abandoned = gave_up
-            if gave_up and token._failure and not token._waiters:
+            token._abandoned = True
+            if token._failure and not token._waiters:
                 self.unseen.see(token._failure)
                 unseen.log(token._failure, "an op failed as its waiter gave up")
 
@@ -290,9 +321,17 @@ class Driver:
             for op_id, failure in report.failed:
                 self.settle(find(op_id), failure)
             # From here on, an op that comes after one of these is told of the failure by the driver.
-            lane.queue.append(note(Note.FORGET, [op_id for op_id, _ in report.failed]))
+            lane.note(Note.FORGET, [op_id for op_id, _ in report.failed])
+        plain = not (self.outside or self._borrowed)
         for op_id in report.done:
-            self.settle(find(op_id), None)
+            token = find(op_id)
+            if plain and token is not None and not token._listeners:
+                # All that `settle` would do, for most ops of a stream.
+                token._done = True
+                lane.settled += token._weight
+                del self.unsettled[op_id]
+            else:
+                self.settle(token, None)
         for op_id, payload in report.results:
             token = find(op_id)
             if isinstance(payload, Stored):
@@ -368,8 +407,12 @@ class Driver:
 
     def wake(self) -> None:
         if not self._awake and not self.closed:
-            self._awake = True
-            self.transport.host.post(self._pump)
+            try:
+                self._awake = True
+                self.transport.host.post(self._pump)
+            except BaseException:  # Ctrl-C, which must not leave the flag up with nothing posted.
+                self._awake = False
+                raise
 
     def locked(self, callback: Callable[..., None]) -> Callable[..., None]:
         """Wraps a callback for the host's loop."""
@@ -377,6 +420,7 @@ class Driver:
         def run(*args: Any) -> None:
             with self.lock:
                 if not self.closed:
+                    self._awake = True
                     callback(*args)
                     self._pump()
 

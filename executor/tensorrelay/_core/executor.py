@@ -19,6 +19,7 @@ from tensorrelay._core.tensor import DenseTensor
 from tensorrelay._core.token import Token, on_event_loop
 from tensorrelay._ops import checks, joins, matmul, memory, tensor_op, topk, transfer
 from tensorrelay._ops.tensor_op import Scalar
+from tensorrelay_workers.cache.settings import CacheSettings
 from tensorrelay_workers.protocol.errors import UsageError
 
 
@@ -27,7 +28,8 @@ class Executor:
 
     It joins the Ray that is running or that `address` names, and otherwise starts an embedded one.
     `workers` defaults to one a GPU, or to one a core (at most 8 a node) where there is no GPU.
-    `device` is "auto", "cpu" or "cuda". `memory_limit` is bytes a worker.
+    `device` is "auto", "cpu" or "cuda". `memory_limit` is bytes a worker. With `allow_compile=False`, an
+    op whose kernel is not in the cache fails with CompileError.
 
     Each op's `after=` takes tokens of any worker, and any `ray.ObjectRef`.
     """
@@ -40,8 +42,10 @@ class Executor:
         address: str | None = None,
         cache_dir: str | os.PathLike[str] | None = None,
         memory_limit: int | None = None,
+        allow_compile: bool | None = None,
     ) -> None:
-        self._lifetime = Lifetime(Request.checked(workers, device, address, cache_dir, memory_limit))
+        cache = CacheSettings.here(cache_dir, allow_compile)
+        self._lifetime = Lifetime(Request.checked(workers, device, address, cache, memory_limit))
         # On an event loop the wait is left to `async with`, or else to the first use.
         if not on_event_loop():
             self._lifetime.driver()
@@ -108,8 +112,10 @@ class Executor:
 
         `op` is "add", "mul", "min" or "max"; or "sqrt" or "not" (1 − x), with None for `input_2`.
         """
-        signature, handles, scalars = tensor_op.check(op, input_1, input_2, output, alpha_1, alpha_2, beta)
-        return self._driver.submit(here("tensor_op"), None, signature, handles, (output,), scalars, after)
+        site = here("tensor_op")
+        return tensor_op.tensor_op(
+            self._driver, site, op, input_1, input_2, output, alpha_1, alpha_2, beta, after
+        )
 
     def matmul(
         self,

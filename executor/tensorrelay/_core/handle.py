@@ -26,12 +26,14 @@ class Buffer:
 
 
 class Handle:
-    __slots__ = ("__weakref__", "_buffer", "_ended", "_layout")
+    __slots__ = ("__weakref__", "_buffer", "_ended", "_identity", "_layout")
 
     def __init__(self, buffer: Buffer, layout: Layout) -> None:
         """Internal. The caller holds the driver's lock, unless the buffer is new."""
         self._buffer = buffer
         self._layout = layout
+        self._identity = object()
+        """Stands for the handle in a key without keeping it alive. Unlike `id`, it is never reused."""
         self._ended = ""
         buffer.handles += 1
 

@@ -1,12 +1,13 @@
 """The driver's end of one incarnation of a worker: what to send next, and the reports in order."""
 
 from collections import deque
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from tensorrelay._core.transport import Peer
 from tensorrelay_workers.protocol import messages
 from tensorrelay_workers.protocol.failure import Failure
-from tensorrelay_workers.protocol.messages import Batch, Instruction, Message, Report
+from tensorrelay_workers.protocol.messages import Batch, Instruction, Message, Note, Report
 
 BYTES_A_UNIT = 8 << 10
 """Work is weighed in units: one for an op, and one more for this much host data that it carries."""
@@ -15,6 +16,8 @@ WINDOW = 8192
 """Units sent to a worker that it has not looked at yet. The rest waits here."""
 LIMIT = 32768
 """Units of runnable work in flight to one worker."""
+MAX_NAMES = 8192
+MAX_REPEATABLE = 1024
 
 
 class Lane:
@@ -27,10 +30,14 @@ class Lane:
         self.unreachable = 0
         """Calls that have failed since the last one that did not."""
 
-        self.queue: list[Instruction] = []
+        self._attachments: list[Any] = []
+        self.pack = messages.packer(self._attachments)
+        self.queue: list[Any] = []
+        """Op ids and packed instructions by turns: waiting tuples would keep the garbage collector busy."""
+        self.names: dict[Hashable, int] = {}
+        self.repeatable: dict[Hashable, Instruction | bytes] = {}
+        """Recent calls' instructions or, from their second time, packed names. See `Driver.repeat`."""
         self.controls: list[tuple[int, int, int, Any]] = []
-        self.wanted: list[tuple[int, int, int, Any]] = []
-        """Controls that go with the next batch but are not worth one of their own."""
         self.last_op = 0
         self.last_sent = 0
         self.owes_ack = False
@@ -42,7 +49,7 @@ class Lane:
         self.seal_at = BATCH
         self._sent = 0
 
-        self._sealed: deque[tuple[list[Instruction], int, int]] = deque()
+        self._sealed: deque[tuple[list[Any], list[Any], int, int]] = deque()
         self._marks: deque[tuple[int, int]] = deque()
         """For each batch in the window, the totals of instructions and of units at its end."""
         self._instructions = 0
@@ -50,9 +57,36 @@ class Lane:
         self._acked = 0
         self._reports: dict[int, Report] = {}
 
+    def note(self, kind: Note, ids: Sequence[int], value: Any = None) -> None:
+        self.queue += 0, self.pack((kind.value, ids, value, (), 0, 0))
+
+    def name(self, *values: Hashable) -> list[int]:
+        """The numbers by which the next instruction can refer to these."""
+        if len(self.names) >= MAX_NAMES:
+            self.names.clear()
+            self.repeatable.clear()
+        for value in values:
+            if value not in self.names:
+                self.note(Note.NAME, (len(self.names),), value)
+                self.names[value] = len(self.names)
+        return [self.names[value] for value in values]
+
+    def remember(self, key: Hashable, instruction: Instruction) -> None:
+        if len(self.repeatable) >= MAX_REPEATABLE:
+            self.repeatable.clear()
+        self.repeatable[key] = instruction
+
+    def abbreviate(self, key: Hashable) -> bytes | None:
+        """None if there is no number left, as starting afresh would undo the names inside the instruction."""
+        if len(self.names) >= MAX_NAMES:
+            return None
+        packed = self.repeatable[key] = self.pack(*self.name(self.repeatable[key]))
+        return packed
+
     def seal(self) -> None:
-        self._sealed.append((self.queue, self.submitted, self.last_op))
+        self._sealed.append((self.queue, self._attachments.copy(), self.submitted, self.last_op))
         self.queue = []
+        self._attachments.clear()
         self.seal_at = self.submitted + BATCH
 
     def next_batch(self) -> tuple[int, Message] | None:
@@ -60,20 +94,21 @@ class Lane:
         open_calls = self._seq - self._acked
         if open_calls >= 2:
             return None
-        instructions: list[Instruction] = []
+        queue: list[Any] = []
+        attachments: list[Any] = []
         if (self._sealed or self.queue) and self._sent - self.admitted < WINDOW:
             if not self._sealed:
                 self.seal()
-            instructions, self._sent, self.last_sent = self._sealed.popleft()
-            self._instructions += len(instructions)
+            queue, attachments, self._sent, self.last_sent = self._sealed.popleft()
+            self._instructions += len(queue) // 2
             self._marks.append((self._instructions, self._sent))
         elif not self.controls and (open_calls or not (self.owes_ack or self.submitted > self.settled)):
             return None
         filling = self._sent - self.admitted >= WINDOW // 2
-        batch = Batch(self._seq, self._acked, filling, self.controls + self.wanted, instructions)
-        self.controls, self.wanted, self.owes_ack = [], [], False
+        batch = Batch(self._seq, self._acked, filling, self.controls, queue[::2], queue[1::2])
+        self.controls, self.owes_ack = [], False
         self._seq += 1
-        return batch.seq, messages.encode(batch)
+        return batch.seq, messages.encode_batch(batch, attachments)
 
     def receive(self, seq: int, message: Message | None) -> list[Report]:
         """Gives the reports that are now due, in order."""
@@ -90,5 +125,7 @@ class Lane:
     def discard(self) -> None:
         """Lets go of host data that will never be sent. Old handles keep a lost lane alive."""
         self.queue, self.controls = [], []
+        self._attachments.clear()
+        self.repeatable.clear()
         self._sealed.clear()
         self._reports.clear()

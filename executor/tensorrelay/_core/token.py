@@ -28,7 +28,6 @@ class Token(Generic[T_co]):
     """Stands for one op. Await it, ask for its `result()`, or pass it to another op's `after=`."""
 
     # Most tokens are never looked at, so all that can be is a class default.
-    _done = False
     _failure: Failure | None = None
     _payload: Payload | None = None
     _opened: Plain | None = None
@@ -45,6 +44,7 @@ class Token(Generic[T_co]):
         self._lane = lane
         self._site = site
         self._weight = weight
+        self._done = False
 
     def done(self) -> bool:
         """Whether the op has completed or failed."""
@@ -107,9 +107,8 @@ class Token(Generic[T_co]):
         try:
             yield
         except BaseException:
-            self._driver.end_wait(self, listener, gave_up=True)
+            self._driver.give_up(self, listener)
             raise
-        self._driver.end_wait(self, listener, gave_up=False)
 
     def _outcome(self) -> T_co:
         if self._failure is not None:

@@ -82,7 +82,7 @@ def number(op: str, role: str, value: Any) -> int | float:
 
 def scalar(op: str, role: str, value: Any, dtype: str) -> int | float:
     """A number as the kernels of that dtype take it."""
-    plain = number(op, role, value)
+    plain = value if type(value) is float or type(value) is int else number(op, role, value)
     if dtype in FLOATS:
         try:
             return float(plain)

@@ -152,6 +152,7 @@ def destroy(driver: Driver, site: str, handle: Any, after: Any) -> Token[None]:
         else:
             token = driver.submit(site, handle.worker, _NOTHING, (), (), None, after, may_wait=False)
         handle._ended = site
+        handle._buffer.lane.repeatable.clear()
         driver.garbage.append(handle._buffer)
     return token
 

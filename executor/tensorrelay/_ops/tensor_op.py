@@ -4,6 +4,7 @@ import functools
 from dataclasses import KW_ONLY, dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from tensorrelay._core.driver import Driver
 from tensorrelay._core.site import here
 from tensorrelay._core.tensor import DenseTensor
 from tensorrelay._core.token import Token
@@ -20,70 +21,76 @@ Scalar = float | DenseTensor
 Checked = tuple[bytes, tuple[DenseTensor, ...], tuple[Any, ...]]
 """A signature, its operands and its scalars."""
 
-_INPUTS = {"add": 2, "mul": 2, "min": 2, "max": 2, "sqrt": 1, "not": 1}
+_ROLES: dict[str, tuple[str, ...]] = dict.fromkeys(
+    ("add", "mul", "min", "max"), ("input_1", "input_2", "output")
+)
+_ROLES |= dict.fromkeys(("sqrt", "not"), ("input_1", "output"))
 _SCALARS = ("alpha_1", "alpha_2", "beta")
 _PLAIN = frozenset((int, float))
 
-_recent: dict[tuple[Any, ...], tuple[bytes, tuple[Any, ...]]] = {}
 
-
-def check(op: str, input_1: Any, input_2: Any, output: Any, alpha_1: Any, alpha_2: Any, beta: Any) -> Checked:
-    """The commonest call, two inputs and Python numbers, costs one look-up after its first time."""
-    if not (
-        type(input_1) is type(input_2) is type(output) is DenseTensor
-        and type(op) is str
-        and type(alpha_1) in _PLAIN
-        and type(alpha_2) in _PLAIN
-        and type(beta) in _PLAIN
-        and alpha_1  # As a key, -0.0 would pass for 0.0.
-        and alpha_2
-    ):
-        return _check(op, input_1, input_2, output, (alpha_1, alpha_2, beta))
-    first, second, third = input_1._buffer, input_2._buffer, output._buffer
-    key = (
-        *(op, input_1._layout, input_2._layout, output._layout),
-        *(first is second, first is third, second is third, alpha_1, alpha_2, beta),
-    )
-    known = _recent.get(key)
-    if known is None:
-        if len(_recent) >= checks.CHECKED:
-            _recent.clear()
-        known = _recent[key] = _check(op, input_1, input_2, output, (alpha_1, alpha_2, beta))[::2]
-    return known[0], (input_1, input_2, output), known[1]
+def tensor_op(
+    driver: Driver,
+    site: str,
+    op: str,
+    input_1: Any,
+    input_2: Any,
+    output: Any,
+    alpha_1: Any,
+    alpha_2: Any,
+    beta: Any,
+    after: Any,
+) -> Token[None]:
+    key = None
+    if type(after) is tuple and not after:
+        try:
+            second = None if input_2 is None else input_2._identity
+            key = (site, op, input_1._identity, second, output._identity, alpha_1, alpha_2, beta)
+            token = driver.repeat(output._buffer, key, site)
+            if token is not None:
+                return token
+        except (AttributeError, TypeError):
+            pass  # Not a tensor, or not hashable. The check says which.
+    given = (alpha_1, alpha_2, beta)
+    # Only Python numbers are safe in a key, and of those -0.0 would pass for 0.0.
+    if not (_PLAIN.issuperset(map(type, given)) and alpha_1 and alpha_2):
+        key = None
+    signature, handles, scalars = _check(op, input_1, input_2, output, given)
+    return driver.submit(site, None, signature, handles, (output,), scalars, after, key=key)
 
 
 def _check(op: Any, input_1: Any, input_2: Any, output: Any, given: tuple[Any, Any, Any]) -> Checked:
-    if not isinstance(op, str) or op not in _INPUTS:
-        raise UsageError(f"tensor_op: op must be one of {', '.join(_INPUTS)}, got {op!r:.80}")
-    operands = {"input_1": checks.tensor("tensor_op", "input_1", input_1)}
-    if _INPUTS[op] == 2:
-        operands["input_2"] = checks.tensor("tensor_op", f"input_2 of {op!r}", input_2)
-    elif input_2 is not None:
-        raise UsageError(f"tensor_op: {op!r} uses input_1 alone. Pass None as input_2")
-    operands["output"] = checks.tensor("tensor_op", "output", output)
+    if type(op) is not str or op not in _ROLES:
+        raise UsageError(f"tensor_op: op must be one of {', '.join(_ROLES)}, got {op!r:.80}")
+    roles = _ROLES[op]
+    handles: tuple[DenseTensor, ...] = (input_1, input_2, output)
+    if "input_2" not in roles:
+        if input_2 is not None:
+            raise UsageError(f"tensor_op: {op!r} uses input_1 alone. Pass None as input_2")
+        handles, given = (input_1, output), (given[0], 0, given[2])
+    for role, handle in zip(roles, handles, strict=True):
+        if type(handle) is not DenseTensor:
+            checks.tensor("tensor_op", role, handle)
 
-    scalars = []
+    dtype, scalars = output._layout.dtype, []
     for role, value in zip(_SCALARS, given, strict=True):
-        unused = role == "alpha_2" and input_2 is None
-        if isinstance(value, DenseTensor) and not unused:
-            operands[role] = value
-        number = 0 if unused or role in operands else value
-        scalars.append(checks.scalar("tensor_op", role, number, output._layout.dtype))
-    handles = tuple(operands.values())
-    layouts = tuple((role, handle._layout) for role, handle in operands.items())
-    reads_output = "beta" in operands or scalars[2] != 0
-    return _signature(op, layouts, checks.aliases(handles), reads_output), handles, tuple(scalars)
+        if type(value) is DenseTensor:
+            roles, handles, value = (*roles, role), (*handles, value), 0
+        scalars.append(checks.scalar("tensor_op", role, value, dtype))
+    layouts = tuple([handle._layout for handle in handles])
+    reads_output = "beta" in roles or scalars[2] != 0
+    return _signature(op, roles, layouts, checks.aliases(handles), reads_output), handles, tuple(scalars)
 
 
 @functools.lru_cache(checks.CHECKED)
 def _signature(
-    op: str, layouts: tuple[tuple[str, Layout], ...], aliases: tuple[int, ...], reads: bool
+    op: str, roles: tuple[str, ...], layouts: tuple[Layout, ...], aliases: tuple[int, ...], reads: bool
 ) -> bytes:
-    output = dict(layouts)["output"]
+    output = layouts[roles.index("output")]
     if op == "sqrt" and output.dtype not in FLOATS:
         raise UsageError(f"tensor_op: 'sqrt' needs a float dtype, got {output.dtype}")
     operands = []
-    for role, layout in layouts:
+    for role, layout in zip(roles, layouts, strict=True):
         if role == "output":
             operands.append((role, WRITE | READ * reads, layout))
         elif role in _SCALARS:
@@ -124,9 +131,8 @@ class TensorOpArgs:
     _checked: Checked = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
-        checked = check(
-            self.op, self.input_1, self.input_2, self.output, self.alpha_1, self.alpha_2, self.beta
-        )
+        given = (self.alpha_1, self.alpha_2, self.beta)
+        checked = _check(self.op, self.input_1, self.input_2, self.output, given)
         self.output._buffer.driver.check("tensor_op", self.output.worker, checked[1])
         object.__setattr__(self, "_checked", checked)
 

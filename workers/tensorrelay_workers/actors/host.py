@@ -1,5 +1,6 @@
 """The real `Host`: one loop thread, a few pools of daemon threads, and Ray's object store."""
 
+import contextlib
 import heapq
 import itertools
 import threading
@@ -22,6 +23,7 @@ class RayHost:
         """`pools` gives the threads of each. `crashed` hears of an exception out of a callback."""
         self._crashed = crashed
         self._inbox: SimpleQueue[Job | None] = SimpleQueue()
+        self._looping = threading.Lock()
         self._timers: list[tuple[float, int, Job]] = []
         self._order = itertools.count()
         self._pools: dict[str, SimpleQueue[Job | None]] = {name: SimpleQueue() for name in pools}
@@ -39,6 +41,16 @@ class RayHost:
 
     def post(self, callback: Job) -> None:
         self._inbox.put(callback)
+
+    def run_soon(self, callback: Job) -> None:
+        """Stands in for the loop thread if that is idle, which saves waking it."""
+        if self._looping.acquire(blocking=False):
+            try:
+                self._run(callback)
+            finally:
+                self._looping.release()
+        else:
+            self.post(callback)
 
     def later(self, seconds: float, callback: Job) -> None:
         timer = (time.monotonic() + seconds, next(self._order), callback)
@@ -89,8 +101,12 @@ class RayHost:
             return True
         if job is None:
             return False
+        with self._looping if queue is self._inbox else contextlib.nullcontext():
+            self._run(job)
+        return True
+
+    def _run(self, job: Job) -> None:
         try:
             job()
         except BaseException as error:
             self._crashed(error)
-        return True

@@ -1,21 +1,22 @@
 """The worker actor."""
 
+import gc
 import os
 import threading
 import traceback
 from functools import partial
-from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, NamedTuple
 
-import platformdirs
 import ray
 
 from tensorrelay_workers.actors.cache import CacheClient
 from tensorrelay_workers.actors.host import RayHost
 from tensorrelay_workers.backends import open_backend
-from tensorrelay_workers.cache.disk import Disk
+from tensorrelay_workers.cache.counters import Counters
 from tensorrelay_workers.cache.loader import Loader
+from tensorrelay_workers.cache.settings import CacheSettings
+from tensorrelay_workers.cache.tiers import Tiers
 from tensorrelay_workers.protocol.errors import UsageError
 from tensorrelay_workers.protocol.failure import Failure
 from tensorrelay_workers.protocol.messages import Message
@@ -28,17 +29,17 @@ class Settings(NamedTuple):
     device: str
     threads: int
     memory_limit: int | None
-    cache_dir: str | None
+    cache: CacheSettings
 
 
 class WorkerActor:
-    """A threaded actor whose calls only hand messages to the loop thread and wait for the answer."""
+    """A threaded actor whose calls hand their messages to the host's loop and wait for the answer."""
 
     def __init__(self, settings: Settings, cache: Any) -> None:
         self._settings = settings
         self._cache = cache
         self._last_words: SimpleQueue[str] = SimpleQueue()
-        self._host = RayHost({"op": 1, "fence": 1, "compile": COMPILE_THREADS}, self._crashed)
+        self._host = RayHost({"op": 1, "fence": 1, "load": 2, "compile": COMPILE_THREADS}, self._crashed)
 
     def locate(self) -> tuple[str, str, int]:
         """Its node's id and address, and its process id."""
@@ -46,19 +47,23 @@ class WorkerActor:
 
     def open(self, index: int, lost: Failure) -> str | None:
         """Gives the reason if the device cannot be used."""
-        device, threads, memory_limit, cache_dir = self._settings
+        device, threads, memory_limit, cache = self._settings
+        node, counters = ray.get_runtime_context().get_node_id(), Counters()
         try:
+            disk, may_compile = cache.disk(node), cache.may_compile(node)
             backend = open_backend(device, threads=threads, memory_limit=memory_limit)
         except UsageError as error:
             return str(error)
-        disk = Disk(Path(cache_dir or platformdirs.user_cache_dir("tensorrelay")) / "kernels")
-        loader = Loader(self._host, backend, disk, CacheClient(cache_dir, self._cache))
+        tiers = Tiers(disk, CacheClient(cache, self._cache, counters), counters, may_compile=may_compile)
+        loader = Loader(self._host, backend, tiers)
         self._worker = Worker(self._host, backend, loader, index, lost)
+        # Ray's and NumPy's modules are most of the heap, and every full collection would walk them.
+        gc.freeze()
         return None
 
     def exchange(self, message: Message) -> Message | None:
         answer: SimpleQueue[Message | None] = SimpleQueue()
-        self._host.post(partial(self._worker.exchange, message, answer.put))
+        self._host.run_soon(partial(self._worker.exchange, message, answer.put))
         return answer.get()
 
     def watch(self) -> str:

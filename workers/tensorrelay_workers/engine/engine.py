@@ -78,7 +78,8 @@ class Engine:
         self.running: Op | None = None
         self._actions = actions
         self._books = Books(self._grant, self._taint, self._let_go)
-        self._queue: deque[Instruction] = deque()
+        self._queue: deque[tuple[int, Any]] = deque()
+        self._names: dict[int, Any] = {}
         self._last = 0
         """The latest op admitted."""
         self._held: dict[int, Op] = {}
@@ -98,7 +99,7 @@ class Engine:
     def runnable(self) -> bool:
         return self.running is None and bool(self._ready or self._queue or self._garbage)
 
-    def submit(self, instructions: Iterable[Instruction]) -> None:
+    def submit(self, instructions: Iterable[tuple[int, Instruction | int]]) -> None:
         self._queue.extend(instructions)
 
     def control(self, kind: int, op_id: int, gate: int, value: Any) -> None:
@@ -144,33 +145,37 @@ class Engine:
     def _stream(self, budget: float) -> float:
         """Runs instructions straight off the queue, keeping no books, until one needs them."""
         queue, steps, done = self._queue, self._actions.steps, self.outcomes.done
-        clear_of = self._books.lines.keys().isdisjoint
+        names, lines = self._names, self._books.lines
         early, doomed, held, resident = self._early, self._doomed, self._held, self._actions.resident
         while queue and budget > 0:
-            op_id, signature, buffers, args, after, gates, site = instruction = queue.popleft()
+            op_id, instruction = queue.popleft()
+            if type(instruction) is int:
+                instruction = names[instruction]
+            form, buffers, args, after, gates, site = instruction
             self.admitted += 1
             if not op_id:
-                self._note(signature, buffers)
+                self._note(form, buffers, args)
                 return budget - 1
             self._last = op_id
+            signature = names[form]
             step = steps.get(signature) or self._actions.prepare(signature)
             budget -= step.cost
             run = step.quick
             if (
                 run is None
                 or gates
-                or not clear_of(buffers)
+                or (lines and not lines.keys().isdisjoint(buffers))
                 or (held and not all(map(resident, buffers)))
                 or (early and op_id in early)
                 or (doomed and op_id in doomed)
                 or (after and any(other in held or other in self._failed for other in after))
             ):
-                self._admit(instruction, step)
+                self._admit(op_id, instruction, step)
                 return budget
             try:
                 result = run(buffers, args, ())
             except Exception as error:
-                self._admit(instruction, step, self._actions.explain(error, op_id, site))
+                self._admit(op_id, instruction, step, self._actions.explain(error, op_id, names[site]))
                 return budget
             if result is None:
                 done.append(op_id)
@@ -178,12 +183,14 @@ class Engine:
                 self.outcomes.results.append((op_id, result))
         return budget
 
-    def _note(self, kind: int, ids: Sequence[int]) -> None:
+    def _note(self, kind: int, ids: Sequence[int], value: Any) -> None:
         for number in ids:
             if kind == Note.FREE:
                 self._books.orphan(number)
-            else:
+            elif kind == Note.FORGET:
                 self._failed.pop(number, None)
+            else:
+                self._names[number] = value
 
     def _doom(self, op_id: int, failure: Failure) -> None:
         """The token settles now; the op spoils its outputs when its place in the program comes."""
@@ -192,9 +199,11 @@ class Engine:
             self._early.pop(op_id, None)
             self.outcomes.failed.append((op_id, failure))
 
-    def _admit(self, instruction: Instruction, step: Step, failure: Failure | None = None) -> None:
-        op_id, _, buffers, args, after, gates, site = instruction
-        op = self._held[op_id] = Op(op_id, step, buffers, args, gates, site)
+    def _admit(
+        self, op_id: int, instruction: Instruction, step: Step, failure: Failure | None = None
+    ) -> None:
+        _, buffers, args, after, gates, site = instruction
+        op = self._held[op_id] = Op(op_id, step, buffers, args, gates, self._names[site])
         op.lacking += 1  # Until all of its dependencies are counted.
         self._books.enter(op)
         self.room.reserve(op)

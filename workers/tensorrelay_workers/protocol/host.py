@@ -1,6 +1,6 @@
 """All that the driver and a worker need from threads, clocks and Ray's object store.
 
-Every callback runs on the host's one loop thread, so what is built on it can also run under a
+Callbacks run one at a time, on the host's loop, so what is built on it can also run under a
 simulated host, from a seed.
 """
 

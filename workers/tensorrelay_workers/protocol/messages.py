@@ -5,7 +5,7 @@ and the msgpack stays small.
 """
 
 import enum
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import msgpack
@@ -17,13 +17,17 @@ from tensorrelay_workers.protocol.payload import Payload
 
 MAX_MESSAGE_BYTES = 256 << 20
 
-Message = tuple[bytes, list[Any]]
+Message = bytes | tuple[bytes, list[Any]]
+"""Bare bytes when there is no attachment: Ray passes those without pickling."""
 
-Instruction = tuple[int, Any, Any, Any, Sequence[int], int, str]
-"""(op id, packed signature, buffer ids, args, op ids on this worker to follow, gate count, site).
+Instruction = tuple[int, Sequence[int], Any, Sequence[int], int, int]
+"""(packed signature, buffer ids, args, op ids on this worker to follow, gate count, site).
 
-Op ids rise along a lane. An id of 0 makes it a note, (0, Note, ids, ...), which has no token.
-A gate is something from outside the worker, and is opened by a control.
+The signature and the site, which repeat, are numbers that a NAME note has given them, and so is a whole
+instruction that repeats. A gate is something from outside the worker, and is opened by a control.
+
+Each has an op id, and those rise along a lane. An id of 0 marks a note, (Note, ids, value, ...),
+which has no token.
 """
 
 
@@ -32,10 +36,8 @@ class Note(enum.IntEnum):
     """No handle to these buffers is left."""
     FORGET = 1
     """No later instruction follows these failed ops."""
-
-
-def note(kind: Note, ids: Sequence[int]) -> Instruction:
-    return (0, kind, ids, None, (), 0, "")
+    NAME = 2
+    """From here on, these numbers stand for the value."""
 
 
 class Control(enum.IntEnum):
@@ -56,7 +58,9 @@ class Batch(NamedTuple):
     wants_progress: bool
     """Whether a rise in `Report.admitted` is worth a report by itself."""
     controls: Sequence[tuple[int, int, int, Any]]
-    instructions: Sequence[Instruction]
+    op_ids: Sequence[int]
+    instructions: Sequence[Any]
+    """Each already packed when the batch is encoded; an `Instruction` when it is decoded."""
 
 
 class Report(NamedTuple):
@@ -71,23 +75,38 @@ class Report(NamedTuple):
 
 _Kind = TypeVar("_Kind", Batch, Report)
 _FIELDS: dict[type, tuple[type, ...]] = {
-    Batch: (int, int, bool, tuple, tuple),
+    Batch: (int, int, bool, tuple, tuple, tuple),
     Report: (int, tuple, tuple, tuple, tuple),
 }
 
 
-def encode(message: Batch | Report) -> Message:
-    attachments: list[Any] = []
+def packer(attachments: list[Any]) -> Callable[[Any], bytes]:
+    """Packs values, adding whatever msgpack does not know to `attachments`."""
 
     def attach(value: Any) -> Any:
         attachments.append(value)
         return msgpack.ExtType(0, (len(attachments) - 1).to_bytes(4))
 
-    return msgpack.packb(message, default=attach), attachments
+    pack: Callable[[Any], bytes] = msgpack.Packer(default=attach, buf_size=1024).pack
+    return pack
+
+
+def encode_batch(batch: Batch, attachments: list[Any]) -> Message:
+    """`attachments` are those of its instructions, and gains those of its controls."""
+    # An empty array is one byte, the last; the packed instructions go in its place.
+    head = packer(attachments)(batch._replace(instructions=()))[:-1]
+    data = b"".join((head, b"\xdd", len(batch.instructions).to_bytes(4), *batch.instructions))
+    return (data, attachments) if attachments else data
+
+
+def encode_report(report: Report) -> Message:
+    attachments: list[Any] = []
+    data = packer(attachments)(report)
+    return (data, attachments) if attachments else data
 
 
 def decode(kind: type[_Kind], message: Message) -> _Kind:
-    data, attachments = message
+    data, attachments = message if isinstance(message, tuple) else (message, [])
     what = kind.__name__.lower()
     fields = canonical.unpack_flat(
         data, what, max_bytes=MAX_MESSAGE_BYTES, ext_hook=lambda _, index: attachments[int.from_bytes(index)]

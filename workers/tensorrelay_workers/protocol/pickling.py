@@ -15,7 +15,7 @@ def pickled(value: Any, refer: Callable[[Any], Any] | None = None) -> Pickled:
     """`refer` gives a name for an object that `Pickled.open` is to look up, and None for the rest."""
     file = io.BytesIO()
     buffers: list[pickle.PickleBuffer] = []
-    pickler: Any = (_Pickler if refer is None else _ReferringPickler)(file, 5, buffers.append)
+    pickler: Any = (_Pickler if refer is None else _ReferringPickler)(file, 5, buffers.append)  # type: ignore[no-untyped-call]
     pickler.refer = refer
     pickler.dump(value)
     return Pickled(file.getvalue(), [np.frombuffer(buffer.raw(), np.uint8) for buffer in buffers])
@@ -28,7 +28,7 @@ class _Pickler(CloudPickler):
             value = value.get()  # The receiver may have no GPU.
         if type(value) is np.ndarray and not value.dtype.hasobject and value.itemsize:
             return writable, (pickle.PickleBuffer(bytes_of(value).data), value.dtype, value.shape)
-        return super().reducer_override(value)
+        return super().reducer_override(value)  # type: ignore[no-untyped-call]
 
 
 class _ReferringPickler(_Pickler):

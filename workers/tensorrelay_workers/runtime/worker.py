@@ -55,7 +55,7 @@ class Worker:
             self._wants_progress = batch.wants_progress
             for control in batch.controls:
                 self.engine.control(*control)
-            self.engine.submit(batch.instructions)
+            self.engine.submit(zip(batch.op_ids, batch.instructions, strict=True))
         self._advance()
 
     def prepare(self, packed: bytes) -> Step:
@@ -201,7 +201,7 @@ class Worker:
                 break
             self._news, self._reported = Outcomes(), engine.admitted
             report = Report(engine.admitted, news.done, news.results, news.failed, news.asking)
-            self.session.answer(messages.encode(report))
+            self.session.answer(messages.encode_report(report))
         if self._news and self.session.open_calls and not self._lingering:
             self._lingering = True
             self._host.later(LINGER, self._overdue)

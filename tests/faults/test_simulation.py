@@ -1,0 +1,71 @@
+"""Random programs under delay, reordering, duplicates, lost replies, cancellation and death."""
+
+import inspect
+import sys
+import textwrap
+
+import pytest
+
+from tensorrelay._core.credits import Credits
+from tensorrelay._core.driver import Driver
+from tensorrelay._core.lane import Lane
+from tensorrelay_workers.engine.books import Books
+from tensorrelay_workers.engine.engine import Engine
+from tensorrelay_workers.engine.session import Session
+from tests.faults import invariants
+from tests.faults.simulation import run_schedule
+
+
+@pytest.mark.parametrize("first", range(0, 300, 50))
+def test_a_schedule_ends_with_numpys_values_or_a_documented_error_and_leaks_nothing(first):
+    outcomes = [outcome for seed in range(first, first + 50) for outcome in run_schedule(seed)[1]]
+    for ending in ("done", "OpError", "OpCancelledError", "WorkerLostError", "OutOfMemoryError"):
+        assert any(outcome.endswith(f"{ending}>") for outcome in outcomes), f"no op ended as {ending}"
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_seed_gives_the_same_trace_each_time(seed):
+    assert run_schedule(seed) == run_schedule(seed) != run_schedule(seed + 1)
+
+
+SABOTAGE = {
+    "a writer passes a held reader": (Books.enter, "last.mode == mode == READ", "last.mode == READ"),
+    "an op passes a held op on its buffer": (Engine._stream, "or (lines and", "or (False and"),
+    "after= is ignored within a worker": (Engine._stream, "or (after and", "or (False and"),
+    "a buffer is freed under a held op": (Books.orphan, "if buffer in self.lines", "if False"),
+    "a buffer with held ops is never freed": (Books._advance, "self._free(buffer)", "pass"),
+    "a view does not keep its buffer": (Driver.collect_garbage, "buffer.handles == 0", "True"),
+    "a partial write mends": (Books._advance, "turn.mode & COVER", "turn.mode & WRITE"),
+    "a failure spoils nothing": (Books.leave, "if failure and", "if False and"),
+    "a batch sent again runs again": (
+        Session.receive,
+        "due = []",
+        "due = [batch] * (batch.seq < self._delivered)",
+    ),
+    "reports are taken as they come": (Lane.receive, "self._reports[seq]", "self._reports[self._acked]"),
+    "a death fails no token": (Driver.mourn, "token._lane is lane", "False"),
+    "credit goes to a copy with a held half": (Credits.ask, "== len(transfer.halves)", "== 1"),
+    "held ops count against the bound": (Driver.has_room, "if self.outside", "if False"),
+}
+
+
+@pytest.mark.parametrize("rule", SABOTAGE)
+def test_the_simulation_notices_a_broken_rule(rule, monkeypatch):
+    method, old, new = SABOTAGE[rule]
+    source, scope = textwrap.dedent(inspect.getsource(method)), {}
+    assert source.count(old) == 1
+    module = sys.modules[method.__module__]
+    exec(source.replace(old, new), vars(module), scope)
+    monkeypatch.setattr(
+        getattr(module, method.__qualname__.split(".")[0]), method.__name__, scope[method.__name__]
+    )
+    # What a user would see must give it away: a wrong value, a hang, a crash or a leak.
+    monkeypatch.setattr(invariants, "check_driver", lambda _: None)
+    monkeypatch.setattr(invariants, "check_worker", lambda _: None)
+
+    def run():
+        for seed in range(300):
+            run_schedule(seed)
+
+    with pytest.raises((AssertionError, LookupError)):
+        run()
