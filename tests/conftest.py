@@ -76,3 +76,14 @@ def gate(cluster):
     from tests.support.gates import Gates
 
     return Gates()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--no-skips", action="store_true", help="count a skipped test as a failure")
+
+
+def pytest_sessionfinish(session):
+    reporter = session.config.pluginmanager.get_plugin("terminalreporter")
+    if session.config.getoption("--no-skips") and (skipped := reporter.stats.get("skipped")):
+        reporter.write_line(f"\nskipped, which --no-skips forbids: {[report.nodeid for report in skipped]}")
+        session.exitstatus = pytest.ExitCode.TESTS_FAILED

@@ -13,7 +13,7 @@ def check_driver(driver):
     for token in driver.unsettled.values():
         assert not token.done()
         assert token._lane is None or token._lane.lost is None
-    assert driver.outside <= driver.unsettled.keys()
+    assert driver.outside.keys() <= driver.unsettled.keys()
     granted = {id(transfer): transfer for transfer in driver.credits._halves.values() if transfer.granted}
     for route, in_flight in driver.credits._in_flight.items():
         sizes = [transfer.nbytes for transfer in granted.values() if transfer.route == route]

@@ -90,3 +90,12 @@ def test_a_repeated_call_is_checked_again_after_a_destroy_a_death_or_a_close():
             add(fresh, fresh, fresh)
     with pytest.raises(tr.UsageError, match="closed"):
         add(fresh, fresh, fresh)
+
+
+def test_a_snapshot_counts_earlier_ops_that_wait_for_a_kernel_or_a_peer():
+    with simulated(0, 2) as (ex, network):
+        x = ex.create_dn_tensor(np.ones(MIB, "int32")).to(1)
+        ex.memset(x, 2)
+        stats = ex.stats()
+        network.run()
+        assert (stats.result(0).workers[1].launches, stats.result(0).workers[1].live_bytes) == (1, 4 * MIB)

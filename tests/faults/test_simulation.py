@@ -9,6 +9,7 @@ import pytest
 from tensorrelay._core.credits import Credits
 from tensorrelay._core.driver import Driver
 from tensorrelay._core.lane import Lane
+from tensorrelay._core.ledger import Ledger
 from tensorrelay_workers.engine.books import Books
 from tensorrelay_workers.engine.engine import Engine
 from tensorrelay_workers.engine.session import Session
@@ -34,7 +35,7 @@ SABOTAGE = {
     "after= is ignored within a worker": (Engine._stream, "or (after and", "or (False and"),
     "a buffer is freed under a held op": (Books.orphan, "if buffer in self.lines", "if False"),
     "a buffer with held ops is never freed": (Books._advance, "self._free(buffer)", "pass"),
-    "a view does not keep its buffer": (Driver.collect_garbage, "buffer.handles == 0", "True"),
+    "a view does not keep its buffer": (Driver.collect_garbage, "buffer.handles == 1", "True"),
     "a partial write mends": (Books._advance, "turn.mode & COVER", "turn.mode & WRITE"),
     "a failure spoils nothing": (Books.leave, "if failure and", "if False and"),
     "a batch sent again runs again": (
@@ -43,7 +44,7 @@ SABOTAGE = {
         "due = [batch] * (batch.seq < self._delivered)",
     ),
     "reports are taken as they come": (Lane.receive, "self._reports[seq]", "self._reports[self._acked]"),
-    "a death fails no token": (Driver.mourn, "token._lane is lane", "False"),
+    "a death fails no token": (Ledger.mourn, "token._lane is lane", "False"),
     "credit goes to a copy with a held half": (Credits.ask, "== len(transfer.halves)", "== 1"),
     "held ops count against the bound": (Driver.has_room, "if self.outside", "if False"),
 }

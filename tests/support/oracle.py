@@ -24,9 +24,8 @@ def check_outcomes(program, *, memory_is_limited=False):
         followed = [item for item in entry.after if not isinstance(item, Gate) and item.token._failure]
         failed_gate = any(isinstance(item, Gate) and item.fails for item in entry.after)
         if failure is None:
-            assert not (
-                [cause for cause in met if id(cause) not in maybe_ran] or failed_gate or entry.raises
-            ), f"{where} ran in spite of a failure"
+            reasons = [failed_gate, entry.raises, *(id(cause) not in maybe_ran for cause in met)]
+            assert not any(reasons), f"{where} ran in spite of a failure"
             assert all(_only_its_result_was_lost(item, entry) for item in followed), (
                 f"{where} ran after a failure"
             )

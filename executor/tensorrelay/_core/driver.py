@@ -1,4 +1,4 @@
-"""Turns checked ops into instructions and tokens, and settles the tokens.
+"""Turns checked ops into instructions and tokens, and holds back callers that run too far ahead.
 
 The driver tracks no hazards: a buffer has one owner, which orders its own ops. What it does track is
 every dependency that leaves a worker, as a gate on the waiting op that it opens when the other token
@@ -14,46 +14,39 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeAlias
 
-from tensorrelay._core import unseen
 from tensorrelay._core.credits import Credits
 from tensorrelay._core.crew import Crew
 from tensorrelay._core.handle import Buffer, Handle
 from tensorrelay._core.lane import LIMIT, Lane
+from tensorrelay._core.ledger import Ledger
 from tensorrelay._core.results import Results
 from tensorrelay._core.site import op_of
-from tensorrelay._core.token import Listener, Token, on_event_loop
+from tensorrelay._core.token import Token, on_event_loop
 from tensorrelay._core.transport import Peer, Transport
 from tensorrelay_workers.protocol.errors import UsageError
 from tensorrelay_workers.protocol.failure import Failure
-from tensorrelay_workers.protocol.messages import Control, Note, Report
+from tensorrelay_workers.protocol.messages import Note, Report
 from tensorrelay_workers.protocol.payload import Holds, Payload, Stored
 
 Gate: TypeAlias = "Token[Any] | Payload | None"
 """A token whose result the op needs, a payload, or None for a gate that the caller opens."""
 
 
-class Driver:
+class Driver(Ledger):
     def __init__(self, transport: Transport, peers: list[Peer]) -> None:
+        super().__init__()
         self.transport = transport
-        self.lock = threading.RLock()
         self.closed = ""
         """Why it takes no more ops."""
         self.garbage: deque[Buffer] = deque()
         """One entry for each handle that has ended."""
-        self.unsettled: dict[int, Token[Any]] = {}
-        self.unseen = unseen.Unseen()
         self.credits = Credits()
         self.results = Results(self)
-        self.outside: set[int] = set()
-        """Ops that may wait on the user, through an ObjectRef or a function of theirs."""
         self.barriers: deque[Token[Any]] = deque()
         self.wanting_room: list[Token[Any]] = []
         self._room = threading.Condition(self.lock)
         self._last_id = 0
         self._awake = False
-        self._announcing: deque[Token[Any]] = deque()
-        self._borrowed: dict[int, list[tuple[int, int]]] = {}
-        """For an op, its gates that were given a worker's stored parcel, with that worker's origin."""
         with self.lock:
             self.crew = Crew(self, peers)
             self.lanes = self.crew.lanes
@@ -110,15 +103,20 @@ class Driver:
                 form, line = lane.name(signature, site)
 
             instruction = (form, buffers, args, follows, len(gates) + len(signals), line)
-            token = self._append(lane, lane.pack(instruction), site, weight)
-            for handle in writes:
-                handle._buffer.token = token
-            if lost is not None:
-                self.abort(token, lost)
-            elif key is not None:
+            mark = self._last_id
+            try:
+                token = self._append(lane, lane.pack(instruction), site, weight)
+                if lost is not None:
+                    self.abort(token, lost)
+                for handle in writes:
+                    handle._buffer.token = token
+                if gates or signals:
+                    self._connect(token, gates, signals)
+            except BaseException:
+                self._withdraw(mark)
+                raise
+            if key is not None and lost is None:
                 lane.remember(key, instruction)
-            if gates or signals:
-                self._connect(token, gates, signals)
             return token
 
     def repeat(self, output: Buffer, key: Hashable, site: str) -> Token[Any] | None:
@@ -158,12 +156,25 @@ class Driver:
 
     @contextmanager
     def turn(self, site: str, *handles: Handle) -> Iterator[None]:
-        """For an op of several steps: waits for room on each handle's worker, then keeps the lock."""
-        with self.lock:
-            self.wait_for_room(*(handle.worker for handle in handles if handle._buffer.driver is self))
-            for handle in handles:
-                self.check(site, handle.worker, (handle,))
+        """For an op of several steps, under the lock: waits for room on each handle's worker first.
+
+        The caller takes the lock itself, as Ctrl-C could leave this generator suspended with it.
+        """
+        self.wait_for_room(*(handle.worker for handle in handles if handle._buffer.driver is self))
+        for handle in handles:
+            self.check(site, handle.worker, (handle,))
+        mark = self._last_id
+        try:
             yield
+        except (Exception, KeyboardInterrupt, SystemExit):
+            self._withdraw(mark)
+            raise
+
+    def _withdraw(self, mark: int) -> None:
+        """Cancels the ops after `mark`: Ctrl-C came while their gates were being connected."""
+        for op_id in range(mark + 1, self._last_id + 1):
+            if token := self.unsettled.get(op_id):
+                self.abort(token, Failure.cancelled(op_id, token._site, "was interrupted"))
 
     def token(self, site: str) -> Token[Any]:
         """A token that belongs to no worker, for the caller to settle."""
@@ -231,21 +242,15 @@ class Driver:
             elif source is not None:
                 self.open(token, number, source)
                 if isinstance(source, Stored) and source.holds is not Holds.PARCEL:
-                    self.waits_outside(token)
-
-    def waits_outside(self, token: Token[Any]) -> None:
-        if not token._done:
-            self.outside.add(token._id)
+                    self.waits_outside(token, on_ref=True)
 
     def collect_garbage(self) -> None:
-        freed: dict[int, list[int]] = {}
         while self.garbage:
-            buffer = self.garbage.popleft()
+            buffer = self.garbage[0]
+            if buffer.handles == 1:
+                self.lanes[buffer.lane.index].note(Note.FREE, (buffer.id,))
             buffer.handles -= 1
-            if buffer.handles == 0:
-                freed.setdefault(buffer.lane.index, []).append(buffer.id)
-        for worker, buffers in freed.items():
-            self.lanes[worker].note(Note.FREE, buffers)
+            del self.garbage[0]
 
     # Backpressure
 
@@ -258,62 +263,7 @@ class Driver:
             while not (self.closed or all(self.has_room(self.lanes[w]) for w in workers) or on_event_loop()):
                 self._room.wait()
 
-    # Controls
-
-    def open(self, token: Token[Any], gate: int, value: Payload | Failure | None) -> None:
-        if isinstance(value, Stored) and value.lost and not token._done:
-            self._borrowed.setdefault(token._id, []).append((gate, value.lost.origin))
-        self._control(token, Control.OPEN, gate, value)
-
-    def abort(self, token: Token[Any], failure: Failure) -> None:
-        if token._lane is None:
-            self.settle(token, failure)
-        else:
-            self._control(token, Control.ABORT, 0, failure)
-
-    def hurry(self, token: Token[Any], *, spare_a_call: bool = True) -> None:
-        """Tells a busy worker not to sit on this completion. After its last op it is idle, and will not."""
-        if token._lane is not None and (not spare_a_call or token._id != token._lane.last_op):
-            self._control(token, Control.WANT, 0, None)
-
-    def _control(self, token: Token[Any], kind: Control, gate: int, value: Any) -> None:
-        if not token._done and (lane := token._lane) is not None:
-            lane.controls.append((kind, token._id, gate, value))
-            # The control reaches the worker no later than an op that is still here, so the outcome is sure.
-            if isinstance(value, Failure) and value.urgent and token._id > lane.last_sent:
-                self.settle(token, value)
-            self.wake()
-
-    # Waiting
-
-    def listen(self, token: Token[Any], listener: Listener) -> None:
-        """Listeners run under the lock, and may not block."""
-        if token._done:
-            listener(token)
-        elif token._listeners is None:
-            token._listeners = [listener]
-        else:
-            token._listeners.append(listener)
-
-    def begin_wait(self, token: Token[Any], listener: Listener) -> None:
-        with self.lock:
-            token._waiters += 1
-            if not token._listeners and not token._abandoned:
-                self.hurry(token)
-            self.listen(token, listener)
-            self.wake()
-
-    def give_up(self, token: Token[Any], listener: Listener) -> None:
-        with self.lock:
-            token._waiters -= 1
-            if token._listeners and listener in token._listeners:
-                token._listeners.remove(listener)
-            token._abandoned = True
-            if token._failure and not token._waiters:
-                self.unseen.see(token._failure)
-                unseen.log(token._failure, "an op failed as its waiter gave up")
-
-    # Settling
+    # Hearing from workers
 
     def take(self, lane: Lane, report: Report) -> None:
         find = self.unsettled.get
@@ -322,16 +272,7 @@ class Driver:
                 self.settle(find(op_id), failure)
             # From here on, an op that comes after one of these is told of the failure by the driver.
             lane.note(Note.FORGET, [op_id for op_id, _ in report.failed])
-        plain = not (self.outside or self._borrowed)
-        for op_id in report.done:
-            token = find(op_id)
-            if plain and token is not None and not token._listeners:
-                # All that `settle` would do, for most ops of a stream.
-                token._done = True
-                lane.settled += token._weight
-                del self.unsettled[op_id]
-            else:
-                self.settle(token, None)
+        self.complete(lane, report.done)
         for op_id, payload in report.results:
             token = find(op_id)
             if isinstance(payload, Stored):
@@ -342,56 +283,6 @@ class Driver:
             self.settle(token, payload)
         for op_id in report.asking:
             self.credits.ask(op_id)
-
-    def settle(self, token: Token[Any] | None, outcome: Payload | Failure | None) -> None:
-        if token is None or token._done:
-            return
-        op_id = token._id
-        if isinstance(outcome, Failure):
-            token._failure = outcome
-            self.unseen.record(op_id, outcome)
-            if token._waiters:
-                self.unseen.see(outcome)
-            elif token._abandoned and self.unseen.see(outcome):
-                unseen.log(outcome, "an op failed after its waiter gave up")
-        elif outcome is not None:
-            token._payload = outcome
-        token._done = True
-        del self.unsettled[op_id]
-        if token._lane is not None:
-            token._lane.settled += token._weight
-        if self.outside:
-            self.outside.discard(op_id)
-        if self._borrowed:
-            self._borrowed.pop(op_id, None)
-        if token._listeners or outcome is not None:
-            self._announce(token)
-
-    def _announce(self, token: Token[Any]) -> None:
-        # A queue rather than recursion, as listeners settle further tokens in chains of any length.
-        self._announcing.append(token)
-        if len(self._announcing) > 1:
-            return
-        while self._announcing:
-            token = self._announcing[0]
-            listeners, token._listeners = token._listeners, None
-            try:
-                for listener in listeners or ():
-                    listener(token)
-            finally:
-                self._announcing.popleft()
-            if isinstance(token._payload, Stored) and token._payload.lost:
-                token._payload = None  # Its worker need not keep it for the token's sake.
-        self.wake()
-
-    def mourn(self, lane: Lane, failure: Failure) -> None:
-        for token in [token for token in self.unsettled.values() if token._lane is lane]:
-            self.settle(token, failure)
-        # A fetch from a dead node may take Ray minutes to give up.
-        for op_id, gates in list(self._borrowed.items()):
-            for gate, origin in gates:
-                if origin == lane.origin and op_id in self.unsettled:
-                    self.open(self.unsettled[op_id], gate, failure)
 
     def close(self, why: str, failure: Callable[[Token[Any]], Failure]) -> None:
         with self.lock:
@@ -431,6 +322,7 @@ class Driver:
             self._awake = False
             if self.closed:
                 return
+            self.announce()
             self.collect_garbage()
             if self.wanting_room and all(map(self.has_room, self.lanes)):
                 while self.wanting_room:

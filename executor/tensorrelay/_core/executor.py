@@ -190,9 +190,9 @@ class Executor:
         """A token for room in the queue: backpressure for code on an event loop, where calls never wait."""
         return joins.ready(self._driver, here("ready"))
 
-    def stats(self, *, after: Any = ()) -> Token[Stats]:
-        """A token for a snapshot of the counters. It does not wait for ops that are held."""
-        return joins.stats(self._driver, here("stats"), after)
+    def stats(self) -> Token[Stats]:
+        """A token for a snapshot of the counters. It never waits for an op behind an ObjectRef."""
+        return joins.stats(self._driver, here("stats"))
 
     def close(self) -> None:
         """Finishes all work, raises a failure that nobody saw, and ends the workers."""

@@ -63,8 +63,8 @@ class Lane:
     def name(self, *values: Hashable) -> list[int]:
         """The numbers by which the next instruction can refer to these."""
         if len(self.names) >= MAX_NAMES:
-            self.names.clear()
             self.repeatable.clear()
+            self.names.clear()
         for value in values:
             if value not in self.names:
                 self.note(Note.NAME, (len(self.names),), value)
@@ -84,9 +84,10 @@ class Lane:
         return packed
 
     def seal(self) -> None:
-        self._sealed.append((self.queue, self._attachments.copy(), self.submitted, self.last_op))
+        # No call in here, so that Ctrl-C cannot leave an instruction in two places.
+        self._sealed += ((self.queue, self._attachments[:], self.submitted, self.last_op),)
         self.queue = []
-        self._attachments.clear()
+        del self._attachments[:]
         self.seal_at = self.submitted + BATCH
 
     def next_batch(self) -> tuple[int, Message] | None:

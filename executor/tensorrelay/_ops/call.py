@@ -60,7 +60,7 @@ class _Invocation:
             token = driver.submit(
                 site, worker, signature, handles, writes, args, after, self._gates, weight, False
             )
-            driver.waits_outside(token)
+            driver.waits_outside(token, on_ref=False)
         return token
 
     def _pickled(self, what: str, value: Any, refer: Callable[[Any], Any] | None) -> Pickled:

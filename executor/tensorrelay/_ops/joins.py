@@ -11,7 +11,7 @@ from tensorrelay._ops import checks
 from tensorrelay_workers.protocol.failure import Failure, earliest
 from tensorrelay_workers.protocol.payload import Plain
 
-_STATS = checks.signature("stats", [])
+_STATS = {drains: checks.signature("stats", [], drains=drains) for drains in (False, True)}
 
 
 def wait(
@@ -31,27 +31,27 @@ def wait(
     def resolved(_: Any, error: BaseException | None) -> None:
         ended(None if error is None else Failure.of(error, token._id, site, foreign=True))
 
-    with driver.lock:
+    with driver.lock, driver.turn(site):
         token = driver.token(site)
         for part in parts:
             if isinstance(part, Token):
                 driver.listen(part, lambda source: ended(source._failure))
                 driver.hurry(part)
             else:
-                driver.waits_outside(token)
+                driver.waits_outside(token, on_ref=True)
                 driver.transport.host.fetch(part, driver.locked(resolved))
         ended(None)
     return token
 
 
 def synchronize(driver: Driver, site: str) -> Token[None]:
-    with driver.lock:
+    with driver.lock, driver.turn(site):
         driver.barriers.append(token := driver.token(site))
     return token
 
 
 def ready(driver: Driver, site: str) -> Token[None]:
-    with driver.lock:
+    with driver.lock, driver.turn(site):
         token = driver.token(site)
         if all(map(driver.has_room, driver.lanes)):
             driver.settle(token, None)
@@ -60,13 +60,11 @@ def ready(driver: Driver, site: str) -> Token[None]:
     return token
 
 
-def stats(driver: Driver, site: str, after: Any) -> Token[Stats]:
-    after = driver.dependencies(site, after)
-    with driver.lock:
-        parts = [
-            driver.submit(site, worker, _STATS, (), after=after, may_wait=False)
-            for worker in range(len(driver.lanes))
-        ]
+def stats(driver: Driver, site: str) -> Token[Stats]:
+    with driver.lock, driver.turn(site):
+        # It counts every earlier op, unless that could mean waiting for a gate that the user has yet to open.
+        signature = _STATS[not any(driver.outside.values())]
+        parts = [driver.submit(site, lane.index, signature, (), may_wait=False) for lane in driver.lanes]
         return wait(driver, site, parts, partial(_total, parts))
 
 

@@ -142,7 +142,7 @@ def recover(driver: Driver, site: str, handle: Any, after: Any) -> Token[None]:
 def destroy(driver: Driver, site: str, handle: Any, after: Any) -> Token[None]:
     whole = _whole("destroy_dn_tensor", handle)
     after = driver.dependencies(site, after)
-    with driver.turn(site, handle):
+    with driver.lock, driver.turn(site, handle):
         driver.collect_garbage()
         if handle._buffer.handles == 1 and handle._buffer.lane.lost is None:
             # As the buffer's last writer it ends only after every op on it, when the memory goes.
@@ -151,8 +151,8 @@ def destroy(driver: Driver, site: str, handle: Any, after: Any) -> Token[None]:
             )
         else:
             token = driver.submit(site, handle.worker, _NOTHING, (), (), None, after, may_wait=False)
-        handle._ended = site
         handle._buffer.lane.repeatable.clear()
+        handle._ended = site
         driver.garbage.append(handle._buffer)
     return token
 

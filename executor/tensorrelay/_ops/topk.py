@@ -18,7 +18,7 @@ def topk(
     x = checks.tensor("topk", "x", x)
     k, axis = checks.integer("topk", "k", k), checks.integer("topk", "axis", axis)
     signature, *layouts = _signature(x._layout, k, axis, bool(largest))
-    with driver.turn(site, x):
+    with driver.lock, driver.turn(site, x):
         values, indices = (DenseTensor(driver.new_buffer(x.worker), layout) for layout in layouts)
         driver.submit(
             site, None, signature, (x, values, indices), (values, indices), (), after, may_wait=False

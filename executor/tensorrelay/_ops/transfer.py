@@ -65,7 +65,7 @@ def lend(driver: Driver, site: str, dst: DenseTensor, host: NDArray[Any], after:
         threads = driver.transport.host
         threads.background("transfer", lambda: threads.put(ArrayParcel.of(host)), driver.locked(stored))
 
-    with driver.turn(site, dst):
+    with driver.lock, driver.turn(site, dst):
         token = _import(driver, site, dst, after, None, metered=True)
         _meter(driver, (token,), ("host", dst.worker), host.nbytes, start)
     return token
@@ -73,12 +73,12 @@ def lend(driver: Driver, site: str, dst: DenseTensor, host: NDArray[Any], after:
 
 def adopt(driver: Driver, site: str, dst: DenseTensor, ref: Any, after: Any) -> Token[None]:
     """Takes the values from a user's ObjectRef, which only the worker fetches."""
-    with driver.turn(site, dst):
+    with driver.lock, driver.turn(site, dst):
         return _import(driver, site, dst, after, Stored(ref, Holds.VALUE), metered=False)
 
 
 def read(driver: Driver, site: str, src: DenseTensor, after: Any) -> Token[NDArray[Any]]:
-    with driver.turn(site, src):
+    with driver.lock, driver.turn(site, src):
         token = _export(driver, site, src, after)
         if (nbytes := src._layout.nbytes) > INLINE_BYTES:
             _meter(driver, (token,), (src.worker, "host"), nbytes, lambda: driver.open(token, 0, None))
@@ -92,7 +92,7 @@ def copy(driver: Driver, site: str, dst: DenseTensor, src: DenseTensor, after: A
 
     nbytes = src._layout.nbytes
     after = driver.dependencies(site, after)
-    with driver.turn(site, src, dst):
+    with driver.lock, driver.turn(site, src, dst):
         send = _export(driver, site, src, ())
         send._passing = True
         receive = _import(driver, site, dst, after, send, metered=nbytes > INLINE_BYTES)

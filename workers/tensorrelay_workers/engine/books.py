@@ -84,8 +84,8 @@ class Books:
 
     def orphan(self, buffer: int) -> None:
         if buffer in self.lines:
+            self.orphans += not self.lines[buffer].orphaned
             self.lines[buffer].orphaned = True
-            self.orphans += 1
             self._advance(buffer)
         else:
             self._free(buffer)

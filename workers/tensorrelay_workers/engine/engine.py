@@ -165,7 +165,7 @@ class Engine:
                 run is None
                 or gates
                 or (lines and not lines.keys().isdisjoint(buffers))
-                or (held and not all(map(resident, buffers)))
+                or (held and (step.drains or not all(map(resident, buffers))))
                 or (early and op_id in early)
                 or (doomed and op_id in doomed)
                 or (after and any(other in held or other in self._failed for other in after))
@@ -210,7 +210,7 @@ class Engine:
         if failure := failure or self._doomed.get(op_id):
             self._end(op, None, failure)
         else:
-            for other in after:
+            for other in list(self._held)[:-1] if step.drains else after:
                 if other in self._held:
                     self._held[other].followers.append(op)
                     op.lacking += 1
@@ -297,7 +297,7 @@ class Engine:
         self._books.leave(op, failure)
         for follower in op.followers:
             if follower.id in self._held:
-                if failure is not None:
+                if failure is not None and not follower.step.drains:
                     self._taint(follower, failure)
                 self._grant(follower)
         # An op that it followed, or a compile, may point at it for a long while yet.

@@ -19,7 +19,7 @@ COVER = 4
 class Step:
     """What all ops of one signature share."""
 
-    __slots__ = ("access", "cost", "metered", "quick", "run", "sizes", "slow", "waiting")
+    __slots__ = ("access", "cost", "drains", "metered", "quick", "run", "sizes", "slow", "waiting")
 
     def __init__(self, signature: Signature, cost: float, *, slow: bool) -> None:
         self.access = tuple(operand.access | COVER * operand.covers for operand in signature.operands)
@@ -31,6 +31,8 @@ class Step:
         """Whether it runs outside the engine, which meanwhile goes on answering."""
         self.metered: bool = signature.params.get("metered", False)
         """Whether its first gate opens only once the op has asked, by lacking nothing else."""
+        self.drains: bool = signature.params.get("drains", False)
+        """Whether it waits for every op before it, however that ends."""
         self.run: Run | None = None
         self.quick: Run | None = None
         """`run`, if the engine may call it directly."""

@@ -1,0 +1,33 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+
+.PHONY: install demo test lint stress
+
+install: .venv/.with-extras
+
+demo: .venv/.installed
+	$(BIN)/tensorrelay run search
+
+test: .venv/.with-extras
+	$(BIN)/pytest $(ARGS)
+
+lint: .venv/.with-extras
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+stress: .venv/.with-extras
+	$(BIN)/python -m tests.stress $(ARGS)
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.installed: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) .
+	touch $@
+
+.venv/.with-extras: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) '.[dev,bench]'
+	touch .venv/.installed $@

@@ -1,0 +1,158 @@
+"""The tokens that have not settled, who waits for each, and what their workers must be told of it."""
+
+import threading
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+from tensorrelay._core import unseen
+from tensorrelay._core.lane import Lane
+from tensorrelay._core.token import Listener, Token
+from tensorrelay_workers.protocol.failure import Failure
+from tensorrelay_workers.protocol.messages import Control
+from tensorrelay_workers.protocol.payload import Payload, Stored
+
+
+class Ledger(ABC):
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.unsettled: dict[int, Token[Any]] = {}
+        self.unseen = unseen.Unseen()
+        self.outside: dict[int, bool] = {}
+        """Ops that may wait on the user: True if for an ObjectRef, False if in a function of theirs."""
+        self._borrowed: dict[int, list[tuple[int, int]]] = {}
+        """For an op, its gates that were given a worker's stored parcel, with that worker's origin."""
+        self._settled: deque[Token[Any]] = deque()
+        """Tokens whose listeners have yet to hear."""
+        self._announcing = False
+
+    @abstractmethod
+    def wake(self) -> None:
+        """Has the loop thread send what is queued."""
+
+    def waits_outside(self, token: Token[Any], *, on_ref: bool) -> None:
+        if not token._done:
+            self.outside[token._id] = on_ref or self.outside.get(token._id, False)
+
+    # Controls
+
+    def open(self, token: Token[Any], gate: int, value: Payload | Failure | None) -> None:
+        if isinstance(value, Stored) and value.lost and not token._done:
+            self._borrowed.setdefault(token._id, []).append((gate, value.lost.origin))
+        self._control(token, Control.OPEN, gate, value)
+
+    def abort(self, token: Token[Any], failure: Failure) -> None:
+        if token._lane is None:
+            self.settle(token, failure)
+        else:
+            self._control(token, Control.ABORT, 0, failure)
+
+    def hurry(self, token: Token[Any], *, spare_a_call: bool = True) -> None:
+        """Tells a busy worker not to sit on this completion. After its last op it is idle, and will not."""
+        if token._lane is not None and (not spare_a_call or token._id != token._lane.last_op):
+            self._control(token, Control.WANT, 0, None)
+
+    def _control(self, token: Token[Any], kind: Control, gate: int, value: Any) -> None:
+        if not token._done and (lane := token._lane) is not None:
+            lane.controls.append((kind, token._id, gate, value))
+            # The control reaches the worker no later than an op that is still here, so the outcome is sure.
+            if isinstance(value, Failure) and value.urgent and token._id > lane.last_sent:
+                self.settle(token, value)
+            self.wake()
+
+    # Waiting
+
+    def listen(self, token: Token[Any], listener: Listener) -> None:
+        """Listeners run under the lock, and may not block."""
+        if token._done:
+            listener(token)
+        elif token._listeners is None:
+            token._listeners = [listener]
+        else:
+            token._listeners.append(listener)
+
+    def begin_wait(self, token: Token[Any], listener: Listener) -> None:
+        with self.lock:
+            token._waiters += 1
+            if not token._listeners and not token._abandoned:
+                self.hurry(token)
+            self.listen(token, listener)
+            self.wake()
+
+    def give_up(self, token: Token[Any], listener: Listener) -> None:
+        with self.lock:
+            token._waiters -= 1
+            if token._listeners and listener in token._listeners:
+                token._listeners.remove(listener)
+            token._abandoned = True
+            if token._failure and not token._waiters:
+                self.unseen.see(token._failure)
+                unseen.log(token._failure, "an op failed as its waiter gave up")
+
+    # Settling
+
+    def settle(self, token: Token[Any] | None, outcome: Payload | Failure | None) -> None:
+        if token is None or token._done:
+            return
+        op_id = token._id
+        if isinstance(outcome, Failure):
+            token._failure = outcome
+            self.unseen.record(op_id, outcome)
+            if token._waiters:
+                self.unseen.see(outcome)
+            elif token._abandoned and self.unseen.see(outcome):
+                unseen.log(outcome, "an op failed after its waiter gave up")
+        elif outcome is not None:
+            token._payload = outcome
+        token._done = True
+        del self.unsettled[op_id]
+        if token._lane is not None:
+            token._lane.settled += token._weight
+        if self.outside:
+            self.outside.pop(op_id, None)
+        if self._borrowed:
+            self._borrowed.pop(op_id, None)
+        if token._listeners or outcome is not None:
+            self._settled.append(token)
+            self.announce()
+
+    def complete(self, lane: Lane, op_ids: Sequence[int]) -> None:
+        """Settles ops that have no result."""
+        find = self.unsettled.get
+        plain = not (self.outside or self._borrowed)
+        for op_id in op_ids:
+            token = find(op_id)
+            if plain and token is not None and not token._listeners:
+                # All that `settle` would do, for most ops of a stream.
+                token._done = True
+                lane.settled += token._weight
+                del self.unsettled[op_id]
+            else:
+                self.settle(token, None)
+
+    def announce(self) -> None:
+        # A queue rather than recursion, as listeners settle further tokens in chains of any length.
+        if self._announcing or not self._settled:
+            return
+        try:
+            self._announcing = True
+            self.wake()
+            while self._settled:
+                token = self._settled[0]
+                while token._listeners:
+                    token._listeners.pop()(token)
+                if isinstance(token._payload, Stored) and token._payload.lost:
+                    token._payload = None  # Its worker need not keep it for the token's sake.
+                del self._settled[0]
+        finally:
+            self._announcing = False
+
+    def mourn(self, lane: Lane, failure: Failure) -> None:
+        for token in [token for token in self.unsettled.values() if token._lane is lane]:
+            self.settle(token, failure)
+        # A fetch from a dead node may take Ray minutes to give up.
+        for op_id, gates in list(self._borrowed.items()):
+            for gate, origin in gates:
+                if origin == lane.origin and op_id in self.unsettled:
+                    self.open(self.unsettled[op_id], gate, failure)

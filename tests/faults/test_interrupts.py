@@ -1,0 +1,69 @@
+"""Ctrl-C may land anywhere in a call. The op then happens whole or not at all, and nothing hangs."""
+
+import itertools
+import sys
+
+import numpy as np
+import pytest
+
+from tensorrelay._core import lane
+from tensorrelay._ops import transfer
+from tensorrelay_workers.protocol import payload
+from tests.faults.simulation import simulated
+
+LIMITS = {lane: {"BATCH": 1, "MAX_NAMES": 5}, transfer: {"INLINE_BYTES": 0}, payload: {"INLINE_BYTES": 0}}
+
+# Each leaves `x` as 1 if it does not happen and as 2 if it does.
+CALLS = {
+    "tensor_op": lambda ex, x, one, far: ex.tensor_op("add", x, one, x),
+    "after": lambda ex, x, one, far: ex.tensor_op("add", x, one, x, after=[far.token]),
+    "copy": lambda ex, x, one, far: ex.memcpy(x, far),
+    "upload": lambda ex, x, one, far: ex.memcpy(x, np.array([2])),
+    "joins": lambda ex, x, one, far: (
+        ex.wait(far.token),
+        ex.stats(),
+        ex.ready(),
+        ex.read(far),
+        ex.memset(x, 2),
+    ),
+}
+
+
+def interrupt(call, at):
+    """Raises KeyboardInterrupt at one of the points where Python looks for signals. Says whether it did."""
+    points = itertools.count()
+
+    def profile(frame, event, _):
+        if (
+            event in ("call", "c_return")
+            and frame.f_code.co_name not in ("__del__", "<genexpr>")
+            and next(points) == at
+        ):
+            raise KeyboardInterrupt
+
+    sys.setprofile(profile)
+    try:
+        call()
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.setprofile(None)
+    return False
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_an_interrupted_call_leaves_the_executor_sound(name):
+    with simulated(0, 2, limits=LIMITS) as (ex, network):
+        network.flakiness = 0
+        for at in itertools.count():
+            x, one, far = ex.create_dn_tensor([1]), ex.create_dn_tensor([1]), ex.create_dn_tensor([2], on=1)
+            interrupted = interrupt(lambda: CALLS[name](ex, x, one, far), at)  # noqa: B023
+            ex.recover(x)
+            result, barrier = ex.read(x), ex.synchronize()
+            network.run()
+            network.trace.clear()
+            assert barrier.result(0) is None
+            assert result.result(0).tolist() in ([[1], [2]] if interrupted else [[2]])
+            if not interrupted:
+                break
+        assert at > 20
