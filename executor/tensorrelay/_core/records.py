@@ -24,6 +24,8 @@ class Stats(Mapping[str, Any]):
     compiles: int
     cache_hits: int
     """Kernels loaded from the disk or from another worker instead of compiled."""
+    cache_faults: int
+    """Times that the kernel cache failed: a bad entry, an unusable folder, a lost actor or compile."""
     live_tensors: int
     """Buffers; views share one."""
     live_bytes: int

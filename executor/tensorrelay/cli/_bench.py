@@ -74,6 +74,18 @@ def latency(**options: Any) -> None:
     _run("latency", **options)
 
 
+@bench.command()
+@click.option(
+    "--workers", type=COUNT, default=8, metavar="N", help="How many workers. The targets are for 8."
+)
+@click.option("--repeats", type=COUNT, default=3, help="Starts of each kind.")
+@_options.device
+@_json
+def coldstart(**options: Any) -> None:
+    """The first results of a cold and a warm cluster, against workers that share no kernels."""
+    _run("coldstart", **options)
+
+
 def _run(name: str, *, as_json: bool, **options: Any) -> None:
     click.echo(f"Measuring {name}", err=True)
     # Ray relays its actors' messages to standard output, which belongs to the report.

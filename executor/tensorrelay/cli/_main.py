@@ -6,6 +6,7 @@ import click
 
 import tensorrelay as tr
 from tensorrelay.cli._bench import bench
+from tensorrelay.cli._cache import cache
 from tensorrelay.cli._search import search
 
 _INTERRUPTED = 130
@@ -43,3 +44,4 @@ def run() -> None:
 
 run.add_command(search)
 main.add_command(bench)
+main.add_command(cache)

@@ -108,7 +108,8 @@ def _kernels(ex: tr.Executor) -> str:
         stats = ex.stats().result()
     except tr.WorkerLostError:
         return "not counted: a worker was lost after the search"
-    return f"{stats.compiles} compiled, {stats.cache_hits} shared"
+    faults = f", {_count(stats.cache_faults, 'cache fault')}" if stats.cache_faults else ""
+    return f"{stats.compiles} compiled, {stats.cache_hits} shared{faults}"
 
 
 def _first_hits(hits: Hits) -> str:

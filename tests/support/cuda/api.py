@@ -188,6 +188,8 @@ class Nvrtc:
 
     def compileProgram(self, prog, options):
         program = self._programs[prog]
+        if not program["text"]:
+            return
         try:
             program["binary"] = shim.build(program["text"], program["name"])
         except shim.BuildError as error:
@@ -196,6 +198,9 @@ class Nvrtc:
 
     def getCUBIN(self, prog):
         return self._programs[prog]["binary"]
+
+    def getPTX(self, prog):
+        return b""
 
     def getProgramLog(self, prog):
         return self._programs[prog]["log"]

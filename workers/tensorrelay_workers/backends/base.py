@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, Protocol
 
 from numpy.typing import NDArray
 
+from tensorrelay_workers.cache.tiers import Tiers
 from tensorrelay_workers.kernels.source import KernelSource
 from tensorrelay_workers.protocol.errors import OutOfMemoryError
 from tensorrelay_workers.protocol.layout import Layout
@@ -57,6 +58,9 @@ class Compiler(Protocol):
 
     @property
     def options(self) -> tuple[str, ...]: ...
+
+    def included(self, source: KernelSource) -> bytes | None:
+        """A digest of the files that it reads, for the key. None if they cannot all be known."""
 
     def compile(self, source: KernelSource) -> bytes:
         """Raises CompileError with the compiler's log."""
@@ -151,6 +155,9 @@ class Backend(ABC):
     @abstractmethod
     def load(self, source: KernelSource, binary: bytes) -> Any:
         """Makes a compiled kernel callable."""
+
+    def use_cache(self, tiers: Tiers, load_now: Callable[[KernelSource], Any]) -> None:  # noqa: B027
+        """Called once, before any op, for the sake of kernels that no plan names."""
 
     def fence(self) -> Callable[[], None]:
         """Marks all work started so far, and gives a function that blocks until it is done.

@@ -1,40 +1,112 @@
-"""The cluster's tier: binaries in memory, and leases so that only one worker compiles each."""
+"""The cluster's tier: entries in memory and on one disk, and leases so that one worker compiles each."""
 
 import asyncio
 import contextlib
+import functools
+import time
 from collections import OrderedDict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal
 
-LEASE = 10.0
-"""Seconds after which a compile is taken to have died, and the next worker tries."""
+from tensorrelay_workers.cache.disk import DiskError
+from tensorrelay_workers.cache.entry import Entry
+from tensorrelay_workers.cache.settings import CacheSettings
+from tensorrelay_workers.cache.tiers import ASK_AGAIN_SECONDS
+from tensorrelay_workers.protocol.errors import UsageError
+
+LEASE_SECONDS = 3.0
+"""How long a lease lasts without being renewed."""
+DISK_SECONDS = 1.0
 MAX_BYTES = 256 << 20
+
+Answer = bytes | Literal["granted", "taken over", "busy"]
+_Slot = tuple[str | None, str]
+
+
+@dataclass
+class _Lease:
+    token: str
+    deadline: float
+    ended: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 class SharedCache:
-    def __init__(self, lease: float = LEASE) -> None:
+    """Entries come and go encoded. A `token` names one claim, so a holder that wakes late ends no other."""
+
+    def __init__(self, node: str | None = None, lease: float = LEASE_SECONDS) -> None:
+        self.last_asked = time.monotonic()
         self._lease = lease
-        self._binaries: OrderedDict[str, bytes] = OrderedDict()
+        self._disk = functools.lru_cache(16)(lambda settings: settings.disk(node))
+        self._entries: OrderedDict[_Slot, bytes] = OrderedDict()
         self._bytes = 0
-        self._leases: dict[str, tuple[asyncio.Event, float]] = {}
+        self._leases: dict[_Slot, _Lease] = {}
 
-    async def claim(self, key: str) -> bytes | None:
-        """The binary, after waiting for whoever compiles it; or None, and the caller holds the lease."""
-        clock = asyncio.get_running_loop().time
-        while key not in self._binaries:
-            ended, deadline = self._leases.get(key, (asyncio.Event(), 0.0))
-            if deadline <= clock():
-                self._leases[key] = ended, clock() + self._lease
-                return None
+    async def claim(self, settings: CacheSettings, key: str, token: str) -> Answer:
+        """Never waits for a compile. Unless it gives the entry or "busy", the caller holds the lease."""
+        slot = settings.cache_dir, key
+        if slot not in self._entries and not self._is_held(slot):
+            with contextlib.suppress(DiskError, UsageError, TimeoutError):
+                entry = await asyncio.wait_for(asyncio.to_thread(self._disk(settings).get, key), DISK_SECONDS)
+                if entry is not None and slot not in self._entries:
+                    self._store(slot, entry.encode())
+        if slot in self._entries:
+            self._entries.move_to_end(slot)
+            return self._entries[slot]
+        if self._is_held(slot):
+            return "busy"
+        lapsed = self._end(slot)
+        self._leases[slot] = _Lease(token, time.monotonic() + self._lease)
+        return "taken over" if lapsed else "granted"
+
+    async def wait(self, settings: CacheSettings, key: str) -> bytes | None:
+        """The entry once its holder gives it, or None when it is time to claim again."""
+        slot, limit = (settings.cache_dir, key), time.monotonic() + ASK_AGAIN_SECONDS
+        while (lease := self._leases.get(slot)) and (
+            left := min(lease.deadline, limit) - time.monotonic()
+        ) > 0:
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(ended.wait(), deadline - clock())
-        self._binaries.move_to_end(key)
-        return self._binaries[key]
+                await asyncio.wait_for(lease.ended.wait(), left)
+        return self._entries.get(slot)
 
-    async def release(self, key: str, binary: bytes | None) -> None:
-        """Ends the lease, with the binary or, after a failed compile, without."""
-        if binary is not None and key not in self._binaries:
-            self._binaries[key] = binary
-            self._bytes += len(binary)
-            while self._bytes > MAX_BYTES:
-                self._bytes -= len(self._binaries.popitem(last=False)[1])
-        if key in self._leases:
-            self._leases.pop(key)[0].set()
+    async def renew(self, settings: CacheSettings, held: Sequence[tuple[str, str]]) -> None:
+        """`held` pairs keys with tokens. It may be empty: every live worker calls now and then."""
+        now = self.last_asked = time.monotonic()
+        for key, token in held:
+            if (lease := self._leases.get((settings.cache_dir, key))) and lease.token == token:
+                lease.deadline = now + self._lease
+        for slot in [
+            slot for slot, lease in self._leases.items() if lease.deadline < now - 100 * self._lease
+        ]:
+            self._end(slot)
+
+    async def give_up(self, settings: CacheSettings, key: str, token: str) -> None:
+        slot = settings.cache_dir, key
+        if slot in self._leases and self._leases[slot].token == token:
+            self._end(slot)
+
+    async def offer(self, settings: CacheSettings, entries: Sequence[tuple[str, bytes]]) -> None:
+        """Takes entries under their keys, from whoever has them, and ends their leases."""
+        news = [(key, data) for key, data in entries if self._entries.get((settings.cache_dir, key)) != data]
+        for key, data in news:
+            self._store((settings.cache_dir, key), data)
+        for _, data in news:
+            with contextlib.suppress(DiskError, UsageError, TimeoutError):
+                writing = asyncio.to_thread(self._disk(settings).put, Entry.decode(data))
+                await asyncio.wait_for(writing, DISK_SECONDS)
+
+    def _is_held(self, slot: _Slot) -> bool:
+        return slot in self._leases and self._leases[slot].deadline > time.monotonic()
+
+    def _end(self, slot: _Slot) -> bool:
+        lease = self._leases.pop(slot, None)
+        if lease is not None:
+            lease.ended.set()
+        return lease is not None
+
+    def _store(self, slot: _Slot, data: bytes) -> None:
+        self._bytes += len(data) - len(self._entries.pop(slot, b""))
+        self._entries[slot] = data
+        while self._bytes > MAX_BYTES:
+            self._bytes -= len(self._entries.popitem(last=False)[1])
+        self._end(slot)

@@ -9,6 +9,6 @@ class KernelSource(NamedTuple):
     args: bytes
     """Its compilation args, as canonical msgpack."""
     text: str
-    """The whole translation unit. It includes no file but the compiler's own headers."""
+    """The translation unit. Files that it includes go into its cache key."""
     options: tuple[str, ...] = ()
     """Compiler options beyond those that `Compiler.options` gives every kernel."""

@@ -1,6 +1,7 @@
 """C to a shared library, by the clang inside the `ziglang` wheel or by `TENSORRELAY_CC`."""
 
 import functools
+import hashlib
 import importlib.metadata
 import importlib.util
 import os
@@ -11,10 +12,12 @@ import sys
 import tempfile
 from pathlib import Path
 
+from tensorrelay_workers.kernels import includes
 from tensorrelay_workers.kernels.source import KernelSource
 from tensorrelay_workers.protocol.errors import CompileError
 
 TIMEOUT_SECONDS = 120
+TARGETS = ("x86_64_v3", "x86_64_v2", "x86_64", "aarch64")
 
 _X86_V2 = {"cx16", "lahf_lm", "popcnt", "sse4_1", "sse4_2", "ssse3"}
 _X86_V3 = _X86_V2 | {"abm", "avx", "avx2", "bmi1", "bmi2", "f16c", "fma", "movbe", "xsave"}
@@ -58,13 +61,27 @@ class CCompiler:
         banner = self._run([*self._custom, "--version"], "asking for its version").partition("\n")[0]
         return f"{banner} ({shlex.join(self._custom)})"
 
+    def included(self, source: KernelSource) -> bytes | None:
+        if not includes.reads_files(source):
+            return b""
+        try:
+            # Without line markers, which hold paths that differ between nodes.
+            text = self._translate(source, "-E", "-P")
+        except CompileError:
+            return None  # The compile says why.
+        expanded = source._replace(text=text.decode(errors="replace"))
+        return None if includes.is_opaque(expanded) else hashlib.sha256(text).digest()
+
     def compile(self, source: KernelSource) -> bytes:
+        return self._translate(source)
+
+    def _translate(self, source: KernelSource, *mode: str) -> bytes:
         what = f"compiling {source.name}"
         try:
             with tempfile.TemporaryDirectory(prefix="tensorrelay-cc-") as folder:
                 Path(folder, "kernel.c").write_text(source.text, encoding="utf-8")
-                command = [*self._command(), *self.options, *source.options, "kernel.c", "-o", "kernel.so"]
-                self._run(command, what, folder)
+                command = [*self._command(), *self.options, *source.options, *mode]
+                self._run([*command, "kernel.c", "-o", "kernel.so"], what, folder)
                 return Path(folder, "kernel.so").read_bytes()
         except OSError as error:
             raise CompileError(f"{what}: {error}") from error

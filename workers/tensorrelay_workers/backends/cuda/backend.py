@@ -12,12 +12,14 @@ from tensorrelay_workers.backends import elementwise
 from tensorrelay_workers.backends.base import Backend, Block, Plan
 from tensorrelay_workers.backends.cuda import matmul, topk
 from tensorrelay_workers.backends.cuda.compiler import Nvrtc
+from tensorrelay_workers.backends.cuda.cupy_cache import CupyCache
 from tensorrelay_workers.backends.cuda.device import Device, lost
 from tensorrelay_workers.backends.cuda.kernels import THREADS
 from tensorrelay_workers.backends.cuda.matmul.cublas import Cublas
 from tensorrelay_workers.backends.cuda.memory import Memory
 from tensorrelay_workers.backends.cuda.toolkit import ORDINAL, Toolkit
 from tensorrelay_workers.backends.cuda.transfers import Transfers
+from tensorrelay_workers.cache.tiers import Tiers
 from tensorrelay_workers.kernels import render
 from tensorrelay_workers.kernels.source import KernelSource
 from tensorrelay_workers.protocol.dtypes import DTYPES
@@ -36,6 +38,11 @@ class CudaBackend(Backend):
         self._memory = Memory(self._device)
         self._transfers = Transfers(self._device, self.compiler)
         self._cublas = Cublas(self._device)
+        self._cupy_cache: CupyCache | None = None
+
+    def use_cache(self, tiers: Tiers, load_now: Callable[[KernelSource], Any]) -> None:
+        self._transfers.load = load_now
+        self._cupy_cache = CupyCache(self._device.cupy, tiers, self.compiler.target)
 
     def _allocate(self, nbytes: int) -> Block | None:
         return self._memory.allocate(nbytes)
@@ -70,6 +77,8 @@ class CudaBackend(Backend):
     def user_code(self) -> Iterator[None]:
         self._device.activate()
         with ExitStack() as stack:
+            if self._cupy_cache is not None:
+                stack.callback(self._cupy_cache.settle)
             stack.enter_context(self._device.stream)
             torch = sys.modules.get("torch")
             if torch is not None and torch.cuda.is_available():

@@ -1,7 +1,11 @@
 """CUDA C++ to cubins, by NVRTC."""
 
+import functools
+import re
+from collections.abc import Callable
 from typing import Any
 
+from tensorrelay_workers.kernels import includes
 from tensorrelay_workers.kernels.source import KernelSource
 from tensorrelay_workers.protocol.errors import CompileError
 
@@ -15,19 +19,32 @@ class Nvrtc:
 
     def __init__(self, cupy: Any, target: str) -> None:
         self._nvrtc = cupy.cuda.nvrtc
-        self.version = "nvrtc {}.{}".format(*self._nvrtc.getVersion())
         self.target = target
         self.options: tuple[str, ...] = ("--std=c++17", f"--gpu-architecture={target}")
 
+    @functools.cached_property
+    def version(self) -> str:
+        """NVRTC states its patch release, which may mend wrong code, only in the PTX that it writes."""
+        ptx = self._translate(KernelSource("empty", b"", ""), self._nvrtc.getPTX)
+        release = re.search(rb", V(\d[\d.]*)", ptx)
+        return f"nvrtc {release[1].decode() if release else '{}.{}'.format(*self._nvrtc.getVersion())}"
+
+    def included(self, source: KernelSource) -> bytes | None:
+        if includes.is_opaque(source):
+            return None
+        return includes.scan(source) if includes.reads_files(source) else b""
+
     def compile(self, source: KernelSource) -> bytes:
+        return self._translate(source, self._nvrtc.getCUBIN)
+
+    def _translate(self, source: KernelSource, output: Callable[[int], bytes]) -> bytes:
         nvrtc = self._nvrtc
         program = nvrtc.createProgram(source.text, f"{source.name}.cu", (), ())
         try:
             nvrtc.compileProgram(program, (*self.options, *source.options))
-            cubin: bytes = nvrtc.getCUBIN(program)
+            return output(program)
         except nvrtc.NVRTCError as error:
             log = nvrtc.getProgramLog(program)
             raise CompileError(f"{source.name} did not compile for {self.target} ({error}):\n{log}") from None
         finally:
             nvrtc.destroyProgram(program)
-        return cubin

@@ -7,7 +7,7 @@ strided tensor is gathered or scattered.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import Any
 
@@ -19,6 +19,7 @@ from tensorrelay_workers.backends.cuda import kernels
 from tensorrelay_workers.backends.cuda.device import Device
 from tensorrelay_workers.backends.cuda.kernels import THREADS, Axes, words
 from tensorrelay_workers.backends.cuda.ring import Ring, Slot
+from tensorrelay_workers.kernels.source import KernelSource
 from tensorrelay_workers.protocol.dtypes import DTYPES
 from tensorrelay_workers.protocol.layout import Layout
 
@@ -30,7 +31,10 @@ SMALL_BYTES = 64 << 10
 class Transfers:
     def __init__(self, device: Device, compiler: Compiler) -> None:
         self._device = device
-        self._compiler = compiler
+        self.load: Callable[[KernelSource], int] = lambda source: device.load(
+            compiler.compile(source), source.name
+        )
+        """A worker puts its cache in this place."""
         self._up = Ring(device)
         self._down = Ring(device)
 
@@ -98,9 +102,8 @@ class Transfers:
 
     @cached_property
     def _strided(self) -> int:
-        # A transfer has no plan to bring kernels from the cache. One small kernel serves every layout.
-        source = kernels.source("transfer", {})
-        return self._device.load(self._compiler.compile(source), source.name)
+        # A transfer has no plan to bring its kernel ahead of time. One small kernel serves every layout.
+        return self.load(kernels.source("transfer", {}))
 
 
 def _pieces(array: NDArray[Any], limit: int) -> Iterator[NDArray[Any]]:
