@@ -8,63 +8,69 @@ import atexit
 import contextlib
 import logging
 import os
+import re
+import socket
 import threading
-from collections.abc import Iterator
-from concurrent.futures import Future
+from collections.abc import Collection
 from typing import Any
 from unittest import mock
 
-import psutil
 import ray
-import ray._private.node
 import ray._private.ray_constants
 import ray._private.services
 import ray._private.utils
+from ray.exceptions import RayError
 
+from tensorrelay._cluster import embedded
+from tensorrelay._cluster.embedded import quiet
+from tensorrelay._cluster.session import Session, shutdown_lock
 from tensorrelay_workers.protocol.errors import UsageError
+
+JOIN_SECONDS = 10
+_HTTP2_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
+_HTTP2_SETTINGS = b"\x04"
+"""The fourth byte of what any gRPC server answers to the greeting."""
 
 
 class _Opened:
     """A connection that an executor made."""
 
-    def __init__(self, processes: list[Any]) -> None:
-        self.session = session()
-        self.processes = processes
+    def __init__(self, session: Session, keeper: threading.Thread | None = None) -> None:
+        self.session = session
+        self.keeper = keeper
         self.pinned = False
 
 
 _lock = threading.RLock()
 _opened: _Opened | None = None
-_users = 0
+_users: set[object] = set()
 
 
-def session() -> Any:
-    """Differs for each connection that this process makes, and is None between them."""
-    with contextlib.suppress(AttributeError, AssertionError):  # Another thread is disconnecting.
-        if ray.is_initialized():
-            context = ray.get_runtime_context()
-            return context.get_node_id(), context.get_job_id()
-    return None
-
-
-def acquire(address: str | None) -> None:
-    global _opened, _users
+def acquire(address: str | None, user: object) -> Session:
+    global _opened
     with _lock:
-        if not ray.is_initialized():
+        with shutdown_lock():
+            running = Session.current() if ray.is_initialized() else None
+            if running is not None and address not in (None, "auto", "local"):
+                _require_same(address)
+        if _opened is not None and _opened.session is not running:
+            _disconnect()  # The user has shut it down.
+        if running is None:
             address = address or os.environ.get("RAY_ADDRESS") or _started_here()
-            _opened = _embed() if address in (None, "local") else _join(address)
+            _opened = _Opened(*embedded.start()) if address in (None, "local") else _join(address)
+            running = _opened.session
             atexit.register(_disconnect)
-        elif address not in (None, "auto", "local"):
-            _require_same(address)
-        _users += 1
+        _users.add(user)
+        return running
 
 
-def release() -> None:
-    global _users
-    with _lock:
-        _users -= 1
-        if _users == 0 and _opened is not None and not _opened.pinned:
-            _disconnect()
+def release(session: Session, user: object) -> None:
+    _users.discard(user)
+    # A shutdown that is stopping the user holds Ray's lock, which whoever holds ours may be waiting for.
+    if not session.ending:
+        with _lock:
+            if not _users and _opened is not None and not _opened.pinned:
+                _disconnect()
 
 
 def pin() -> None:
@@ -75,7 +81,13 @@ def pin() -> None:
 def _started_here() -> str | None:
     """The address of a `ray start` on this machine. One that was killed leaves its address behind."""
     address: str | None = ray._private.utils.read_ray_address(None)
-    return address if address and address in ray._private.services.find_gcs_addresses() else None
+    return address if address and address in _running_here() else None
+
+
+def _running_here() -> Collection[str]:
+    find: Any = ray._private.services.find_gcs_addresses
+    find.cache_clear()
+    return set(find())
 
 
 def _require_same(address: str) -> None:
@@ -94,62 +106,35 @@ def _join(address: Any) -> _Opened:
         raise UsageError(
             f"Executor: {address} is not a cluster's host:port. Run on the cluster with `ray job submit`"
         )
+    address = re.sub("^localhost:", "127.0.0.1:", address)
+    # Ray swaps a loopback address for this machine's outward one, where such a cluster does not listen.
+    on_loopback = address.startswith("127.0.0.1:") and address in _running_here()
     try:
-        ray.init(address=address, logging_level=logging.ERROR)
-    except (ConnectionError, ValueError) as error:
-        raise UsageError(f"Executor: cannot join the Ray at {address}: {error}") from error
-    return _Opened([])
-
-
-def _embed() -> _Opened:
-    # Linux kills Ray's processes when the thread that started them ends, so this one never does.
-    started: Future[_Opened] = Future()
-
-    def keep() -> None:
-        try:
-            started.set_result(_start_quietly())
-        except BaseException as error:
-            started.set_exception(error)
-        else:
-            threading.Event().wait()
-
-    threading.Thread(target=keep, name="tensorrelay-ray", daemon=True).start()
-    return started.result()
-
-
-def _start_quietly() -> _Opened:
-    with quiet():
-        ray.init(address="local", include_dashboard=False, logging_level=logging.ERROR)
-    node: Any = ray._private.worker._global_node
-    groups = node.all_processes.values()
-    return _Opened([psutil.Process(info.process.pid) for group in groups for info in group])
-
-
-@contextlib.contextmanager
-def quiet() -> Iterator[None]:
-    """Makes a `ray.init` with no dashboard listen on loopback alone and contact nothing else.
-
-    A patch fails loudly on a Ray that lacks its target, before anything has started.
-    """
-    settings = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
-    saved = {name: os.environ.get(name) for name in settings}
-    os.environ.update(settings)
-    try:
+        if address != "auto":
+            _knock(address)
         with (
-            # Binds to loopback and skips the look-up of an outward address. The variable tells Ray's own
-            # processes; this one may have imported Ray already.
-            mock.patch.object(ray._private.ray_constants, "ENABLE_RAY_CLUSTER", False),
-            # Without a dashboard the API server only gathers usage statistics, and it asks cloud metadata
-            # addresses even when those are off.
-            mock.patch.object(ray._private.node.Node, "start_api_server"),
+            quiet() if on_loopback else contextlib.nullcontext(),
+            mock.patch.object(ray._private.ray_constants, "NUM_REDIS_GET_RETRIES", 1),
         ):
-            yield
-    finally:
-        for name, value in saved.items():
-            if value is None:
-                del os.environ[name]
-            else:
-                os.environ[name] = value
+            ray.init(address=address, logging_level=logging.ERROR)
+    except (OSError, ValueError, RayError) as error:
+        raise UsageError(
+            f"Executor: cannot join the Ray at {address}: {error}. Give the host:port that `ray start` "
+            "printed, or leave out both address and RAY_ADDRESS to run on this machine"
+        ) from error
+    return _Opened(Session.current())
+
+
+def _knock(address: str) -> None:
+    """Ray takes most of a minute, for each try, to find that an address is wrong."""
+    host, _, port = address.rpartition(":")
+    if not (host and port.isdecimal() and int(port) < 1 << 16):
+        raise ValueError("it is not a host:port")
+    with socket.create_connection((host.strip("[]"), int(port)), JOIN_SECONDS) as server:
+        if os.environ.get("RAY_USE_TLS", "0").lower() not in ("1", "true"):
+            server.sendall(_HTTP2_GREETING)
+            if server.makefile("rb").read(4)[3:] != _HTTP2_SETTINGS:
+                raise ValueError("what listens there is not Ray's head, though it may be its dashboard")
 
 
 def _disconnect() -> None:
@@ -157,15 +142,9 @@ def _disconnect() -> None:
     with _lock:
         opened, _opened = _opened, None
         atexit.unregister(_disconnect)
-        if opened is None or opened.session != session():
-            return
-        family = list(opened.processes)
-        for process in opened.processes:
-            with contextlib.suppress(psutil.Error):
-                family += process.children(recursive=True)
-        ray.shutdown()
-        # Ray's agents and workers would notice in a few seconds, after this process may have gone.
-        for process in family:
-            with contextlib.suppress(psutil.Error):
-                process.kill()
-        psutil.wait_procs(family, timeout=2)
+        if opened is not None:
+            with shutdown_lock():
+                if not opened.session.ending:
+                    ray.shutdown()
+            if opened.keeper is not None:
+                opened.keeper.join()

@@ -4,7 +4,7 @@ import glob
 import math
 import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tensorrelay_workers.protocol.errors import UsageError
@@ -53,8 +53,9 @@ def place(nodes: Sequence[Node], workers: int | None, device: str) -> Placement:
             'Or pass device="cpu"'
         )
     if workers is None:
-        workers = gpus if device == "cuda" else max(sum(min(node.cpus, DEFAULT_A_NODE) for node in nodes), 1)
-    sharing = min(math.ceil(workers / gpus), MAX_A_GPU) if device == "cuda" else 0
+        by_cores = sum(min(node.cpus, DEFAULT_A_NODE, _room(node, 0)) for node in nodes)
+        workers = gpus if device == "cuda" else max(by_cores, 1)
+    sharing = min(-(-workers // gpus), MAX_A_GPU) if device == "cuda" else 0
     share = math.floor(10_000 / sharing) / 10_000 if sharing else 0
 
     room = sum(_room(node, share) for node in _eligible(nodes, share))
@@ -70,6 +71,22 @@ def place(nodes: Sequence[Node], workers: int | None, device: str) -> Placement:
         chosen.append(_emptiest(nodes, taken, share))
         taken[chosen[-1].id] += 1
     return Placement(device, share, [Seat(node.id, max(node.cpus // taken[node.id], 1)) for node in chosen])
+
+
+def shortage(placement: Placement, free: Mapping[str, float]) -> str | None:
+    """Says so if others hold what the workers need. `free` is from `ray.available_resources()`."""
+    count = len(placement.seats)
+    gpus, memory = count * placement.gpu_share, count * WORKER_BYTES
+    if free.get("GPU", 0) < gpus - 1e-6:
+        lack = f"{gpus:.3g} GPUs, but {free.get('GPU', 0):.3g} are"
+    elif free.get("memory", 0) < memory:
+        lack = f"{memory >> 20:,} MiB of Ray's memory, but {int(free.get('memory', 0)) >> 20:,} MiB are"
+    else:
+        return None
+    return (
+        f"Executor: workers={count} needs {lack} free. "
+        "Close the executor, actor or task that holds the rest, or ask for fewer"
+    )
 
 
 def reseat(nodes: Sequence[Node], placement: Placement, index: int) -> Seat:

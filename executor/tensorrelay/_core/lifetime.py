@@ -2,7 +2,6 @@
 
 import atexit
 import numbers
-import os
 import threading
 from concurrent.futures import Future
 from typing import Any, NamedTuple
@@ -10,6 +9,7 @@ from typing import Any, NamedTuple
 from tensorrelay._core import unseen
 from tensorrelay._core.driver import Driver
 from tensorrelay._core.token import loop_event
+from tensorrelay_workers.cache.settings import CacheSettings
 from tensorrelay_workers.protocol.errors import UsageError
 from tensorrelay_workers.protocol.failure import Failure
 
@@ -18,20 +18,25 @@ class Request(NamedTuple):
     workers: int | None
     device: str
     address: str | None
-    cache_dir: str | None
+    cache: CacheSettings
     memory_limit: int | None
+    withdrawn: threading.Event
+    """Set when the executor ends, so that a start that is still under way stops early."""
 
     @classmethod
-    def checked(cls, workers: Any, device: Any, address: Any, cache_dir: Any, memory_limit: Any) -> "Request":
+    def checked(
+        cls, workers: Any, device: Any, address: Any, cache: CacheSettings, memory_limit: Any
+    ) -> "Request":
         if device not in ("auto", "cpu", "cuda"):
             raise UsageError(f'Executor: device must be "auto", "cpu" or "cuda", got {device!r:.80}')
         if not isinstance(address, str | None):
             raise UsageError(f'Executor: address must be a string such as "host:6379", got {address!r:.80}')
-        if not isinstance(cache_dir, str | os.PathLike | None):
-            raise UsageError(f"Executor: cache_dir must be a path, got {cache_dir!r:.80}")
-        cache_dir = cache_dir or os.environ.get("TENSORRELAY_CACHE_DIR")
-        folder = os.path.abspath(os.path.expanduser(cache_dir)) if cache_dir else None
-        return cls(_count("workers", workers), device, address, folder, _count("memory_limit", memory_limit))
+        workers, memory_limit = _count("workers", workers), _count("memory_limit", memory_limit)
+        return cls(workers, device, address, cache, memory_limit, threading.Event())
+
+    def require_wanted(self) -> None:
+        if self.withdrawn.is_set():
+            raise UsageError("Executor: it was closed or interrupted while it started. Make a new Executor")
 
 
 def _count(name: str, value: Any) -> int | None:
@@ -52,7 +57,16 @@ class Lifetime:
     def __init__(self, request: Request) -> None:
         self._start: Future[Driver] = Future()
         self._ending = threading.Lock()
-        threading.Thread(target=self._launch, args=(request,), name="tensorrelay-start", daemon=True).start()
+        self._withdrawn = request.withdrawn
+        # Not a daemon: an interpreter that exits in the middle of Ray's start crashes or leaves processes.
+        thread = threading.Thread(
+            target=self._launch, args=(request,), name="tensorrelay-start", daemon=False
+        )
+        try:
+            thread.start()
+        except BaseException:
+            self.end()
+            raise
 
     @property
     def running(self) -> bool:
@@ -71,13 +85,24 @@ class Lifetime:
         try:
             await event.wait()
         except BaseException:
+            self._withdrawn.set()
             threading.Thread(target=self.end, name="tensorrelay-end").start()
             raise
         self._start.result()
 
     def end(self) -> None:
         """Cancels what is left. If the start is still under way, it is undone as soon as it is over."""
-        self._start.add_done_callback(self._end)
+        self._withdrawn.set()
+        # On its own thread, so that Ctrl-C abandons only the wait: Ray does not survive half a shutdown.
+        thread = threading.Thread(
+            target=self._start.add_done_callback, args=(self._end,), name="tensorrelay-end", daemon=False
+        )
+        try:
+            thread.start()
+        except RuntimeError:  # The interpreter is exiting.
+            thread.run()
+        else:
+            thread.join()
 
     def _launch(self, request: Request) -> None:
         try:

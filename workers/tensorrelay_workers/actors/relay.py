@@ -19,6 +19,7 @@ class RelayActor:
     def __init__(self) -> None:
         self._answers: defaultdict[int, asyncio.Future[Any]] = defaultdict(asyncio.Future)
         self._held: dict[int, Payload] = {}
+        self._retired = asyncio.Event()
 
     async def promise(self, number: int) -> Any:
         answer = await self._answers[number]
@@ -35,6 +36,16 @@ class RelayActor:
         """A `Stored` answer stands for what `hold` took."""
         held = self._held.pop(number, None)
         self._answers[number].set_result(held if isinstance(answer, Stored) else answer)
+
+    async def drop(self, number: int) -> None:
+        self._held.pop(number, None)
+
+    async def watch(self) -> None:
+        """Stays open until `retire`, so that the driver hears of this actor's death even while idle."""
+        await self._retired.wait()
+
+    async def retire(self) -> None:
+        self._retired.set()
 
 
 RemoteRelay: Any = ray.remote(RelayActor)
