@@ -58,7 +58,18 @@ async def test_its_disk_serves_what_its_memory_has_lost(job, monkeypatch):
     cache = SharedCache()
     await cache.offer(job, [(KEY, DATA), (entry(1).key, entry(1).encode())])
     assert await cache.wait(job, KEY) is None
+    eventually(lambda: job.disk().get(KEY))
     assert await cache.claim(job, KEY, "a") == await SharedCache().claim(job, KEY, "a") == DATA
+
+
+async def test_what_it_serves_from_memory_goes_back_on_a_cleared_disk(job, monkeypatch):
+    monkeypatch.setattr(shared, "DISK_SECONDS", 0)
+    cache = SharedCache()
+    await cache.offer(job, [(KEY, DATA)])
+    eventually(lambda: job.disk().get(KEY))
+    job.disk().clear()
+    assert await cache.claim(job, KEY, "a") == DATA
+    eventually(lambda: job.disk().get(KEY))
 
 
 def test_a_compile_has_stalled_only_once_it_stops_using_a_processor(monkeypatch):

@@ -15,7 +15,6 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import ray
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from tensorrelay_workers.cache.counters import Counters
 from tensorrelay_workers.cache.entry import MAX_BYTES, Entry
@@ -66,7 +65,9 @@ def cache_actor() -> Any:
         num_cpus=0,
         max_concurrency=100_000,
         enable_task_events=False,
-        scheduling_strategy=NodeAffinitySchedulingStrategy(head["NodeID"], soft=True),
+        # A soft affinity lands elsewhere when the node that places it has yet to hear of the head.
+        label_selector={"ray.io/node-id": head["NodeID"]},
+        scheduling_strategy="DEFAULT",
     ).remote(IDLE_SECONDS)
 
 

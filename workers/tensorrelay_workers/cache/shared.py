@@ -6,6 +6,7 @@ import functools
 import time
 from collections import OrderedDict
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -17,7 +18,7 @@ from tensorrelay_workers.protocol.errors import UsageError
 
 LEASE_SECONDS = 3.0
 """How long a lease lasts without being renewed."""
-DISK_SECONDS = 1.0
+DISK_SECONDS = 3.0
 MAX_BYTES = 256 << 20
 
 Answer = bytes | Literal["granted", "taken over", "busy"]
@@ -41,10 +42,13 @@ class SharedCache:
         self._entries: OrderedDict[_Slot, bytes] = OrderedDict()
         self._bytes = 0
         self._leases: dict[_Slot, _Lease] = {}
+        self._writer = ThreadPoolExecutor(1)
+        self._written: set[object] = set()
+        self._forget_at = 0.0
 
     async def claim(self, settings: CacheSettings, key: str, token: str) -> Answer:
         """Never waits for a compile. Unless it gives the entry or "busy", the caller holds the lease."""
-        slot = settings.cache_dir, key
+        slot, self.last_asked = (settings.cache_dir, key), time.monotonic()
         if slot not in self._entries and not self._is_held(slot):
             with contextlib.suppress(DiskError, UsageError, TimeoutError):
                 entry = await asyncio.wait_for(asyncio.to_thread(self._disk(settings).get, key), DISK_SECONDS)
@@ -52,6 +56,7 @@ class SharedCache:
                     self._store(slot, entry.encode())
         if slot in self._entries:
             self._entries.move_to_end(slot)
+            self._write_behind(settings, key, self._entries[slot])
             return self._entries[slot]
         if self._is_held(slot):
             return "busy"
@@ -87,13 +92,24 @@ class SharedCache:
 
     async def offer(self, settings: CacheSettings, entries: Sequence[tuple[str, bytes]]) -> None:
         """Takes entries under their keys, from whoever has them, and ends their leases."""
-        news = [(key, data) for key, data in entries if self._entries.get((settings.cache_dir, key)) != data]
-        for key, data in news:
+        self.last_asked = time.monotonic()
+        for key, data in entries:
             self._store((settings.cache_dir, key), data)
-        for _, data in news:
-            with contextlib.suppress(DiskError, UsageError, TimeoutError):
-                writing = asyncio.to_thread(self._disk(settings).put, Entry.decode(data))
-                await asyncio.wait_for(writing, DISK_SECONDS)
+            self._write_behind(settings, key, data)
+
+    def _write_behind(self, settings: CacheSettings, key: str, data: bytes) -> None:
+        """Keeps every kernel in use on this disk, even after a `clear`, so that an export here is whole."""
+
+        def write() -> None:
+            with contextlib.suppress(DiskError, UsageError):
+                self._disk(settings).put(Entry.decode(data))
+
+        # A large cluster asks for the same entry many times in a moment.
+        if time.monotonic() > self._forget_at:
+            self._written, self._forget_at = set(), time.monotonic() + DISK_SECONDS
+        if (mark := (settings, key, hash(data))) not in self._written:
+            self._written.add(mark)
+            self._writer.submit(write)
 
     def _is_held(self, slot: _Slot) -> bool:
         return slot in self._leases and self._leases[slot].deadline > time.monotonic()

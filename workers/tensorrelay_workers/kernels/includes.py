@@ -9,7 +9,7 @@ from pathlib import Path
 from tensorrelay_workers.kernels.source import KernelSource
 from tensorrelay_workers.protocol import canonical
 
-_GAP = r"(?:\s|/\*(?s:.*?)\*/)*"
+_GAP = r"(?:\s|/\*(?s:.*?)\*/)*+"
 _DIRECTIVE = re.compile(
     rf"(?:(?:#|%:){_GAP}(?:include|import|embed)|__has_(?:include|embed))(?:_next)?\b{_GAP}\(?{_GAP}"
     r'(?:<([^>\n]+)>|"([^"\n]+)")?'
