@@ -60,7 +60,7 @@ class Lifetime:
         self._withdrawn = request.withdrawn
         # Not a daemon: an interpreter that exits in the middle of Ray's start crashes or leaves processes.
         thread = threading.Thread(
-            target=self._launch, args=(request,), name="tensorrelay-start", daemon=False
+            target=self._launch, args=(request,), name="tensorrelay-launch", daemon=False
         )
         try:
             thread.start()
