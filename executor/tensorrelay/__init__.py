@@ -5,6 +5,13 @@ from tensorrelay._core.tensor import DenseTensor
 from tensorrelay._core.token import Token
 from tensorrelay._ops.tensor_op import TensorOpArgs
 from tensorrelay_workers.kernels.args import TensorCompilationArg, TensorInputsCompilationArg
+from tensorrelay_workers.kernels.registry import (
+    KernelDescriptor,
+    KernelPrecision,
+    KernelQuery,
+    KernelTarget,
+    TensorKernelRegistry,
+)
 from tensorrelay_workers.protocol.errors import (
     CompileError,
     Error,
@@ -20,11 +27,16 @@ __all__ = [
     "DenseTensor",
     "Error",
     "Executor",
+    "KernelDescriptor",
+    "KernelPrecision",
+    "KernelQuery",
+    "KernelTarget",
     "OpCancelledError",
     "OpError",
     "OutOfMemoryError",
     "TensorCompilationArg",
     "TensorInputsCompilationArg",
+    "TensorKernelRegistry",
     "TensorOpArgs",
     "Token",
     "UsageError",

@@ -17,6 +17,7 @@ from typing import Any, TypeAlias
 from tensorrelay._core.credits import Credits
 from tensorrelay._core.crew import Crew
 from tensorrelay._core.handle import Buffer, Handle
+from tensorrelay._core.kernels import LiveRegistry
 from tensorrelay._core.lane import LIMIT, Lane
 from tensorrelay._core.ledger import Ledger
 from tensorrelay._core.results import Results
@@ -42,6 +43,7 @@ class Driver(Ledger):
         """One entry for each handle that has ended."""
         self.credits = Credits()
         self.results = Results(self)
+        self.kernels = LiveRegistry(self.lock, self._forget_calls)
         self.barriers: deque[Token[Any]] = deque()
         self.wanting_room: list[Token[Any]] = []
         self._room = threading.Condition(self.lock)
@@ -139,6 +141,10 @@ class Driver(Ledger):
                 return None
             token = output.token = self._append(lane, instruction, site, 1)
             return token
+
+    def _forget_calls(self) -> None:
+        for lane in self.lanes:
+            lane.repeatable.clear()
 
     def _append(self, lane: Lane, instruction: bytes, site: str, weight: int) -> Token[Any]:
         op_id = self._last_id + 1

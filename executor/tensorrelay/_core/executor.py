@@ -17,9 +17,10 @@ from tensorrelay._core.records import Stats, WorkerInfo
 from tensorrelay._core.site import here
 from tensorrelay._core.tensor import DenseTensor
 from tensorrelay._core.token import Token, on_event_loop
-from tensorrelay._ops import checks, joins, matmul, memory, tensor_op, topk, transfer
+from tensorrelay._ops import checks, joins, launch, matmul, memory, tensor_op, topk, transfer
 from tensorrelay._ops.tensor_op import Scalar
 from tensorrelay_workers.cache.settings import CacheSettings
+from tensorrelay_workers.kernels.registry import KernelDescriptor, TensorKernelRegistry
 from tensorrelay_workers.protocol.errors import UsageError
 
 
@@ -58,6 +59,11 @@ class Executor:
     def workers(self) -> tuple[WorkerInfo, ...]:
         """A dead worker's record stands until its replacement is up."""
         return tuple(self._driver.crew.infos)
+
+    @property
+    def kernels(self) -> TensorKernelRegistry:
+        """The registry that dispatch goes through. A change holds for the ops submitted after it."""
+        return self._driver.kernels
 
     def create_dn_tensor(
         self,
@@ -144,6 +150,25 @@ class Executor:
         Ties go to the lowest index, and NaN counts as larger than everything.
         """
         return topk.topk(self._driver, here("topk"), x, k, axis, largest, after)
+
+    def launch(
+        self,
+        kernel: int | KernelDescriptor | str,
+        *args: DenseTensor | float,
+        writes: DenseTensor | Iterable[DenseTensor] | None = None,
+        grid: int | tuple[int, ...] | None = None,
+        block: int | tuple[int, ...] | None = None,
+        shared_memory: int = 0,
+        after: Any = (),
+    ) -> Token[None]:
+        """Runs a kernel of `kernels`, given by id, descriptor or name, on the worker that holds its tensors.
+
+        An expression takes an argument for each parameter, then the output. C and CUDA C take a contiguous
+        tensor for each pointer, and write those that are not const. `writes`, if given, must agree.
+        `grid`, `block` and `shared_memory` (bytes) are for CUDA C.
+        """
+        geometry = (grid, block, shared_memory)
+        return launch.launch(self._driver, here("launch"), kernel, args, writes, geometry, after)
 
     def call(
         self,

@@ -8,7 +8,7 @@ import numpy as np
 from tensorrelay._core import views
 from tensorrelay._core.driver import Driver
 from tensorrelay._core.token import Token
-from tensorrelay._ops import checks
+from tensorrelay._ops import checks, dispatch
 from tensorrelay_workers.protocol.dtypes import FLOATS
 from tensorrelay_workers.protocol.errors import UsageError
 from tensorrelay_workers.protocol.layout import Layout, Shape
@@ -30,6 +30,8 @@ def matmul(
     )
     layouts = tuple((role, handle._layout) for role, handle in operands.items())
     signature = _signature(layouts, checks.aliases(handles), scalars[1] != 0)
+    plain = len(layouts) == 3 and layouts[0][1].dtype == layouts[1][1].dtype == out._layout.dtype
+    signature = dispatch.routed("matmul", "matmul" if plain else "matmul_mixed", operands["rhs"], signature)
     return driver.submit(site, None, signature, handles, (out,), scalars, after)
 
 

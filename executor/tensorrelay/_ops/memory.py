@@ -11,7 +11,7 @@ from tensorrelay._core.handle import Handle
 from tensorrelay._core.site import op_of
 from tensorrelay._core.tensor import DenseTensor
 from tensorrelay._core.token import Token
-from tensorrelay._ops import checks, transfer
+from tensorrelay._ops import checks, dispatch, transfer
 from tensorrelay_workers.protocol.dtypes import DTYPES, FLOATS, INTEGERS
 from tensorrelay_workers.protocol.errors import UsageError
 from tensorrelay_workers.protocol.layout import Layout
@@ -125,7 +125,8 @@ def memset(driver: Driver, site: str, dst: Any, value: Any, after: Any) -> Token
     with np.errstate(over="ignore"):
         element = np.array(number).astype(DTYPES[dtype]) if dtype in FLOATS else np.array(number, dtype)
     bits = int.from_bytes(element.tobytes(), "little")
-    return driver.submit(site, None, _writing("fill", dst._layout), (dst,), (dst,), (bits,), after)
+    signature = dispatch.routed("memset", "memset", dst, _writing("fill", dst._layout))
+    return driver.submit(site, None, signature, (dst,), (dst,), (bits,), after)
 
 
 def _whole(op: str, handle: Any) -> Layout:

@@ -8,7 +8,7 @@ from tensorrelay._core.driver import Driver
 from tensorrelay._core.site import here
 from tensorrelay._core.tensor import DenseTensor
 from tensorrelay._core.token import Token
-from tensorrelay._ops import checks
+from tensorrelay._ops import checks, dispatch
 from tensorrelay_workers.protocol.dtypes import FLOATS
 from tensorrelay_workers.protocol.errors import UsageError
 from tensorrelay_workers.protocol.layout import Layout
@@ -56,7 +56,14 @@ def tensor_op(
     if not (_PLAIN.issuperset(map(type, given)) and alpha_1 and alpha_2):
         key = None
     signature, handles, scalars = _check(op, input_1, input_2, output, given)
-    return driver.submit(site, None, signature, handles, (output,), scalars, after, key=key)
+    with driver.lock:
+        generation = driver.kernels._generation
+        signature = dispatch.routed("tensor_op", op, output, signature)
+        token = driver.submit(site, None, signature, handles, (output,), scalars, after, key=key)
+        # While this call waited for room, another thread may have changed which kernel the next one gets.
+        if driver.kernels._generation != generation:
+            output._buffer.lane.repeatable.pop(key, None)
+        return token
 
 
 def _check(op: Any, input_1: Any, input_2: Any, output: Any, given: tuple[Any, Any, Any]) -> Checked:
@@ -139,4 +146,5 @@ class TensorOpArgs:
     def run(self, ex: "Executor", *, after: Any = ()) -> Token[None]:
         signature, handles, scalars = self._checked
         output = self.output
+        signature = dispatch.routed("tensor_op", self.op, output, signature)
         return ex._driver.submit(here("tensor_op"), None, signature, handles, (output,), scalars, after)

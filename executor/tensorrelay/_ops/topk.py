@@ -6,7 +6,7 @@ from typing import Any
 from tensorrelay._core import views
 from tensorrelay._core.driver import Driver
 from tensorrelay._core.tensor import DenseTensor
-from tensorrelay._ops import checks
+from tensorrelay._ops import checks, dispatch
 from tensorrelay_workers.protocol.errors import UsageError
 from tensorrelay_workers.protocol.layout import Layout
 from tensorrelay_workers.protocol.signature import READ, WRITE
@@ -18,6 +18,7 @@ def topk(
     x = checks.tensor("topk", "x", x)
     k, axis = checks.integer("topk", "k", k), checks.integer("topk", "axis", axis)
     signature, *layouts = _signature(x._layout, k, axis, bool(largest))
+    signature = dispatch.routed("topk", "topk", x, signature)
     with driver.lock, driver.turn(site, x):
         values, indices = (DenseTensor(driver.new_buffer(x.worker), layout) for layout in layouts)
         driver.submit(

@@ -14,7 +14,7 @@ from tensorrelay._core.driver import Driver, Gate
 from tensorrelay._core.lane import BYTES_A_UNIT
 from tensorrelay._core.tensor import DenseTensor
 from tensorrelay._core.token import Token
-from tensorrelay._ops import checks
+from tensorrelay._ops import checks, dispatch
 from tensorrelay_workers.protocol.failure import Failure
 from tensorrelay_workers.protocol.layout import Layout
 from tensorrelay_workers.protocol.payload import INLINE_BYTES, ArrayParcel, Holds, Parcel, Stored, ship
@@ -88,6 +88,7 @@ def read(driver: Driver, site: str, src: DenseTensor, after: Any) -> Token[NDArr
 def copy(driver: Driver, site: str, dst: DenseTensor, src: DenseTensor, after: Any) -> Token[None]:
     if dst.worker == src.worker:
         signature = _local_copy(src._layout, dst._layout, src._buffer is dst._buffer)
+        signature = dispatch.routed("memcpy", "memcpy", dst, signature)
         return driver.submit(site, None, signature, (src, dst), (dst,), (), after)
 
     nbytes = src._layout.nbytes

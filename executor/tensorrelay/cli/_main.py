@@ -7,6 +7,7 @@ import click
 import tensorrelay as tr
 from tensorrelay.cli._bench import bench
 from tensorrelay.cli._cache import cache
+from tensorrelay.cli._kernels import kernels
 from tensorrelay.cli._search import search
 
 _INTERRUPTED = 130
@@ -45,3 +46,4 @@ def run() -> None:
 run.add_command(search)
 main.add_command(bench)
 main.add_command(cache)
+main.add_command(kernels)

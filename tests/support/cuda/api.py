@@ -109,6 +109,7 @@ class Runtime:
 
 class Driver:
     CUDADriverError = CUDADriverError
+    CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
 
     def __init__(self, gpu: Gpu, thread: ThreadState):
         self._gpu = gpu
@@ -153,18 +154,32 @@ class Driver:
     ):
         self._check()
         kernel = self._objects[f]
-        if (grid_dim_y, grid_dim_z, block_dim_y, block_dim_z, shared_mem_bytes, extra) != (1, 1, 1, 1, 0, 0):
-            raise NotImplementedError("the shim has one dimension, and no dynamic shared memory")
-        if not (0 < grid_dim_x < 1 << 31 and 0 < block_dim_x <= 1024 and kernel.parameter_bytes <= 4096):
+        if extra:
+            raise NotImplementedError("the double takes arguments as kernel_params")
+        grid, block = (grid_dim_x, grid_dim_y, grid_dim_z), (block_dim_x, block_dim_y, block_dim_z)
+        limits = zip((*grid, *block), ((1 << 31) - 1, 65535, 65535, 1024, 1024, 64), strict=True)
+        if (
+            not all(0 < size <= limit for size, limit in limits)
+            or block_dim_x * block_dim_y * block_dim_z > 1024
+            or sum(kernel.parameter_bytes) > 4096
+            or shared_mem_bytes > kernel.max_dynamic_bytes
+        ):
             raise CUDADriverError(INVALID_VALUE)
-        # The driver would read past a struct that is too short. Here the address is that of a bytes object's
-        # contents, so the object itself can say how long it is.
-        contents = ctypes.c_void_p.from_address(kernel_params).value
-        arguments = ctypes.cast(contents - (bytes.__basicsize__ - 1), ctypes.py_object).value
-        if len(arguments) != kernel.parameter_bytes:
+        # The driver would read past an argument that is too short. Here each address is that of a bytes
+        # object's contents, so the object itself can say how long it is.
+        pointers = (ctypes.c_void_p * len(kernel.parameter_bytes)).from_address(kernel_params)
+        values = [ctypes.cast(at - (bytes.__basicsize__ - 1), ctypes.py_object).value for at in pointers]
+        if list(map(len, values)) != kernel.parameter_bytes:
             raise CUDADriverError(INVALID_VALUE)
+        arguments = b"".join(value + bytes(-len(value) % 8) for value in values)
         self._gpu.launched.append(kernel.name)
-        self._gpu.submit(stream, lambda: kernel.run(grid_dim_x, block_dim_x, arguments))
+        self._gpu.submit(stream, lambda: kernel.run(grid, block, arguments, shared_mem_bytes))
+
+    def funcSetAttribute(self, f, attribute, value):
+        self._check()
+        if attribute != self.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES or not 0 <= value <= 227 << 10:
+            raise CUDADriverError(INVALID_VALUE)
+        self._objects[f].max_dynamic_bytes = value
 
 
 class Nvrtc:

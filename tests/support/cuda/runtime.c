@@ -16,6 +16,7 @@ enum State { READY, AT_WARP, AT_BLOCK, DONE };
 
 typedef struct { unsigned x, y, z; } Index;
 Index shim_thread, shim_block, shim_block_size, shim_grid_size;
+char *shim_dynamic;
 
 static struct {
     jmp_buf context;
@@ -29,12 +30,16 @@ static jmp_buf scheduler;
 static sigjmp_buf abandon;
 static void (*kernel)(const void *);
 static const void *arguments;
-static unsigned launches;
+static unsigned launches, current;
 static int votes, tally;
 
+static Index unravel(unsigned at, Index size) {
+    return (Index){at % size.x, at / size.x % size.y, at / size.x / size.y};
+}
+
 static void pause_as(enum State state) {
-    fibers[shim_thread.x].state = state;
-    if (!_setjmp(fibers[shim_thread.x].context)) _longjmp(scheduler, 1);
+    fibers[current].state = state;
+    if (!_setjmp(fibers[current].context)) _longjmp(scheduler, 1);
 }
 
 static void fiber_main(void) {
@@ -46,7 +51,8 @@ static void fiber_main(void) {
 
 // Only a fiber's first start goes through ucontext, whose switches cost a system call each.
 static __attribute__((noinline)) void resume(unsigned thread) {
-    shim_thread.x = thread;
+    current = thread;
+    shim_thread = unravel(thread, shim_block_size);
     if (_setjmp(scheduler)) return;
     if (fibers[thread].started) _longjmp(fibers[thread].context, 1);
     static ucontext_t start;
@@ -68,9 +74,9 @@ int shim_barrier(int vote) {
 
 unsigned long long shim_shuffle(unsigned mask, unsigned long long value, unsigned lane) {
     if (mask != 0xffffffffu) siglongjmp(abandon, ILLEGAL_INSTRUCTION);
-    fibers[shim_thread.x].offered = value;
+    fibers[current].offered = value;
     pause_as(AT_WARP);
-    return fibers[shim_thread.x / WARP * WARP + lane % WARP].seen;
+    return fibers[current / WARP * WARP + lane % WARP].seen;
 }
 
 static void run_warp(unsigned first, unsigned lanes, int backwards) {
@@ -110,22 +116,25 @@ static void on_fault(int signal) {
     siglongjmp(abandon, signal == SIGSEGV ? ILLEGAL_ADDRESS : MISALIGNED_ADDRESS);
 }
 
-int shim_launch(void (*entry)(const void *), const void *packed, unsigned blocks, unsigned threads,
-                char *shared, unsigned long shared_bytes) {
+int shim_launch(void (*entry)(const void *), const void *packed, const Index sizes[2],
+                char *shared, unsigned long shared_bytes, char *dynamic, unsigned long dynamic_bytes) {
+    const unsigned blocks = sizes[0].x * sizes[0].y * sizes[0].z, threads = sizes[1].x * sizes[1].y * sizes[1].z;
     static const int signals[3] = {SIGSEGV, SIGILL, SIGTRAP};
     static struct sigaction ours = {.sa_handler = on_fault}, theirs[3];
     for (int i = 0; i < 3; i++) sigaction(signals[i], &ours, &theirs[i]);
     kernel = entry;
     arguments = packed;
-    shim_grid_size = (Index){blocks, 1, 1};
-    shim_block_size = (Index){threads, 1, 1};
+    shim_grid_size = sizes[0];
+    shim_block_size = sizes[1];
+    shim_dynamic = dynamic;
     launches++;
     int status = sigsetjmp(abandon, 1);
     if (status) {
         for (int thread = 0; thread < MAX_THREADS; thread++) fibers[thread].started = 0;
     } else {
         for (unsigned i = 0; i < blocks; i++) {
-            shim_block.x = launches % 2 ? blocks - 1 - i : i;
+            shim_block = unravel(launches % 2 ? blocks - 1 - i : i, shim_grid_size);
+            memset(dynamic, 0xff, dynamic_bytes);
             memset(shared, 0xff, shared_bytes);
             run_block(threads, (launches + i) % 2);
         }

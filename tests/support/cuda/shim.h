@@ -1,11 +1,16 @@
 // What a kernel takes from CUDA, for the host. runtime.c has the other half.
+typedef __SIZE_TYPE__ size_t;
 struct ShimIndex { unsigned x, y, z; };
 extern "C" {
 extern ShimIndex shim_thread, shim_block, shim_block_size, shim_grid_size;
 int shim_barrier(int vote);
 unsigned long long shim_shuffle(unsigned mask, unsigned long long value, unsigned lane);
-float sqrtf(float);
-double sqrt(double);
+#define SHIM_UNARY(name) float name##f(float); double name(double);
+#define SHIM_BINARY(name) float name##f(float, float); double name(double, double);
+SHIM_UNARY(sqrt) SHIM_UNARY(fabs) SHIM_UNARY(exp) SHIM_UNARY(expm1) SHIM_UNARY(log) SHIM_UNARY(log1p)
+SHIM_UNARY(log2) SHIM_UNARY(sin) SHIM_UNARY(cos) SHIM_UNARY(tan) SHIM_UNARY(tanh) SHIM_UNARY(erf)
+SHIM_UNARY(floor) SHIM_UNARY(ceil) SHIM_UNARY(trunc) SHIM_UNARY(rint) SHIM_BINARY(pow) SHIM_BINARY(atan2)
+extern char *shim_dynamic;
 extern char __start_shim_shared[], __stop_shim_shared[];
 }
 
@@ -27,7 +32,7 @@ static inline int __syncthreads_or(int vote) { return shim_barrier(vote) != 0; }
 template <typename T> static inline T __shfl_xor_sync(unsigned mask, T value, int lanes) {
     unsigned long long bits = 0;
     __builtin_memcpy(&bits, &value, sizeof value);
-    bits = shim_shuffle(mask, bits, threadIdx.x ^ lanes);
+    bits = shim_shuffle(mask, bits, (threadIdx.x + blockDim.x * (threadIdx.y + blockDim.y * threadIdx.z)) ^ lanes);
     __builtin_memcpy(&value, &bits, sizeof value);
     return value;
 }
@@ -48,11 +53,24 @@ template <typename T> struct ShimChecked {
     T &operator*() const { return *pointer; }
 };
 
-template <typename Args> static Args shim_parameter(void (*)(Args));
+// Arguments come one after another, each padded to eight bytes.
+template <typename T> static const T &shim_take(const char *&packed) {
+    const T *value = (const T *)packed;
+    packed += (sizeof(T) + 7) / 8 * 8;
+    return *value;
+}
+
+template <typename Kernel> struct ShimCall;
+template <typename... Args> struct ShimCall<void(Args...)> {
+    struct Sizes { size_t count = sizeof...(Args), each[sizeof...(Args) + 1] = {sizeof(Args)...}; };
+    ShimCall(void (*kernel)(Args...), const Args &...args) { kernel(args...); }
+    // Braces, unlike a call's brackets, take their items in order.
+    static void run(void (*kernel)(Args...), const char *packed) { ShimCall{kernel, shim_take<Args>(packed)...}; }
+};
 
 #define SHIM_EXPORT(kernel)                                                                                   \
     extern "C" {                                                                                              \
-    void kernel##_entry(const void *packed) { kernel(*(const decltype(shim_parameter(kernel)) *)packed); }    \
-    unsigned long kernel##_parameter_bytes = sizeof shim_parameter(kernel);                                   \
+    void kernel##_entry(const char *packed) { ShimCall<decltype(kernel)>::run(kernel, packed); }              \
+    ShimCall<decltype(kernel)>::Sizes kernel##_parameters{};                                                  \
     char *kernel##_shared[2] = {__start_shim_shared, __stop_shim_shared};                                     \
     }

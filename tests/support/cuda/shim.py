@@ -64,6 +64,7 @@ def build(text: str, name: str) -> bytes:
     text = re.sub(r"^#pragma unroll.*$", "", text, flags=re.MULTILINE)
     # The sanitizer checks scalars but not copies of whole structs, which is what a line's load or store is.
     text = re.sub(r"\*\(([\w<>, ]+) \*\)", r"*(ShimChecked<\1>)", text)
+    text = re.sub(r"extern __shared__ ([\w ]+) (\w+)\[\];", r"\1 *\2 = (\1 *)shim_dynamic;", text)
     unit = f'{(HERE / "shim.h").read_text()}#line 1 "{name}.cu"\n{text}\nSHIM_EXPORT({name})\n'
     return _zig(unit.encode(), ".cpp", _KERNEL_FLAGS).read_bytes()
 
@@ -74,8 +75,8 @@ def _runtime() -> ctypes.CDLL:
     compiled = _zig((HERE / "runtime.c").read_bytes(), ".c", ("-c", "-O2", "-U_FORTIFY_SOURCE"))
     path = _zig(compiled.read_bytes(), ".o", _LINK_FLAGS)
     runtime = ctypes.CDLL(str(path), ctypes.RTLD_GLOBAL)
-    pointer, count = ctypes.c_void_p, ctypes.c_uint
-    runtime.shim_launch.argtypes = (pointer, ctypes.c_char_p, count, count, pointer, ctypes.c_ulong)
+    pointer, size = ctypes.c_void_p, ctypes.c_ulong
+    runtime.shim_launch.argtypes = (pointer, ctypes.c_char_p, pointer, pointer, size, pointer, size)
     return runtime
 
 
@@ -91,11 +92,17 @@ def load(binary: bytes) -> ctypes.CDLL:
 class Kernel:
     def __init__(self, library: ctypes.CDLL, name: str) -> None:
         self.name = name
-        self.parameter_bytes = ctypes.c_ulong.in_dll(library, f"{name}_parameter_bytes").value
+        count = ctypes.c_ulong.in_dll(library, f"{name}_parameters").value
+        self.parameter_bytes = (ctypes.c_ulong * (1 + count)).in_dll(library, f"{name}_parameters")[1:]
+        self.max_dynamic_bytes = 48 << 10
         self._entry = ctypes.cast(library[f"{name}_entry"], ctypes.c_void_p)
         self._shared = tuple((ctypes.c_void_p * 2).in_dll(library, f"{name}_shared"))
 
-    def run(self, blocks: int, threads: int, arguments: bytes) -> int:
+    def run(self, grid: int | tuple, block: int | tuple, arguments: bytes, dynamic_bytes: int = 0) -> int:
         """Gives 0, or CUDA's number for the error. One kernel runs at a time in a process."""
         start, stop = self._shared
-        return _runtime().shim_launch(self._entry, arguments, blocks, threads, start, stop - start)
+        grid, block = (each if isinstance(each, tuple) else (each, 1, 1) for each in (grid, block))
+        sizes, dynamic = (ctypes.c_uint * 6)(*grid, *block), ctypes.create_string_buffer(dynamic_bytes + 16)
+        return _runtime().shim_launch(
+            self._entry, arguments, sizes, start, stop - start, dynamic, dynamic_bytes
+        )

@@ -1,4 +1,4 @@
-"""Plans for `tensor_op`, `copy` and `fill`, on any device.
+"""Plans for `tensor_op`, `copy`, `fill` and users' expressions, on any device.
 
 A back end supplies its dialect and a launcher, and hands these kinds of signature to `prepare`:
 
@@ -12,6 +12,7 @@ A back end supplies its dialect and a launcher, and hands these kinds of signatu
 right. A kernel's entry point has the name of its `KernelSource`, and its only parameter is the struct.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -19,7 +20,7 @@ from typing import Any
 from tensorrelay_workers.backends.base import Backend, Block, Launch, Plan
 from tensorrelay_workers.backends.staging import coincides, with_staging
 from tensorrelay_workers.kernels import elementwise as kernel
-from tensorrelay_workers.kernels import ir
+from tensorrelay_workers.kernels import expression, ir
 from tensorrelay_workers.kernels.args import TensorCompilationArg, line_size
 from tensorrelay_workers.kernels.elementwise import Dim, Formula, Variant
 from tensorrelay_workers.kernels.render import Dialect
@@ -42,7 +43,7 @@ def prepare(backend: Backend, signature: Signature, dialect: Dialect, launcher: 
         backend,
         signature,
         lambda safe: lower(formula, safe.operands, dialect, launcher),
-        in_place=("input_1", "input_2"),
+        in_place=("input", "input_1", "input_2"),
     )
 
 
@@ -59,8 +60,10 @@ def _tensor_op(signature: Signature) -> Formula:
     def scaled(scalar: ir.Expr, role: str) -> ir.Expr:
         return ir.apply("mul", scalar, ir.cast(loads[role], arithmetic, quiet=True))
 
-    inputs = (scaled(factor(f"alpha_{at + 1}", at), f"input_{at + 1}") for at in range(ir.OPS[op].arity))
-    value = ir.apply(op, *inputs)
+    roles = [role for role in ("input_1", "input_2") if role in loads]
+    inputs = [scaled(factor(f"alpha_{at + 1}", at), role) for at, role in enumerate(roles)]
+    source = signature.params.get("source")
+    value = ir.apply(op, *inputs) if source is None else expression.parse(source).build(inputs, output.dtype)
     if signature.operands[output.position].access & READ:
         beta = factor("beta", 2)
         # Beta may turn out to be 0 only on the device, and 0 times an old NaN is NaN.
@@ -68,6 +71,18 @@ def _tensor_op(signature: Signature) -> Formula:
     dtypes = tuple(load.dtype for load in loads.values())
     stored = ir.cast(value, output.dtype, quiet=True)
     return Formula(f"tensor_op_{op}", dtypes, (carried,) * 3, output.position, stored)
+
+
+def _expression(signature: Signature) -> Formula:
+    dtype, output = signature.operands[0].layout.dtype, len(signature.operands) - 1
+    carried = "float64" if dtype in FLOATS else "uint64" if dtype == "uint64" else "int64"
+    numbers = signature.params["numbers"]
+    loads = (ir.Load(at, dtype) for at in itertools.count())
+    scalars = (ir.Scalar(at, carried) for at in itertools.count())
+    leaves = (next(scalars) if is_number else next(loads) for is_number in numbers)
+    arguments = [ir.cast(leaf, ir.arithmetic_type(dtype), quiet=True) for leaf in leaves]
+    value = ir.cast(expression.parse(signature.params["source"]).build(arguments, dtype), dtype, quiet=True)
+    return Formula("expression", (dtype,) * (output + 1), (carried,) * sum(numbers), output, value)
 
 
 def _bits(signature: Signature) -> str:
@@ -85,7 +100,7 @@ def _fill(signature: Signature) -> Formula:
     return Formula("fill", (bits,), ("uint64",), 0, ir.cast(ir.Scalar(0, "uint64"), bits))
 
 
-_FORMULAS = {"tensor_op": _tensor_op, "copy": _copy, "fill": _fill}
+_FORMULAS = {"tensor_op": _tensor_op, "expression": _expression, "copy": _copy, "fill": _fill}
 KINDS = frozenset(_FORMULAS)
 
 

@@ -19,6 +19,10 @@ _PRE_INCLUDE = re.compile(r"--?(?:pre-include|include|imacros)(?!-path)[=\s]*(.*
 _FOLDER = re.compile(r"(?:-I|--include-path)[=\s]*(.*)")
 # Options that read a file which the preprocessor does not see, or that depend on the machine.
 _OPAQUE = re.compile(r"@.*|-L.*|-Wl,.*|-f(profile|plugin).*|.*=native|[^-].*\.(o|a|so|c|s)")
+_STANDARD = re.compile(
+    r"(assert|complex|ctype|errno|fenv|float|inttypes|limits|(tg)?math|string|time|[a-z]*intrin|arm_neon"
+    r"|std(align|arg|atomic|bool|def|int|io|lib)|cuda_(fp16|bf16|fp8))\.h"
+)
 
 
 def names(text: str) -> list[str | None]:
@@ -33,6 +37,14 @@ def is_opaque(source: KernelSource) -> bool:
 
 def reads_files(source: KernelSource) -> bool:
     return is_opaque(source) or bool(names(source.text) or _values(_PRE_INCLUDE, source.options))
+
+
+def may_change(source: KernelSource) -> bool:
+    """Whether it reads a file that someone might edit while a worker lives, unlike the compiler's own."""
+    own = all(
+        name and _STANDARD.fullmatch(name) and f"<{name}>" in source.text for name in names(source.text)
+    )
+    return not own or is_opaque(source) or bool(_values(_PRE_INCLUDE, source.options))
 
 
 def scan(source: KernelSource) -> bytes | None:

@@ -26,6 +26,25 @@ class Op(NamedTuple):
     """The result's dtype, if it is not that of the operands."""
 
 
+MATH = {
+    **dict.fromkeys(("exp", "expm1", "log", "log1p", "log2", "sin", "cos", "tan", "tanh", "erf"), 1),
+    **dict.fromkeys(("floor", "ceil", "trunc", "rint"), 1),
+    **dict.fromkeys(("pow", "atan2"), 2),
+}
+"""The C library's functions on floats, with their arity."""
+
+_COMPARISONS = {
+    "less": "<",
+    "less_equal": "<=",
+    "greater": ">",
+    "greater_equal": ">=",
+    "equal": "==",
+    "not_equal": "!=",
+}
+# C traps on a divisor of 0, and on the lowest integer over -1. It rounds towards zero, and NumPy down.
+_BY_MINUS_ONE = "({1} < 0 && {1} + 1 == 0)"
+_ROUNDED_UP = "({0} % {1} != 0 && ({0} < 0) != ({1} < 0))"
+
 OPS = {
     "add": Op(2, "{0} + {1}", "{u}{0} + {u}{1}"),
     "sub": Op(2, "{0} - {1}", "{u}{0} - {u}{1}"),
@@ -35,6 +54,22 @@ OPS = {
     "sqrt": Op(1, "{m}sqrt{f}({0})", None),
     "not": Op(1, "1 - {0}", "1 - {u}{0}"),
     "is_zero": Op(1, "{0} == 0", "{0} == 0", result="bool"),
+    "neg": Op(1, "-{0}", "0 - {u}{0}"),
+    "abs": Op(1, "{m}fabs{f}({0})", "{0} < 0 ? 0 - {u}{0} : {u}{0}"),
+    "div": Op(2, "{0} / {1}", None),
+    "floor_div": Op(
+        2, None, "{1} == 0 ? 0 : " + _BY_MINUS_ONE + " ? 0 - {u}{0} : {u}({0} / {1}) - " + _ROUNDED_UP
+    ),
+    "mod": Op(2, None, "{1} == 0 || " + _BY_MINUS_ONE + " ? 0 : {0} % {1} + (" + _ROUNDED_UP + " ? {1} : 0)"),
+    "bit_and": Op(2, None, "{0} & {1}"),
+    "bit_or": Op(2, None, "{0} | {1}"),
+    "bit_xor": Op(2, None, "{0} ^ {1}"),
+    "invert": Op(1, None, "~{0}"),
+    **{name: Op(2, f"{{0}} {c} {{1}}", f"{{0}} {c} {{1}}", "bool") for name, c in _COMPARISONS.items()},
+    **{
+        name: Op(arity, "{m}" + name + ("{f}({0})" if arity == 1 else "{f}({0}, {1})"), None)
+        for name, arity in MATH.items()
+    },
 }
 
 
@@ -55,6 +90,14 @@ class Scalar:
 
 
 # The inner nodes compare by identity: a graph that reuses its values would take exponential time to hash.
+@dataclass(frozen=True, slots=True, eq=False)
+class Constant:
+    """Part of the source: an integer that fits its dtype, or a float64."""
+
+    value: int | float
+    dtype: str
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class Cast:
     value: "Expr"
@@ -77,7 +120,7 @@ class Select:
     dtype: str
 
 
-Expr = Load | Scalar | Cast | Apply | Select
+Expr = Load | Scalar | Constant | Cast | Apply | Select
 
 
 def cast(value: Expr, dtype: str, *, quiet: bool = False) -> Expr:

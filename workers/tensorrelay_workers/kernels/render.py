@@ -1,6 +1,7 @@
 """Expressions as C and as CUDA C. The two differ only by the data in a `Dialect`."""
 
 import functools
+import math
 from importlib import resources
 from typing import NamedTuple
 
@@ -101,7 +102,18 @@ def function(name: str, root: ir.Expr, dialect: Dialect) -> str:
     )
 
 
-def _value(node: ir.Cast | ir.Apply | ir.Select, operands: list[str], dialect: Dialect) -> str:
+def _literal(value: int | float) -> str:
+    if isinstance(value, int):
+        return f"{value % (1 << 64):#x}ull"
+    if math.isfinite(value):
+        return value.hex()
+    bits = 0x7FC0_0000 if math.isnan(value) else 0x7F80_0000 if value > 0 else 0xFF80_0000
+    return f"f32_from_bits({bits:#x}u)"
+
+
+def _value(node: ir.Constant | ir.Cast | ir.Apply | ir.Select, operands: list[str], dialect: Dialect) -> str:
+    if isinstance(node, ir.Constant):
+        return f"({STORAGE[node.dtype]}){_literal(node.value)}"
     if isinstance(node, ir.Cast):
         return convert(operands[0], node.value.dtype, node.dtype, quiet=node.quiet)
     if isinstance(node, ir.Select):

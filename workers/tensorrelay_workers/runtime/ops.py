@@ -24,7 +24,7 @@ class Unfinished:
 
 def cost(signature: Signature) -> float:
     """A guess at an op's time on one core, in microseconds."""
-    if signature.kind in ("call", "object"):
+    if signature.kind in ("call", "object") or signature.params.get("language") == "c":
         return math.inf
     if signature.kind == "wait":
         return 3

@@ -7,10 +7,11 @@ import numpy as np
 import threadpoolctl
 from numpy.typing import NDArray
 
-from tensorrelay_workers.backends import elementwise
+from tensorrelay_workers.backends import custom, elementwise
 from tensorrelay_workers.backends.base import Backend, Block, Plan
 from tensorrelay_workers.backends.cpu import matmul, memory, topk
 from tensorrelay_workers.backends.cpu.compiler import CCompiler
+from tensorrelay_workers.backends.cpu.custom import C
 from tensorrelay_workers.backends.cpu.program import Program
 from tensorrelay_workers.backends.cpu.team import Team
 from tensorrelay_workers.kernels import render
@@ -75,6 +76,8 @@ class CpuBackend(Backend):
         return array
 
     def prepare(self, signature: Signature) -> Plan:
+        if custom.handles(signature):
+            return custom.prepare(self, signature, C())
         if signature.kind in elementwise.KINDS:
             return elementwise.prepare(self, signature, render.C, self._team.launcher)
         return _PLANNERS[signature.kind](self, signature, self._team)

@@ -80,8 +80,16 @@ class CCompiler:
         try:
             with tempfile.TemporaryDirectory(prefix="tensorrelay-cc-") as folder:
                 Path(folder, "kernel.c").write_text(source.text, encoding="utf-8")
-                command = [*self._command(), *self.options, *source.options, *mode]
-                self._run([*command, "kernel.c", "-o", "kernel.so"], what, folder)
+                command, unit = [*self._command(), *self.options, *source.options, *mode], "kernel.c"
+                if not self._custom and includes.reads_files(source):
+                    # Zig hides the C library's headers under -nostdlib, so only the link is given it.
+                    hosted = [word for word in command if word not in ("-nostdlib", "-shared")]
+                    if mode:
+                        command = hosted
+                    else:
+                        unit = "kernel.o"
+                        self._run([*hosted, "-c", "kernel.c", "-o", unit], what, folder)
+                self._run([*command, unit, "-o", "kernel.so"], what, folder)
                 return Path(folder, "kernel.so").read_bytes()
         except OSError as error:
             raise CompileError(f"{what}: {error}") from error

@@ -8,11 +8,12 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from tensorrelay_workers.backends import elementwise
+from tensorrelay_workers.backends import custom, elementwise
 from tensorrelay_workers.backends.base import Backend, Block, Plan
 from tensorrelay_workers.backends.cuda import matmul, topk
 from tensorrelay_workers.backends.cuda.compiler import Nvrtc
 from tensorrelay_workers.backends.cuda.cupy_cache import CupyCache
+from tensorrelay_workers.backends.cuda.custom import CudaC
 from tensorrelay_workers.backends.cuda.device import Device, lost
 from tensorrelay_workers.backends.cuda.kernels import THREADS
 from tensorrelay_workers.backends.cuda.matmul.cublas import Cublas
@@ -87,6 +88,8 @@ class CudaBackend(Backend):
             yield
 
     def prepare(self, signature: Signature) -> Plan:
+        if custom.handles(signature):
+            return custom.prepare(self, signature, CudaC(self._device))
         if signature.kind in elementwise.KINDS:
             return elementwise.prepare(self, signature, render.CUDA, self._launcher)
         if signature.kind == "matmul":

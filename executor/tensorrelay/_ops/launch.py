@@ -1,0 +1,250 @@
+"""Users' kernels: C, CUDA C and portable expressions."""
+
+import functools
+import itertools
+import math
+import numbers
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tensorrelay._core.driver import Driver
+from tensorrelay._core.kernels import TARGETS, Code
+from tensorrelay._core.lane import BYTES_A_UNIT
+from tensorrelay._core.tensor import DenseTensor
+from tensorrelay._core.token import Token
+from tensorrelay._ops import checks
+from tensorrelay_workers.kernels import expression
+from tensorrelay_workers.kernels.builtins import BUILTINS
+from tensorrelay_workers.kernels.declaration import Declaration, Parameter
+from tensorrelay_workers.kernels.registry import KernelDescriptor
+from tensorrelay_workers.protocol.dtypes import FLOATS, INTEGERS
+from tensorrelay_workers.protocol.errors import UsageError
+from tensorrelay_workers.protocol.layout import Layout
+from tensorrelay_workers.protocol.signature import READ, WRITE
+
+# CUDA's limits. That on shared memory is the highest of any card; a worker's own may refuse less.
+_MAX_GRID = ((1 << 31) - 1, 65535, 65535)
+_MAX_BLOCK = (1024, 1024, 64)
+_MAX_THREADS = 1024
+_MAX_SHARED = 227 << 10
+
+_RANGES = {dtype: (int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)) for dtype in INTEGERS} | {
+    "bool": (0, 1)
+}
+_CHECKED = 512
+"""Fewer than other ops remember, as each signature holds a source."""
+
+
+def launch(
+    driver: Driver,
+    site: str,
+    kernel: Any,
+    args: tuple[Any, ...],
+    writes: Any,
+    geometry: tuple[Any, Any, Any],
+    after: Any,
+) -> Token[None]:
+    tensors = [arg for arg in args if type(arg) is DenseTensor]
+    if not tensors:
+        hint = ". Upload arrays with ex.create_dn_tensor" if np.ndarray in map(type, args) else ""
+        raise UsageError(
+            f"launch: a kernel runs where its tensors are, but no argument is a DenseTensor{hint}"
+        )
+    worker = tensors[0].worker
+    driver.check(site, worker, tensors)
+    descriptor, code = _find(driver, kernel, tensors, driver.crew.infos[worker].device)
+    op = f"launch of {descriptor.name!r:.80}"
+    # A name may stand for CUDA C on one worker and for C on another, so that one call suits both.
+    if code.language != "cuda" and _has_geometry(*geometry) and not isinstance(kernel, str):
+        raise UsageError(f"{op}: grid, block and shared_memory are for CUDA C. Leave them out")
+    layouts = tuple([arg._layout if type(arg) is DenseTensor else None for arg in args])
+    aliases = checks.aliases(tensors)
+    if code.declaration is None:
+        dtype = descriptor.precision.value
+        names = expression.parse(code.source).parameters
+        _count(op, (*names, "output"), args)
+        written = {"the output": checks.tensor(op, "the output, which comes last,", args[-1])}
+        scalars: list[Any] = [
+            _scalar(op, name, arg, "float64" if dtype in FLOATS else dtype)
+            for name, arg in zip(names, args, strict=False)
+            if type(arg) is not DenseTensor
+        ]
+        signature = _expression(op, code, dtype, layouts, aliases)
+    else:
+        parameters = code.declaration.parameters
+        _count(op, parameters, args)
+        pairs = list(zip(parameters, args, strict=True))
+        scalars = [_geometry(op, *geometry) if code.language == "cuda" else ()]
+        scalars += [_argument(op, parameter, arg) for parameter, arg in pairs]
+        written = {f"`{parameter}`": arg for parameter, arg in pairs if parameter.written}
+        signature = _native(op, code, code.declaration, layouts, aliases)
+    if writes is not None:
+        _check_writes(op, writes, written)
+    weight = 1 + len(signature) // BYTES_A_UNIT
+    return driver.submit(site, worker, signature, tensors, [*written.values()], scalars, after, weight=weight)
+
+
+def _find(
+    driver: Driver, kernel: Any, tensors: list[DenseTensor], device: str
+) -> tuple[KernelDescriptor, Code]:
+    if isinstance(kernel, str):
+        record = driver.kernels._choose_among(kernel, [each._layout.dtype for each in tensors], device)
+    elif isinstance(kernel, KernelDescriptor):
+        record = driver.kernels._exactly(kernel)
+    elif isinstance(kernel, numbers.Integral) and not isinstance(kernel, bool):
+        record = driver.kernels._exactly(int(kernel))
+    else:
+        raise UsageError(f"launch: expected a kernel's id, descriptor or name first, got {kernel!r:.80}")
+    found = record.descriptor
+    if found.target not in TARGETS[device]:
+        raise UsageError(
+            f"launch: {found.name!r:.80} has the target {found.target.name}, but its tensors are on a "
+            f"{device} worker, which runs {', '.join(target.name for target in TARGETS[device])}"
+        )
+    if record.code is None:
+        builtin = BUILTINS.get(found.name.casefold())
+        why = (
+            f"is built in. Run it with ex.{builtin.method}"
+            if builtin
+            else "has no source. Register it with one"
+        )
+        raise UsageError(f"launch: {found.name!r:.80} {why}")
+    return found, record.code
+
+
+def _count(op: str, parameters: Sequence[object], args: Sequence[Any]) -> None:
+    if len(args) != len(parameters):
+        raise UsageError(
+            f"{op}: takes {len(parameters)} arguments ({', '.join(map(str, parameters))}), got {len(args)}"
+        )
+
+
+def _argument(op: str, parameter: Parameter, value: Any) -> Any:
+    """What travels in a parameter's place. The worker fills in a pointer."""
+    if parameter.pointer:
+        if type(value) is not DenseTensor:
+            checks.tensor(op, f"`{parameter}`", value)
+        return None
+    return _scalar(op, parameter, value, parameter.dtype)
+
+
+def _scalar(op: str, role: str | Parameter, value: Any, dtype: str) -> int | float:
+    plain = value if type(value) in (int, float) else checks.number(op, f"`{role}`", value)
+    if dtype in FLOATS:
+        try:
+            struct.pack("<f" if dtype == "float32" else "<d", float(plain))
+        except OverflowError:
+            raise UsageError(f"{op}: `{role}` got a number that is too large for {dtype}") from None
+        return float(plain)
+    low, high = _RANGES[dtype]
+    if not low <= plain <= high or plain != int(plain):
+        shown = plain if isinstance(plain, float) or abs(plain) < 1 << 256 else "a far larger number"
+        raise UsageError(f"{op}: `{role}` takes whole numbers from {low} to {high}, got {shown}")
+    return int(plain)
+
+
+@functools.lru_cache(_CHECKED)
+def _expression(op: str, code: Code, dtype: str, layouts: tuple[Any, ...], aliases: tuple[int, ...]) -> bytes:
+    """`layouts` has None for each number."""
+    output: Layout = layouts[-1]
+    operands = []
+    for at, name in enumerate((*expression.parse(code.source).parameters, "the output")):
+        layout: Layout | None = layouts[at]
+        if layout is None:
+            continue
+        if layout.dtype != dtype:
+            raise UsageError(
+                f"{op}: {name} is {layout.dtype}, but the kernel takes {dtype}. "
+                "Register the same expression for that precision"
+            )
+        if not checks.broadcasts(layout.shape, output.shape):
+            raise UsageError(
+                f"{op}: {name} is {layout.shape}, which does not broadcast to the output's {output.shape}"
+            )
+        operands.append(("input", READ, layout.broadcast_to(output.shape)))
+    operands[-1] = ("output", WRITE, output)
+    numbers = [layout is None for layout in layouts[:-1]]
+    return checks.signature("expression", operands, aliases, numbers=numbers, **code.params())
+
+
+@functools.lru_cache(_CHECKED)
+def _native(
+    op: str, code: Code, kernel: Declaration, layouts: tuple[Any, ...], aliases: tuple[int, ...]
+) -> bytes:
+    pointers = [
+        (each, layout) for each, layout in zip(kernel.parameters, layouts, strict=True) if each.pointer
+    ]
+    for parameter, layout in pointers:
+        if not parameter.points_to(layout.dtype):
+            raise UsageError(f"{op}: `{parameter}` takes a {parameter.dtype} tensor, got {layout.dtype}")
+        if not layout.is_contiguous:
+            raise UsageError(
+                f"{op}: `{parameter}` takes a contiguous tensor, got shape {layout.shape} with strides "
+                f"{layout.strides}. Pass its .copy()"
+            )
+    for (i, (first, one)), (j, (second, other)) in itertools.combinations(enumerate(pointers), 2):
+        if (
+            aliases[i] == aliases[j]
+            and (first.restrict or second.restrict)
+            and (first.written or second.written)
+            and max(one.span[0], other.span[0]) < min(one.span[1], other.span[1])
+        ):
+            raise UsageError(
+                f"{op}: `{first}` and `{second}` overlap, which `restrict` forbids. Pass a .copy() as one"
+            )
+    # Nothing says that a kernel writes every element, so a write also counts as a read.
+    operands = [("tensor", READ | WRITE * parameter.written, layout) for parameter, layout in pointers]
+    return checks.signature("launch", operands, aliases, **code.params())
+
+
+def _check_writes(op: str, writes: Any, written: dict[str, DenseTensor]) -> None:
+    lone = isinstance(writes, DenseTensor) or not hasattr(writes, "__iter__")
+    listed = [checks.tensor(op, "each of writes", each) for each in ([writes] if lone else writes)]
+
+    def within(view: DenseTensor, whole: DenseTensor) -> bool:
+        covers = whole._layout.size == whole._layout.capacity
+        return view._buffer is whole._buffer and (covers or view._layout == whole._layout)
+
+    for role, tensor in written.items():
+        if not any(within(tensor, each) for each in listed):
+            remedy = ", or declare the pointer const" if role.startswith("`") else ""
+            raise UsageError(
+                f"{op}: the kernel may write {role}, which writes does not list. List it{remedy}"
+            )
+    for each in listed:
+        if not any(within(tensor, each) for tensor in written.values()):
+            raise UsageError(
+                f"{op}: writes lists {each!r}, but the kernel writes only {', '.join(written) or 'nothing'}"
+            )
+
+
+def _geometry(op: str, grid: Any, block: Any, shared_memory: Any) -> tuple[int, ...]:
+    if grid is None or block is None:
+        raise UsageError(f"{op}: CUDA C needs grid= and block=, as in grid=(n + 255) // 256, block=256")
+    grid, block = _sizes(op, "grid", grid, 0, _MAX_GRID), _sizes(op, "block", block, 1, _MAX_BLOCK)
+    if math.prod(block) > _MAX_THREADS:
+        raise UsageError(f"{op}: block {block} has {math.prod(block)} threads; the limit is {_MAX_THREADS}")
+    shared = checks.integer(op, "shared_memory", shared_memory)
+    if not 0 <= shared <= _MAX_SHARED:
+        raise UsageError(f"{op}: shared_memory must be from 0 to {_MAX_SHARED:,} bytes, got {shared:,}")
+    return (*grid, *block, shared)
+
+
+def _sizes(op: str, role: str, given: Any, least: int, limits: tuple[int, ...]) -> tuple[int, ...]:
+    sizes = [
+        checks.integer(op, role, each) for each in (given if isinstance(given, tuple | list) else [given])
+    ]
+    if not 1 <= len(sizes) <= 3 or not all(
+        least <= s <= most for s, most in zip(sizes, limits, strict=False)
+    ):
+        raise UsageError(
+            f"{op}: {role} takes one to three sizes, from {least} to {limits}, got {given!r:.80}"
+        )
+    return (*sizes, 1, 1)[:3]
+
+
+def _has_geometry(grid: Any, block: Any, shared_memory: Any) -> bool:
+    return grid is not None or block is not None or bool(shared_memory)

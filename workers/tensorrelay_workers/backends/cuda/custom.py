@@ -1,0 +1,55 @@
+"""Users' CUDA C."""
+
+import ctypes
+import functools
+import importlib
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+from tensorrelay_workers.backends.cuda.device import Device
+from tensorrelay_workers.backends.custom import Call
+from tensorrelay_workers.kernels import includes, native
+from tensorrelay_workers.kernels.declaration import Declaration
+from tensorrelay_workers.kernels.source import KernelSource
+
+
+class CudaC:
+    name = "cuda"
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+
+    def source(self, text: str, kernel: Declaration) -> KernelSource:
+        source = native.cuda_source(text, kernel)
+        return source._replace(options=_headers()) if includes.reads_files(source) else source
+
+    def caller(self, program: Any, kernel: Declaration) -> Call:
+        device, driver = self._device, self._device.cupy.cuda.driver
+        packers = [struct.Struct(f"<{parameter.code}").pack for parameter in kernel.parameters]
+        pointers = ctypes.c_char_p * len(packers)
+
+        def call(values: Sequence[Any], geometry: Sequence[int]) -> None:
+            *sizes, shared = geometry
+            if not all(sizes):
+                return
+            parameters = pointers(*[pack(value) for pack, value in zip(packers, values, strict=True)])
+            device.activate()
+            if shared:
+                # With its static shared memory a kernel may pass the 48 KiB that it gets without asking.
+                driver.funcSetAttribute(
+                    program, driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, shared
+                )
+            driver.launchKernel(program, *sizes, shared, device.stream.ptr, ctypes.addressof(parameters), 0)
+
+        return call
+
+
+@functools.cache
+def _headers() -> tuple[str, ...]:
+    """The option that finds the toolkit's headers, such as cuda_fp16.h, where they are installed."""
+    try:
+        folder = importlib.import_module("cuda.pathfinder").find_nvidia_header_directory("cudart")
+    except (ImportError, AttributeError, RuntimeError):
+        return ()
+    return (f"-I{folder}",) if folder else ()
