@@ -48,6 +48,17 @@ class View:
     whole: bool
 
 
+BLEND = "lambda a, x, y: a * x - y if x > y else y + 1"
+ACCUMULATE = """
+void accumulate(const int *x, int *total, int n, int step) {
+    for (int i = 0; i < n; i++) total[i] += x[i] + step;
+}"""
+ACCUMULATE_ON_GPU = """
+__global__ void accumulate(const int *x, int *total, int n, int step) {
+    for (int i = threadIdx.x; i < n; i += blockDim.x) total[i] += x[i] + step;
+}"""
+
+
 def bump(x, y, fail):
     x += 1
     if fail:
@@ -73,7 +84,15 @@ class Program:
             self.read,
             self.call,
         ]
-        self._moves += [self.fill, self.matmul, self.topk, self.destroy, self.join, self.open_gate]
+        self._moves += [
+            self.fill,
+            self.matmul,
+            self.topk,
+            self.launch,
+            self.destroy,
+            self.join,
+            self.open_gate,
+        ]
         self._moves += [self.cancel, self.recover] if faults else []
 
     def step(self):
@@ -135,6 +154,35 @@ class Program:
         after, keywords = self._after()
         token, lhs, rhs = self.ex.matmul(a.tensor, b.tensor, out.tensor, **keywords), a.of, b.of
         self._assign(token, after, out, lambda m: lhs(m) @ rhs(m), [a, b])
+
+    def launch(self):
+        """The kernel is removed at once: an op that was submitted keeps the one that it was given."""
+        number, (after, keywords) = self.random.randint(1, 3), self._after()
+        if self.random.random() < 0.6:
+            shape = self._shape()
+            out = self._view(shape)
+            a, b = self._view(shape, out.tensor.worker), self._view((1, shape[1]), out.tensor.worker)
+            target, source, args = tr.KernelTarget.GENERIC, BLEND, (number, a.tensor, b.tensor, out.tensor)
+            x, y = a.of, b.of
+
+            def values(m):
+                return np.where(x(m) > y(m), number * x(m) - y(m), y(m) + 1)
+        else:
+            out = b = self._whole(self._pick())
+            a = self._whole(self._pick(out.tensor.worker))
+            target, source, args = tr.KernelTarget.CPU, ACCUMULATE, (a.tensor, b.tensor, self.side**2, number)
+            if self.ex.workers[0].device == "cuda":
+                target, source = tr.KernelTarget.GPU, ACCUMULATE_ON_GPU
+                keywords |= {"grid": 1, "block": 32}
+            x, y = a.of, b.of
+
+            def values(m):
+                return y(m) + x(m) + number
+
+        kernel = self.ex.kernels.register("move", 1, tr.KernelPrecision.I32, target, 2, [], source)
+        token = self.ex.launch(kernel, *args, writes=[out.tensor], **keywords)
+        self.ex.kernels.remove(kernel)
+        self._assign(token, after, out, values, [a, b])
 
     def topk(self):
         x, (after, keywords) = self._view((2, 4)), self._after()
