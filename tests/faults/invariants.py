@@ -31,7 +31,8 @@ def check_worker(process):
         followed = sum(other.followers.count(op) for other in held.values())
         turns = sum(turn is not lines[turn.buffer].first for turn in op.turns)
         assert op.lacking == len(op.closed) + followed + turns + (op in op.step.waiting)
-        assert (op.lacking == 0) == (op.started or op.id in engine._ready or op.id in engine.room.parked)
+        to_ask = op.step.metered and op.closed == {0} and op.lacking == 1 and not op.asked
+        assert (op.lacking == 0 or to_ask) == (op.started or op.id in engine._ready + engine.room.parked)
     for line in lines.values():
         assert line.first.ops if line.first else line.spoiled
         turn, latest = line.first, 0

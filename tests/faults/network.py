@@ -139,6 +139,7 @@ class Network:
         self.stored = weakref.WeakSet()
         self.host = Process(self, "driver")
         self.workers = []
+        self.is_gated = lambda: False
         self.flakiness = self.random.choice([0, 0.05, 0.25])
         self._asynchronous = self.random.random() < 0.4
         self._memory_limit = memory_limit
@@ -177,8 +178,18 @@ class Network:
         process.worker = Worker(
             process, process.backend, loader, index, loss(origin, process.name, "in transit")
         )
+        self._watch_patience(process.worker.engine.room)
         self.workers.append(process)
         return Peer(process, WorkerInfo(index, "cpu", "node", len(self.workers)), process.name)
+
+    def _watch_patience(self, room):
+        lose_patience = room.lose_patience
+
+        def checked():
+            assert self.is_gated(), "an op waited for memory that no gate of the user's held up"
+            lose_patience()
+
+        room.lose_patience = checked
 
     def break_a_worker(self):
         if living := [process for process in self.workers if process.alive]:

@@ -72,6 +72,7 @@ def run_schedule(seed):
     try:
         with simulated(seed, chance.randint(1, 3), memory_limit=memory_limit, limits=limits) as (ex, network):
             program = Program(ex, seed, SIDE, network.gate, faults=chance.random() < 0.8)
+            network.is_gated = lambda: not all(gate.is_open for gate in program.gates)
             for _ in range(chance.randint(5, 70)):
                 program.step()
                 network.run(chance.randrange(pace))
@@ -80,6 +81,9 @@ def run_schedule(seed):
                 if chance.random() < 0.05:
                     network.run()
                     oracle.check_nothing_is_stranded(program)
+            if chance.random() < 0.5:
+                network.run()
+                oracle.check_nothing_is_stranded(program)
             program.finish()
             barrier = ex.synchronize()
             network.run()

@@ -65,8 +65,7 @@ def test_the_simulation_notices_a_broken_rule(rule, monkeypatch):
     monkeypatch.setattr(invariants, "check_worker", lambda _: None)
 
     def run():
-        # Few schedules show the broken credit. One that does comes first, only to save time.
-        for seed in (574, *range(1000)):
+        for seed in range(1000):
             run_schedule(seed)
 
     with pytest.raises((AssertionError, LookupError)):

@@ -76,9 +76,11 @@ def check_nothing_is_stranded(program):
     """With all quiet, each unfinished op waits for a closed gate or for another that it depends on."""
     pending = []
     for number, entry in enumerate(program.entries):
-        if entry.token.done():
-            continue
         where = f"op {number}, {entry.token!r}"
+        if entry.token.done():
+            met = (item.is_open if isinstance(item, Gate) else item.token.done() for item in entry.after)
+            assert entry.token._failure or all(met), f"{where} ran before what it comes after"
+            continue
         assert not entry.cancelled, f"{where} ignores its cancellation"
         assert not any(lane.lost for lane in entry.lanes if lane is entry.token._lane), (
             f"{where} outlives its worker"

@@ -94,9 +94,12 @@ class Program:
             self.open_gate,
         ]
         self._moves += [self.cancel, self.recover] if faults else []
+        # Each program leans on one move, which reaches states that an even mix seldom does.
+        self._moves += [self.random.choice(self._moves)] * 12
+        self._fewest = self.random.choice([1, 2, 6])
 
     def step(self):
-        (self.random.choice(self._moves) if self.tensors else self.create)()
+        (self.random.choice(self._moves) if len(self.tensors) >= self._fewest else self.create)()
 
     def finish(self):
         """Opens the remaining gates and reads every tensor."""

@@ -90,13 +90,10 @@ class Backend(ABC):
             f"requested {nbytes:,} bytes with {self.used:,} in use; the limit is {limit:,} ({whose})"
         )
 
-    def has_room(self, nbytes: int) -> bool:
-        """Whether that much could be allocated and leave an eighth of the memory for temporaries."""
+    def room(self, wanted: int) -> float:
+        """Bytes that could still be allocated. For a small `wanted`, asking the device is not worth it."""
         room = math.inf if self.memory_limit is None else self.memory_limit - self.used
-        # Asking the device costs more than a small op does.
-        if nbytes >= 1 << 20:
-            room = min(room, self._available())
-        return nbytes + self.used / 8 <= room * 7 / 8
+        return min(room, self._available()) if wanted >= 1 << 20 else room
 
     def free(self, block: Block) -> None:
         """Work already started on the block stays safe."""

@@ -37,8 +37,8 @@ class Actions(Protocol):
     def resident(self, buffer: int) -> bool:
         """Whether the buffer has its memory."""
 
-    def fits(self, nbytes: int) -> bool:
-        """Whether that much more memory is to be had with some to spare."""
+    def memory(self, wanted: int) -> tuple[int, float]:
+        """Bytes in use and bytes free, as far as that matters for a request of this size."""
 
     def explain(self, error: BaseException, op_id: int, site: str) -> Failure: ...
 
@@ -73,8 +73,6 @@ class Engine:
     def __init__(self, actions: Actions) -> None:
         self.outcomes = Outcomes()
         self.admitted = 0
-        self.released = 0
-        """How many ops have left the books."""
         self.running: Op | None = None
         self._actions = actions
         self._books = Books(self._grant, self._taint, self._let_go)
@@ -83,7 +81,7 @@ class Engine:
         self._last = 0
         """The latest op admitted."""
         self._held: dict[int, Op] = {}
-        self.room = Room(self._held, actions.resident, actions.fits)
+        self.room = Room(self._held, actions.resident, actions.memory)
         self._ready: list[int] = []
         self._failed: dict[int, Failure] = {}
         """Failed ops that a later instruction may still follow."""
@@ -242,10 +240,8 @@ class Engine:
 
     def _grant(self, op: Op) -> None:
         op.lacking -= 1
-        if op.lacking == 0:
+        if op.lacking == 0 or (op.lacking == 1 and op.step.metered and 0 in op.closed):
             heapq.heappush(self._ready, op.id)
-        elif op.lacking == 1 and op.step.metered and 0 in op.closed:
-            self.outcomes.asking.append(op.id)
 
     def _taint(self, op: Op, failure: Failure) -> None:
         op.failure = earliest(op.failure, failure)
@@ -260,8 +256,14 @@ class Engine:
                 self._end(op, None, failure)
 
     def _run(self, op: Op) -> float:
-        if op.failure is None and self.room.must_wait(op, frees_pending=self._books.orphans > 0):
+        # Memory comes before credit: an op that holds credit may wait for nothing else.
+        if not (op.failure or op.asked) and self.room.must_wait(op, frees_pending=self._books.orphans > 0):
             self.room.park(op)
+            return 1
+        if op.lacking:
+            if not op.asked:
+                op.asked = True
+                self.outcomes.asking.append(op.id)
             return 1
         op.started = True
         result, failure = None, op.failure
@@ -281,7 +283,6 @@ class Engine:
 
     def _end(self, op: Op, result: Any, failure: Failure | None) -> None:
         del self._held[op.id]
-        self.released += 1
         if failure is not None:
             self._failed[op.id] = failure
             if self._doomed.pop(op.id, None) is None:

@@ -49,6 +49,7 @@ class Op:
 
     __slots__ = (
         "args",
+        "asked",
         "buffers",
         "closed",
         "failure",
@@ -76,6 +77,7 @@ class Op:
         """The earliest failure among the dependencies met so far."""
         self.followers: list[Op] = []
         self.turns: list[Turn] = []
+        self.asked = False
         self.started = False
 
     def claims(self) -> dict[int, int]:

@@ -13,13 +13,18 @@ from tensorrelay_workers.engine.op import Op
 
 class Room:
     def __init__(
-        self, held: Mapping[int, Op], resident: Callable[[int], bool], fits: Callable[[int], bool]
+        self,
+        held: Mapping[int, Op],
+        resident: Callable[[int], bool],
+        memory: Callable[[int], tuple[int, float]],
     ) -> None:
         self.parked: list[int] = []
         """Ops that lack only memory, which earlier ops are going to use or to give back."""
+        self.progress = 0
+        """How many ops have ended that a parked one may have been waiting for."""
         self._held = held
         self._resident = resident
-        self._fits = fits
+        self._memory = memory
         self._needs: dict[int, tuple[int, int]] = {}
         """For each buffer that a held op will allocate, in program order: that op, and the bytes."""
         self._total = 0
@@ -27,27 +32,34 @@ class Room:
         """Ops up to this one have kept others waiting too long."""
 
     def reserve(self, op: Op) -> None:
-        for buffer, nbytes in zip(op.buffers, op.step.sizes, strict=True):
-            if buffer not in self._needs and not self._resident(buffer):
+        for buffer, nbytes in self._lacking(op).items():
+            # What could never fit is going to fail, and takes nothing from anyone.
+            if buffer not in self._needs and nbytes <= sum(self._memory(nbytes)):
                 self._needs[buffer] = op.id, nbytes
                 self._total += nbytes
 
     def release(self, op: Op) -> None:
+        self.progress += self.is_awaited(op)
         for buffer in op.buffers:
             if buffer in self._needs and self._needs[buffer][0] == op.id:
                 self._total -= self._needs.pop(buffer)[1]
 
+    def is_awaited(self, op: Op) -> bool:
+        return bool(self.parked) and op.id < self.parked[0]
+
     def must_wait(self, op: Op, *, frees_pending: bool) -> bool:
-        own = {b: size for b, size in zip(op.buffers, op.step.sizes, strict=True) if not self._resident(b)}
+        own = self._lacking(op)
         need = sum(own.values())
-        if not need or self._fits(self._total + need):
+        if not need or (oldest := next(iter(self._held))) == op.id or oldest <= self._ignored:
             return False
-        oldest = next(iter(self._held))
-        if oldest == op.id or oldest <= self._ignored:
+        used, free = self._memory(self._total + need)
+        # Earlier ops may take temporaries too, of sizes that are not known until they run.
+        spare = free * 7 / 8 - used / 8
+        if self._total + need <= spare or need > used + free:
             return False
         ahead = takewhile(lambda item: item[1][0] < op.id, self._needs.items())
         earlier = sum(nbytes for buffer, (_, nbytes) in ahead if buffer not in own)
-        return bool(earlier or frees_pending) and not self._fits(earlier + need)
+        return earlier + need > spare if earlier else frees_pending and need > free
 
     def park(self, op: Op) -> None:
         heapq.heappush(self.parked, op.id)
@@ -63,3 +75,7 @@ class Room:
     def lose_patience(self) -> None:
         """What is held may be waiting for the user, who may be waiting for a parked op."""
         self._ignored = next(iter(self._held), 0)
+
+    def _lacking(self, op: Op) -> dict[int, int]:
+        sizes = zip(op.buffers, op.step.sizes, strict=True)
+        return {buffer: nbytes for buffer, nbytes in sizes if not self._resident(buffer)}

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from tensorrelay_workers.backends.base import Backend, Block
-from tensorrelay_workers.protocol.signature import Operand
+from tensorrelay_workers.protocol.signature import READ, Operand
 
 
 class Store:
@@ -24,6 +24,8 @@ class Store:
         try:
             for operand, buffer in zip(operands, buffers, strict=True):
                 if buffer not in self.blocks:
+                    if operand.access & READ:
+                        raise LookupError("the op reads a tensor that has been freed")
                     layout = operand.layout
                     block = self.blocks[buffer] = self.backend.allocate(layout.capacity * layout.itemsize)
                     fresh.append(buffer)

@@ -23,7 +23,7 @@ SLOW = 20_000
 LINGER = 0.05
 """Seconds for which a busy worker keeps completions that nobody waits for: a report costs a Ray call."""
 PATIENCE = 10.0
-"""Seconds for which an op waits for memory while no held op ends, before it takes what there is."""
+"""Seconds for which an op waits for memory while no earlier op ends, before it takes what there is."""
 MAX_STEPS = 8192
 
 
@@ -117,8 +117,8 @@ class Worker:
     def resident(self, buffer: int) -> bool:
         return buffer in self.store.blocks or buffer in self.store.objects
 
-    def fits(self, nbytes: int) -> bool:
-        return self._backend.has_room(nbytes)
+    def memory(self, wanted: int) -> tuple[int, float]:
+        return self._backend.used, self._backend.room(wanted)
 
     def explain(self, error: BaseException, op_id: int, site: str) -> Failure:
         if isinstance(error, DeviceLostError):
@@ -147,12 +147,13 @@ class Worker:
             self._host.post(self._resume)
         if engine.room.parked and not self._timing:
             self._timing = True
-            self._host.later(PATIENCE, partial(self._check_parked, engine.released))
+            self._host.later(PATIENCE, partial(self._check_parked, engine.room.progress))
 
-    def _check_parked(self, released: int) -> None:
+    def _check_parked(self, progress: int) -> None:
         self._timing = False
-        if self.engine.released == released and self.engine.running is None:
-            self.engine.room.lose_patience()
+        room, running = self.engine.room, self.engine.running
+        if room.parked and room.progress == progress and not (running and room.is_awaited(running)):
+            room.lose_patience()
         self._advance()
 
     def _resume(self) -> None:
