@@ -1,10 +1,12 @@
 """A failure follows its dependencies, goes no further, and arrives whole."""
 
 import inspect
+import os
 import sys
 import threading
 
 import numpy as np
+import psutil
 import pytest
 
 import tensorrelay as tr
@@ -173,3 +175,26 @@ def test_an_error_of_a_module_that_the_driver_lacks_arrives_with_its_message(cpu
 
     with pytest.raises(tr.OutOfMemoryError, match=r"worker_only\.OutOfMemoryError: allocating 5 bytes"):
         cpu_ex.call(run_out).result(60)
+
+
+def test_the_cause_survives_from_a_local_class_and_from_a_ray_task(cpu_ex, cluster):
+    class Local(Exception):
+        pass
+
+    def throw():
+        raise Local("mine")
+
+    for token in cpu_ex.call(throw), cpu_ex.call(int, after=[None, cluster.remote(throw).remote()]):
+        with pytest.raises(tr.OpError, match="mine") as caught:
+            token.result(60)
+        assert type(caught.value.__cause__) is Local
+        assert "\x1b" not in str(caught.value)
+        assert "tensorrelay_workers" not in str(caught.value)
+
+
+def test_a_dropped_executor_finishes_its_work_and_ends(cluster, gate):
+    ref, resolve = gate()
+    token = tr.Executor(1, device="cpu").call(os.getpid, after=ref)
+    resolve()
+    worker = token.result(60)
+    eventually(lambda: not psutil.pid_exists(worker))

@@ -126,3 +126,16 @@ def test_a_buffer_lives_until_its_last_handle_and_its_last_op(ex, gate):
     after = ex.stats().result()
     assert (after.live_tensors, after["live_bytes"]) == (before.live_tensors, before.live_bytes)
     assert sum(worker.live_bytes for worker in after.workers) == after.live_bytes
+
+
+def test_after_a_streaming_task_means_after_all_of_it(cpu_ex, cluster, tmp_path):
+    @cluster.remote
+    def stream():
+        yield 1
+        block(tmp_path)
+
+    token = cpu_ex.call(abs, -1, after=stream.remote())
+    eventually((tmp_path / "started").exists)
+    assert not token.done()
+    (tmp_path / "go").touch()
+    assert token.result(60) == 1

@@ -7,6 +7,7 @@ import pytest
 import ray
 
 import tensorrelay as tr
+from tests.support.gates import eventually
 
 
 def test_tensors_arrive_in_containers_and_written_ones_change_in_place(ex):
@@ -78,3 +79,25 @@ def test_an_object_goes_with_its_handle(cpu_ex, tmp_path):
     assert not (tmp_path / "gone").exists()
     del mortal
     assert cpu_ex.call((tmp_path / "gone").exists).result()
+
+
+def test_refs_in_a_closure_or_a_result_work_and_are_not_kept_for_ever(cpu_ex):
+    def is_counted(name):
+        return name in ray._private.worker.global_worker.core_worker.get_all_reference_counts()
+
+    def doubler(ref):
+        return lambda: [ray.put(2 * ray.get(ref))]
+
+    given = ray.put(21)
+    (made,) = cpu_ex.call(doubler(given)).result(60)
+    assert ray.get(made) == 42
+    names = given.hex(), made.hex()
+    del given, made
+    eventually(lambda: not cpu_ex.call(is_counted, names[1]).result() and not is_counted(names[0]))
+
+
+def test_a_fortran_array_keeps_its_order_both_ways(cpu_ex):
+    array = np.asfortranarray(np.arange(6).reshape(2, 3))
+    strides, back = cpu_ex.call(lambda given: (given.strides, given), array, writes=None).result(60)
+    assert strides == back.strides == array.strides
+    np.testing.assert_array_equal(back, array)

@@ -67,8 +67,10 @@ def test_a_record_is_checked_once_and_runs_many_times(ex):
     token = ()
     for _ in range(3):
         token = args.run(ex, after=token)
-    assert ex.read(x).result().tolist() == [6]
-    assert ex.stats().result().launches == before + 3
+    for _ in range(3):
+        args.run(ex)
+    assert ex.read(x).result().tolist() == [12]
+    assert ex.stats().result().launches == before + 6
     with pytest.raises(tr.UsageError, match="op must be one of"):
         tr.TensorOpArgs("sub", x, one, x)
 

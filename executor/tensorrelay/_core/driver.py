@@ -210,10 +210,10 @@ class Driver(Ledger):
 
     def dependencies(self, site: str, after: Any) -> list[Any]:
         """The tokens and ObjectRefs in an `after=` argument."""
-        if after is None:
-            return []
+        if hasattr(after, "completed"):  # A streaming task's generator, which would block to be listed.
+            after = after.completed()
         lone = isinstance(after, Token | Handle | str) or not hasattr(after, "__iter__")
-        items = [after] if lone else list(after)
+        items = [item for item in ([after] if lone else after) if item is not None]
         for item in items:
             if isinstance(item, Token):
                 if item._driver is not self:

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import weakref
 from collections.abc import Callable, Iterable, Mapping
 from types import TracebackType
 from typing import Any, NoReturn, Self
@@ -47,6 +48,8 @@ class Executor:
     ) -> None:
         cache = CacheSettings.here(cache_dir, allow_compile)
         self._lifetime = Lifetime(Request.checked(workers, device, address, cache, memory_limit))
+        # Running a notebook's cell again drops the last executor, whose workers may hold every GPU.
+        weakref.finalize(self, self._lifetime.abandon).atexit = False
         # On an event loop the wait is left to `async with`, or else to the first use.
         if not on_event_loop():
             self._lifetime.driver()

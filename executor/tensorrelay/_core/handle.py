@@ -10,6 +10,8 @@ from tensorrelay_workers.protocol.layout import Layout
 if TYPE_CHECKING:
     from tensorrelay._core.driver import Driver
 
+COLLECTED = "the garbage collector"
+
 
 class Buffer:
     """Its id is never reused, so an old handle cannot reach a new tensor, on a replacement or anywhere."""
@@ -51,12 +53,18 @@ class Handle:
         if self._ended:
             raise UsageError(f"{op}: {self!r} was ended by {self._ended}. Destroy it after its last use")
 
+    def _end(self, by: str) -> None:
+        """Only enqueues, so it may run anywhere, in the middle of the driver's own work too."""
+        buffer = self._buffer
+        self._ended = by
+        del self._identity
+        buffer.driver.garbage.append(buffer)
+        buffer.driver.wake()
+
     def __del__(self) -> None:
-        # This may run anywhere, in the middle of the driver's own work too, so it only enqueues.
         if not getattr(self, "_ended", True):
-            driver = self._buffer.driver
-            driver.garbage.append(self._buffer)
-            driver.wake()
+            # In a reference cycle, another object's finaliser may still use the handle after this.
+            self._end(COLLECTED)
 
     def __reduce__(self) -> NoReturn:
         raise UsageError(

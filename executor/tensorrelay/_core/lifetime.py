@@ -4,6 +4,7 @@ import atexit
 import numbers
 import threading
 from concurrent.futures import Future
+from functools import partial
 from typing import Any, NamedTuple
 
 from tensorrelay._core import unseen
@@ -103,6 +104,22 @@ class Lifetime:
             thread.run()
         else:
             thread.join()
+
+    def abandon(self) -> None:
+        """Ends it once its work is done. A finaliser calls this, so it only enqueues."""
+
+        def drain(driver: Driver) -> None:
+            driver.barriers.append(barrier := driver.token("the end of a dropped executor"))
+            driver.listen(
+                barrier, lambda _: threading.Thread(target=self.end, name="tensorrelay-end").start()
+            )
+
+        def started(start: Future[Driver]) -> None:
+            if start.exception() is None:
+                driver = start.result()
+                driver.transport.host.post(partial(driver.locked(drain), driver))
+
+        self._start.add_done_callback(started)
 
     def _launch(self, request: Request) -> None:
         try:

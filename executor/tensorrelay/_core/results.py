@@ -33,7 +33,7 @@ class Results:
         if token._ref is None:
             # From the parcel where there still is one: the user may have written to the opened array.
             parcel = token._payload or token._opened
-            ref = self._transport.ref_to(parcel and parcel.open())  # type: ignore[union-attr]
+            ref = self._transport.ref_to(parcel and token._load(parcel))
             token._ref = token._ref or ref
         return token._ref
 

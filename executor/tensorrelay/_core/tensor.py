@@ -63,6 +63,9 @@ class DenseTensor(Handle):
             raise TypeError("a 0-d tensor has no rows to iterate over")
         return (self[row] for row in range(self.shape[0]))
 
+    def __contains__(self, _: object) -> NoReturn:
+        self.__array__()
+
     def __array__(self, *_: Any, **__: Any) -> NoReturn:
         raise UsageError(f"{self!r} is not on this machine. Get its values with ex.read(tensor).result()")
 

@@ -116,14 +116,15 @@ class Token(Generic[T_co]):
                 self._driver.unseen.see(self._failure)
             raise self._failure.exception()
         if self._opened is None and (payload := self._payload) is not None:
-            try:
-                value = (
-                    self._driver.transport.get(payload.ref) if isinstance(payload, Stored) else payload.open()
-                )
-            except Exception as error:
-                raise OpError(f"the result of {self._site} cannot be loaded here: {error!r}") from error
+            value = self._load(payload)
             self._opened = self._opened or Plain(value)
         return cast(T_co, self._opened and self._opened.value)
+
+    def _load(self, payload: Payload) -> Any:
+        try:
+            return self._driver.transport.get(payload.ref) if isinstance(payload, Stored) else payload.open()
+        except Exception as error:
+            raise OpError(f"the result of {self._site} cannot be loaded here: {error!r}") from error
 
 
 def loop_event() -> tuple[anyio.Event, Callable[[], None]]:

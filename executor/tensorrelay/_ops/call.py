@@ -108,6 +108,7 @@ def call(
     driver: Driver, site: str, function: Any, args: Any, kwargs: Any, writes: Any, on: Any, after: Any
 ) -> Token[Any]:
     invocation = _Invocation(driver, site, function, args, {} if kwargs is None else kwargs)
+    writes = () if writes is None else writes
     written = [writes] if isinstance(writes, Handle) or not hasattr(writes, "__iter__") else list(writes)
     listed = []
     for handle in written:

@@ -7,7 +7,7 @@ import numpy as np
 
 from tensorrelay._core import views
 from tensorrelay._core.driver import Driver
-from tensorrelay._core.handle import Handle
+from tensorrelay._core.handle import COLLECTED, Handle
 from tensorrelay._core.site import op_of
 from tensorrelay._core.tensor import DenseTensor
 from tensorrelay._core.token import Token
@@ -102,6 +102,11 @@ def memcpy(driver: Driver, site: str, dst: Any, src: Any, after: Any) -> Token[N
     if isinstance(dst, np.ndarray):
         raise UsageError("memcpy: dst must be a DenseTensor, got ndarray. Download with ex.read(tensor)")
     dst = checks.tensor("memcpy", "dst", dst)
+    if isinstance(src, Token) or driver.transport.is_ref(src):
+        raise UsageError(
+            f"memcpy: src must be a tensor or a host array, got {type(src).__name__}. "
+            "Make a tensor of an ObjectRef with ex.create_dn_tensor(ref, shape=..., dtype=...)"
+        )
     if not isinstance(src, DenseTensor):
         src = checks.host_array("memcpy", src)
     if src.shape != dst.shape or src.dtype != dst.dtype:
@@ -142,19 +147,26 @@ def recover(driver: Driver, site: str, handle: Any, after: Any) -> Token[None]:
 
 def destroy(driver: Driver, site: str, handle: Any, after: Any) -> Token[None]:
     whole = _whole("destroy_dn_tensor", handle)
+    # Users call this from finalisers, which may run after the handle's own, late, or inside the driver.
+    if handle._ended == COLLECTED or driver.closed or driver.lock._is_owned():  # type: ignore[attr-defined]
+        if not handle._ended:
+            handle._end(COLLECTED)
+        token: Token[None] = Token(driver, 0, None, site, 0)
+        token._done = True
+        return token
+
     after = driver.dependencies(site, after)
-    with driver.lock, driver.turn(site, handle):
+    with driver.lock:
+        driver.check(site, handle.worker, (handle,))
         driver.collect_garbage()
         if handle._buffer.handles == 1 and handle._buffer.lane.lost is None:
             # As the buffer's last writer it ends only after every op on it, when the memory goes.
-            token = driver.submit(
-                site, None, _writing("wait", whole), (handle,), (), None, after, may_wait=False
-            )
+            signature, handles = _writing("wait", whole), [handle]
         else:
-            token = driver.submit(site, handle.worker, _NOTHING, (), (), None, after, may_wait=False)
+            signature, handles = _NOTHING, []
+        token = driver.submit(site, handle.worker, signature, handles, after=after, may_wait=False)
         handle._buffer.lane.repeatable.clear()
-        handle._ended = site
-        driver.garbage.append(handle._buffer)
+        handle._end(site)
     return token
 
 

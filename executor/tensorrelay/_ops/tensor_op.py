@@ -1,6 +1,7 @@
 """cuDNN's OpTensor: `output = op(alpha_1·input_1, alpha_2·input_2) + beta·output`."""
 
 import functools
+from collections.abc import Hashable
 from dataclasses import KW_ONLY, dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -55,7 +56,13 @@ def tensor_op(
     # Only Python numbers are safe in a key, and of those -0.0 would pass for 0.0.
     if not (_PLAIN.issuperset(map(type, given)) and alpha_1 and alpha_2):
         key = None
-    signature, handles, scalars = _check(op, input_1, input_2, output, given)
+    return _submit(driver, site, op, output, _check(op, input_1, input_2, output, given), after, key)
+
+
+def _submit(
+    driver: Driver, site: str, op: str, output: DenseTensor, checked: Checked, after: Any, key: Hashable
+) -> Token[None]:
+    signature, handles, scalars = checked
     with driver.lock:
         generation = driver.kernels._generation
         signature = dispatch.routed("tensor_op", op, output, signature)
@@ -136,6 +143,7 @@ class TensorOpArgs:
     alpha_2: Scalar = 1
     beta: Scalar = 0
     _checked: Checked = field(init=False, repr=False, compare=False)
+    _identity: object = field(init=False, repr=False, compare=False, default_factory=object)
 
     def __post_init__(self) -> None:
         given = (self.alpha_1, self.alpha_2, self.beta)
@@ -144,7 +152,7 @@ class TensorOpArgs:
         object.__setattr__(self, "_checked", checked)
 
     def run(self, ex: "Executor", *, after: Any = ()) -> Token[None]:
-        signature, handles, scalars = self._checked
-        output = self.output
-        signature = dispatch.routed("tensor_op", self.op, output, signature)
-        return ex._driver.submit(here("tensor_op"), None, signature, handles, (output,), scalars, after)
+        driver, site, output = ex._driver, here("tensor_op"), self.output
+        key = (site, self._identity) if type(after) is tuple and not after else None
+        repeated = driver.repeat(output._buffer, key, site)
+        return repeated or _submit(driver, site, self.op, output, self._checked, after, key)

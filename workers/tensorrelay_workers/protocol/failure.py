@@ -2,8 +2,11 @@
 
 import contextlib
 import pickle
+import re
+import sys
 import traceback
 from dataclasses import dataclass
+from types import TracebackType
 
 from tensorrelay_workers.protocol.errors import (
     CompileError,
@@ -16,6 +19,7 @@ from tensorrelay_workers.protocol.errors import (
 
 MAX_TEXT = 1 << 16
 MAX_CAUSE = 1 << 20
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,9 +57,10 @@ class Failure:
             return cls(op_id, type(error), _clip(str(error)) + where)
         summary = _clip("".join(traceback.format_exception_only(error)).strip())
         if foreign:
-            message = f"an ObjectRef that the op needs failed{where}\n\n{summary}"
-            return cls(op_id, OpError, message, _pickled(error))
-        remote = _clip("".join(traceback.format_exception(error)).rstrip())
+            message = f"an ObjectRef that the op needs failed{where}\n\n{_COLOUR.sub('', summary)}"
+            # Ray wraps what a task raised.
+            return cls(op_id, OpError, message, _pickled(getattr(error, "cause", error)))
+        remote = _clip("".join(traceback.format_exception(type(error), error, _users_part(error))).rstrip())
         full = isinstance(error, MemoryError) or type(error).__name__ in _OUT_OF_ROOM
         message = f"{summary}{where}\n\nRemote traceback:\n{remote}"
         return cls(op_id, OutOfMemoryError if full else OpError, message, _pickled(error))
@@ -69,6 +74,14 @@ def earliest(first: Failure | None, second: Failure) -> Failure:
     return first if first is not None and first.origin <= second.origin else second
 
 
+def _users_part(error: BaseException) -> TracebackType | None:
+    """The traceback from the first frame that is not ours, or all of it if there is none."""
+    frames = error.__traceback__
+    while frames and frames.tb_frame.f_globals.get("__name__", "").startswith("tensorrelay_workers."):
+        frames = frames.tb_next
+    return frames or error.__traceback__
+
+
 def _clip(text: str) -> str:
     if len(text) <= MAX_TEXT:
         return text
@@ -79,7 +92,8 @@ def _clip(text: str) -> str:
 
 def _pickled(error: BaseException) -> bytes:
     try:
-        data = pickle.dumps(error)
+        # Ray's pickler also carries a class that was defined in the user's script.
+        data: bytes = sys.modules.get("ray.cloudpickle", pickle).dumps(error)
     except Exception:
         return b""
     return data if len(data) <= MAX_CAUSE else b""

@@ -61,22 +61,33 @@ class Pickled:
 
     head: bytes
     buffers: Sequence[Bytes]
+    refs: Sequence[Any]
+    """Its ObjectRefs. Inside the pickle Ray could not count them, and would keep their objects for ever."""
 
     @property
     def nbytes(self) -> int:
         return len(self.head) + sum(map(len, self.buffers))
 
     def detached(self) -> "Pickled":
-        return Pickled(self.head, [bytes(memoryview(buffer)) for buffer in self.buffers])  # type: ignore[arg-type]
+        return Pickled(self.head, [bytes(memoryview(buffer)) for buffer in self.buffers], self.refs)  # type: ignore[arg-type]
 
     def open(self, resolve: Callable[[Any], Any] | None = None) -> Any:
         unpickler = _Unpickler(io.BytesIO(self.head), buffers=self.buffers)
-        unpickler.resolve = resolve
+        unpickler.resolve, unpickler.refs = resolve, self.refs
         return unpickler.load()
+
+
+def lifted_ref(position: int) -> None:
+    """Stands in a pickle for the look-up of one of `Pickled.refs`."""
 
 
 class _Unpickler(pickle.Unpickler):
     resolve: Any
+    refs: Sequence[Any]
+
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        return self.refs.__getitem__ if found is lifted_ref else found
 
     def persistent_load(self, name: Any) -> Any:
         return self.resolve(name)

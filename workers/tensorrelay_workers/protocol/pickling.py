@@ -6,9 +6,10 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from ray import ObjectRef
 from ray.cloudpickle import CloudPickler
 
-from tensorrelay_workers.protocol.payload import Pickled, bytes_of, writable
+from tensorrelay_workers.protocol.payload import Pickled, bytes_of, lifted_ref, writable
 
 
 def pickled(value: Any, refer: Callable[[Any], Any] | None = None) -> Pickled:
@@ -16,17 +17,26 @@ def pickled(value: Any, refer: Callable[[Any], Any] | None = None) -> Pickled:
     file = io.BytesIO()
     buffers: list[pickle.PickleBuffer] = []
     pickler: Any = (_Pickler if refer is None else _ReferringPickler)(file, 5, buffers.append)  # type: ignore[no-untyped-call]
-    pickler.refer = refer
+    pickler.refer, pickler.refs = refer, []
     pickler.dump(value)
-    return Pickled(file.getvalue(), [np.frombuffer(buffer.raw(), np.uint8) for buffer in buffers])
+    return Pickled(
+        file.getvalue(), [np.frombuffer(buffer.raw(), np.uint8) for buffer in buffers], pickler.refs
+    )
 
 
 class _Pickler(CloudPickler):
+    refs: list[Any]
+
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
+        if kind is ObjectRef:
+            self.refs.append(value)
+            return lifted_ref, (len(self.refs) - 1,)
         if kind.__name__ == "ndarray" and kind.__module__.startswith("cupy"):
             value = value.get()  # The receiver may have no GPU.
         if type(value) is np.ndarray and not value.dtype.hasobject and value.itemsize:
+            if np.isfortran(value):
+                return np.transpose, (value.T,)
             return writable, (pickle.PickleBuffer(bytes_of(value).data), value.dtype, value.shape)
         return super().reducer_override(value)  # type: ignore[no-untyped-call]
 
