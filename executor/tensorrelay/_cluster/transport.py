@@ -72,12 +72,12 @@ class RayTransport:
         )
         session.stoppers.add(self._stop)
 
-    def start(self, seats: Sequence[tuple[int, int]]) -> list[Peer]:
+    def start(self, seats: Sequence[tuple[int, int]], *, replacing: bool = False) -> list[Peer]:
         """Blocks until a worker is up for each index and origin."""
         actors: list[Any] = []
         try:
             with self._session:
-                actors.extend(self._spawn(index) for index, _ in seats)
+                actors.extend(self._spawn(index, replacing) for index, _ in seats)
             peers = [self._locate(actor, index) for actor, (index, _) in zip(actors, seats, strict=True)]
             with self._session:
                 calls = [
@@ -101,7 +101,7 @@ class RayTransport:
         def work() -> Peer:
             with self._session:
                 self._placement.seats[index] = reseat(Node.alive(ray.nodes()), self._placement, index)
-            return self.start([(index, origin)])[0]
+            return self.start([(index, origin)], replacing=True)[0]
 
         self.host.background("start", work, then)
 
@@ -189,9 +189,17 @@ class RayTransport:
         self.host.fetch(ref, then)
         return ref
 
-    def _spawn(self, index: int) -> Any:
+    def _spawn(self, index: int, replacing: bool) -> Any:
         placement, request = self._placement, self._request
         seat = placement.seats[index]
+        # A preference is sometimes ignored, which would leave two workers with one node's cores each. It
+        # is enough where GPUs decide, and needed where the seat's node may be dying.
+        where: dict[str, Any]
+        if replacing or placement.gpu_share:
+            preference = NodeAffinitySchedulingStrategy(seat.node, soft=True, _spill_on_unavailable=True)
+            where = {"scheduling_strategy": preference}
+        else:
+            where = {"scheduling_strategy": "DEFAULT", "label_selector": {"ray.io/node-id": seat.node}}
         actor = RemoteWorker.options(
             num_cpus=0,
             num_gpus=placement.gpu_share,
@@ -199,9 +207,7 @@ class RayTransport:
             max_concurrency=16,
             max_restarts=0,
             enable_task_events=False,
-            scheduling_strategy=NodeAffinitySchedulingStrategy(
-                seat.node, soft=True, _spill_on_unavailable=True
-            ),
+            **where,
         ).remote(
             Settings(placement.device, seat.threads, request.memory_limit, self._cache_settings), self._cache
         )
