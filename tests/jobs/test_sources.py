@@ -197,3 +197,18 @@ def test_a_query_that_cannot_be_ranked_is_refused_by_its_row(value):
     queries[29, 3] = value
     with pytest.raises(tr.UsageError, match="queries: row 29 holds"):
         open_queries(queries, open_corpus(DATA))
+
+
+def test_arrays_saved_one_after_another_are_refused_rather_than_cut_to_the_first(tmp_path):
+    with (tmp_path / "data").open("wb") as file:
+        np.save(file, np.ones((2, 3)))
+        np.save(file, np.ones((2, 3)))
+    with pytest.raises(tr.UsageError, match="several arrays"):
+        open_corpus("data")
+
+
+def test_another_kind_of_zip_archive_is_named_as_that(tmp_path):
+    with zipfile.ZipFile(tmp_path / "data", "w") as archive:
+        archive.writestr("model/data.pkl", b"")
+    with pytest.raises(tr.UsageError, match=r"not a \.npz file"):
+        open_corpus("data")

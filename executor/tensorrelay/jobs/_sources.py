@@ -112,7 +112,11 @@ def _header(path: str, name: str | None, size: int) -> _Header:
         if magic.startswith(np.lib.format.MAGIC_PREFIX):
             if name is not None:
                 raise tr.UsageError(f"{path}: a .npy file holds one unnamed array; leave out ':{name}'")
-            return _npy_header(stream, size, path)
+            header = _npy_header(stream, size, path)
+            stream.seek(header.offset + math.prod(header.shape) * header.dtype.itemsize)
+            if stream.read(9).startswith(np.lib.format.MAGIC_PREFIX):
+                raise tr.UsageError(f"{path}: holds several arrays, one after another; save them as one")
+            return header
         if magic.startswith((b"PK\x03\x04", b"PK\x05\x06")):
             return _npz_header(stream, path, name)
         if magic[8:] == b"{":
@@ -144,6 +148,8 @@ def _npz_header(stream: IO[bytes], path: str, name: str | None) -> _Header:
     try:
         with zipfile.ZipFile(stream) as archive:
             entries = {e.filename[:-4]: e for e in archive.infolist() if e.filename.endswith(".npy")}
+            if not entries and archive.infolist():
+                raise tr.UsageError(f"{path}: a zip archive, but not a .npz file")
             name = _choose(entries, name, path)
             with archive.open(entries[name].filename) as member:
                 header = _npy_header(member, entries[name].file_size, f"{path}:{name}")
