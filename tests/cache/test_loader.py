@@ -137,9 +137,9 @@ def test_a_cached_binary_that_does_not_load_is_compiled_again_and_replaced_every
 
 def test_an_edited_header_is_never_served_stale(worker, tmp_path):
     own, header = worker(), tmp_path / "x.h"
-    for value in 1, 2, 1:
+    for edition, value in enumerate((1, 2, 1)):
         header.write_text(f"#define X {value}")
-        assert own.load(storing("X", f'#include "{header}"')).result(60) == [value]
+        assert own.load(storing("X", f'#include "{header}"')._replace(edition=edition)).result(60) == [value]
     assert own.counts() == (2, 0, 0)
 
 

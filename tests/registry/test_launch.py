@@ -78,9 +78,27 @@ def test_a_compile_error_reaches_every_waiter_with_the_users_line(ex, native):
 
 
 def test_a_signature_that_the_preprocessor_changes_is_never_called(ex, native):
-    native("either", "#if 0\nKERNEL either(float *x) {}\n#else\nKERNEL either(double *x) {}\n#endif")
+    native("either", "#if 1 > 2\nKERNEL either(float *x) {}\n#else\nKERNEL either(double *x) {}\n#endif")
     with pytest.raises(tr.CompileError, match="not those that were read"):
         ex.launch("either", ex.create_dn_tensor(X), **GEOMETRY).result(60)
+
+
+def test_a_type_that_was_redefined_to_another_size_is_never_called(ex, native):
+    native("wide", "#define float double\nKERNEL wide(float *x) { x[0] = 1; }")
+    with pytest.raises(tr.CompileError, match="do not redefine their types"):
+        ex.launch("wide", ex.create_dn_tensor(X), **GEOMETRY).result(60)
+
+
+@pytest.mark.parametrize("ending", ["\r\n", "\r"])
+def test_a_source_may_have_a_byte_order_mark_and_any_line_ending(ex, register, ending):
+    cuda = ex.workers[0].device == "cuda"
+    text = f"// Seven.\n{'__global__ ' * cuda}void seven(float *x) {{ *x = 7; }}\n"
+    register("seven", "\ufeff" + text.replace("\n", ending), target=T.GPU if cuda else T.CPU)
+    register("next", f"\ufeff# Not C, for all its {{braces}}.{ending}lambda x: x + 1{ending}")
+    x = ex.create_dn_tensor(X[:1])
+    ex.launch("seven", x, **GEOMETRY)
+    ex.launch("next", x, x)
+    assert read(ex, x) == 8
 
 
 def test_a_cancelled_launch_writes_nothing(ex, native, gate):
@@ -115,6 +133,7 @@ def test_arguments_are_checked_against_the_declared_signature_at_the_call(ex, na
         (("saxpy", 1, x, far, 1), {}, "runs on worker 0"),
         (("saxpy", 1, x, y, 1), {"writes": []}, "writes does not list"),
         (("saxpy", 1, x, y, 1), {"writes": [x, y]}, "writes only"),
+        (("saxpy", 1, x, y, 1), {"writes": np.array(1)}, "each of writes"),
         (("twice", x, y[:5]), {}, "does not broadcast"),
         (("twice", x, ints), {}, "the kernel takes float32"),
         (("twice", x, 1), {}, "comes last"),
@@ -145,6 +164,24 @@ class TestC:
         x = ex.create_dn_tensor(X)
         ex.launch("soft", x, x, 100)
         np.testing.assert_allclose(read(ex, x), np.log1p(np.exp(X)) - 1, atol=1e-5)
+
+    def test_the_types_of_parameters_need_no_header_and_clash_with_none(self, ex, register):
+        x = ex.create_dn_tensor(X)
+        for n, top in enumerate(("", "#include <stdbool.h>\n#include <stdint.h>\n#include <stdlib.h>\n")):
+            kernel = top + "void f(float *x, int64_t n, size_t m, bool b) { *x = n + m + b; }"
+            ex.launch(register("f", kernel, target=T.CPU), x, n, 2, True)
+            assert read(ex, x)[0] == n + 3
+
+    def test_registering_again_reads_an_edited_header(self, ex, register, tmp_path):
+        header, x = tmp_path / "v.h", ex.create_dn_tensor(X)
+        body = "void f(const float *x, const float *y, float *out, long n) { while (n--) out[n] = V; }"
+        for value in 1, 2:
+            header.write_text(f"#define V {value}")
+            kernel = register("add", f'#include "{header}"\n{body}', target=T.CPU, version=value)
+            a, b = (ex.create_dn_tensor(X) for _ in range(2))
+            ex.launch(kernel, x, x, a, 100)
+            ex.tensor_op("add", x, x, b)
+            assert set(read(ex, a)) == set(read(ex, b)) == {value}
 
     def test_an_undefined_symbol_is_a_compile_error_and_the_worker_lives(self, ex, register):
         register("f", "float nowhere(void); void f(float *x) { *x = nowhere(); }", target=T.CPU)

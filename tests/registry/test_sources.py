@@ -82,6 +82,26 @@ def test_the_signature_is_read_past_comments_strings_helpers_and_attributes():
 
 
 @pytest.mark.parametrize(
+    "source",
+    [
+        "#ifndef WIDE\ntypedef float T;\n#else\ntypedef double T;\n#endif\nvoid f(T *x) {}",
+        "#define A\n#if !defined(A)\n#define T int\n#elif 1\n#define T float\n#else\n#define T long\n#endif\n"
+        "void f(T *x) {}",
+        "#if 0\ndon't {\n#if 1\nvoid f(int *x) {}\n#endif\n#endif\nvoid f(float *x) {}",
+        "#include <math.h>\n#ifdef M_PI\nvoid f(float *x) {}\n#endif",
+        "#ifdef __CUDACC__\n__global__\n#endif\nvoid f(float *x) {}",
+        "#define OUT\n#define KERNEL void\nKERNEL f(OUT register float *x) {}",
+        "#define N 3 * 4\nvoid f(float x[N]) {}",
+        "typedef float *vector;\nvoid f(vector x) {}",
+        'HELPERS(float)\n_Pragma("once")\nvoid f(float *x) {}',
+        "void other(int *x);\nvoid f(float *);\nvoid f(float *x) {}",
+    ],
+)
+def test_the_signature_is_read_through_plain_macros_and_conditionals(source):
+    assert str(declaration.parse(source, "k", cuda=False)) == "f(float *x)"
+
+
+@pytest.mark.parametrize(
     ("source", "message"),
     [
         ("void a(int *x) {} void b(int *x) {}", "found a, b"),
@@ -100,7 +120,7 @@ def test_a_signature_that_cannot_be_called_is_refused(source, message):
 @pytest.mark.parametrize(
     ("header", "again"), [("<math.h>", False), ('"math.h"', True), ("<mine.h>", True), ("MACRO", True)]
 )
-def test_only_a_users_own_header_is_read_again_for_each_new_shape(header, again):
+def test_only_a_users_own_header_is_read_again_for_each_registration(header, again):
     assert includes.may_change(KernelSource("k", b"", f"#include <stdint.h>\n#include {header}\n")) == again
 
 
@@ -110,7 +130,17 @@ class TestNvrtc:
         source = CudaC(None).source(text, declaration.parse(text, "k", cuda=True))
         return Planner(real_cupy(), arch).compiler.compile(source)
 
-    @pytest.mark.parametrize("form", ["{}", 'extern "C" {}', 'extern "C" {{\n{}\n}}'])
+    @pytest.mark.parametrize(
+        "form",
+        [
+            "{}",
+            'extern "C" {}',
+            'extern "C" {{\n{}\n}}',
+            '#define EXPORT extern "C"\nEXPORT {}',
+            "#define NOTHING(x)\nNOTHING(1)\n{}",
+            "__global__ void shift(float *, int64_t, size_t);\n{}",
+        ],
+    )
     def test_cuda_c_compiles_under_its_own_name(self, arch, form):
         kernel = """__global__ void __launch_bounds__(64) shift(float *__restrict__ x, int64_t n, size_t m) {
             extern __shared__ float tile[];
@@ -119,13 +149,25 @@ class TestNvrtc:
         cubin = self.compile(arch, "#include <stdint.h>\n#include <math.h>\n" + form.format(kernel))
         assert b"\0shift\0" in cubin
 
+    def test_the_usual_headers_give_their_constants(self, arch):
+        names = ("math.h", "cfloat", "climits", "stdint.h", "stdio.h", "stdlib.h", "assert.h", "cuda.h")
+        kernel = """static __global__ void k(float *x, uintptr_t p) {
+            static_assert(INT_MIN == -2147483648LL && UINT64_MAX + 1 == 0 && INT8_MAX == 127, "");
+            static_assert(1 + FLT_EPSILON > 1 && 1 + FLT_EPSILON / 2 == 1 && DBL_MAX > FLT_MAX, "");
+            assert(p);
+            printf("%f", *x < M_PI ? -INFINITY : NAN);
+        }"""
+        assert b"\0k\0" in self.compile(arch, "".join(f"#include <{name}>\n" for name in names) + kernel)
+
     def test_the_log_has_the_users_line(self, arch):
         with pytest.raises(tr.CompileError, match=r"k\.cu\(3\).*missing"):
             self.compile(arch, "#include <cstdint>\n__global__ void k(float *x) {\n*x = missing; }")
 
     def test_a_signature_that_was_misread_does_not_compile(self, arch):
         with pytest.raises(tr.CompileError, match="not those that were read"):
-            self.compile(arch, "#if 0\n__global__ void k(int *x) {}\n#endif\n__global__ void k(long *x) {}")
+            self.compile(
+                arch, "#if 1 > 2\n__global__ void k(int *x) {}\n#endif\n__global__ void k(long *x) {}"
+            )
 
     @pytest.mark.parametrize("dtype", ["float16", "float64", "int8", "int64"])
     def test_every_op_of_an_expression_compiles(self, arch, dtype):

@@ -1,5 +1,7 @@
 """An executor's registry: it takes only what can run, and says which kernel an op gets."""
 
+import itertools
+import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -34,6 +36,8 @@ _C_TYPES = {
     "bfloat16": "uint16_t",
     "float8_e4m3fn": "uint8_t",
 }
+_LAMBDA = re.compile(r"(?:[\s(]|#.*)*+lambda\b")
+_editions = itertools.count(1)
 
 
 class Code(NamedTuple):
@@ -41,12 +45,15 @@ class Code(NamedTuple):
     language: str
     """`expression`, `c` or `cuda`."""
     declaration: Declaration | None
+    edition: int = 0
+    """Tells registrations of one text apart, since a file that it includes may have changed between them."""
 
-    def params(self) -> dict[str, str]:
+    def params(self) -> dict[str, Any]:
         """What a signature carries."""
         if self.declaration is None:
             return {"source": self.source}
-        return {"source": self.source, "language": self.language, "entry": self.declaration.name}
+        entry = self.declaration.name
+        return {"source": self.source, "language": self.language, "entry": entry, "edition": self.edition}
 
 
 class LiveRegistry(TensorKernelRegistry):
@@ -133,7 +140,9 @@ def _read(name: str, dtype: str, target: KernelTarget, source: str) -> Code:
         raise UsageError("the source must be text, with no NUL or lone surrogate")
     if size > MAX_SOURCE_BYTES:
         raise UsageError(f"the source has {size:,} bytes; the limit is {MAX_SOURCE_BYTES:,}. Use #include")
-    if "{" not in source or source.lstrip().startswith("lambda"):
+    # A compiler does this to the start and the lines of a file, but here the text is only a part of one.
+    source = re.sub(r"\r\n?", "\n", source.removeprefix("\ufeff"))
+    if "{" not in source or _LAMBDA.match(source):
         expression.parse(source).check(dtype)
         return Code(source, "expression", None)
     if target is KernelTarget.GENERIC:
@@ -142,7 +151,7 @@ def _read(name: str, dtype: str, target: KernelTarget, source: str) -> Code:
             "Give C the target CPU or SIMD, and CUDA C the target GPU"
         )
     cuda = target is KernelTarget.GPU
-    return Code(source, "cuda" if cuda else "c", declaration.parse(source, name, cuda=cuda))
+    return Code(source, "cuda" if cuda else "c", declaration.parse(source, name, cuda=cuda), next(_editions))
 
 
 def _check_replacement(builtin: Builtin, dtype: str, code: Code | None) -> None:

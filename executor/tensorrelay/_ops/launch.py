@@ -201,7 +201,7 @@ def _native(
 
 
 def _check_writes(op: str, writes: Any, written: dict[str, DenseTensor]) -> None:
-    lone = isinstance(writes, DenseTensor) or not hasattr(writes, "__iter__")
+    lone = isinstance(writes, DenseTensor | np.ndarray) or not hasattr(writes, "__iter__")
     listed = [checks.tensor(op, "each of writes", each) for each in ([writes] if lone else writes)]
 
     def within(view: DenseTensor, whole: DenseTensor) -> bool:

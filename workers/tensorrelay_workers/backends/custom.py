@@ -10,7 +10,7 @@ import numpy as np
 from tensorrelay_workers.backends.base import Backend, Block, Launch, Plan
 from tensorrelay_workers.backends.elementwise import NOTHING
 from tensorrelay_workers.backends.staging import overlaps
-from tensorrelay_workers.kernels import declaration
+from tensorrelay_workers.kernels import declaration, includes
 from tensorrelay_workers.kernels.declaration import Declaration
 from tensorrelay_workers.kernels.source import KernelSource
 from tensorrelay_workers.protocol.layout import Layout
@@ -40,6 +40,8 @@ def prepare(backend: Backend, signature: Signature, language: Language) -> Plan:
     text = signature.params["source"]
     kernel = declaration.parse(text, signature.params["entry"], cuda=language.name == "cuda")
     source = language.source(text, kernel)
+    if includes.may_change(source):
+        source = source._replace(edition=signature.params["edition"])
     if signature.kind != "launch":
         return _replacement(backend, signature, kernel, source, language)
     places = [at for at, parameter in enumerate(kernel.parameters) if parameter.pointer]

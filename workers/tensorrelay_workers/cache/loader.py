@@ -15,7 +15,6 @@ from tensorrelay_workers.backends.base import Backend
 from tensorrelay_workers.cache.entry import Entry
 from tensorrelay_workers.cache.key import cache_key
 from tensorrelay_workers.cache.tiers import ASK_AGAIN_SECONDS, Lease, Tiers
-from tensorrelay_workers.kernels.includes import may_change
 from tensorrelay_workers.kernels.source import KernelSource
 from tensorrelay_workers.protocol.host import Host, Then
 
@@ -90,9 +89,7 @@ class Loader:
         if error is not None:
             self._finish(search, None, error)
         elif isinstance(outcome, _Found):
-            # A file that it includes may change, so such a source is looked up by its key every time.
-            if not may_change(search.source):
-                self._programs[search.source] = outcome.program
+            self._programs[search.source] = outcome.program
             self._finish(search, outcome.program, None)
         elif isinstance(outcome, Future):
             self._await(search, outcome)

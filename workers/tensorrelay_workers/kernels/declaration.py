@@ -1,9 +1,10 @@
 """The signature of a user's C or CUDA C kernel, read from the source's own parameter list.
 
-This is no C parser: it does not preprocess. The compiler is made to confirm what it read.
+This is no C parser: it follows only the plainest macros. The compiler is made to confirm what it read.
 """
 
 import functools
+import itertools
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -36,8 +37,11 @@ _NOT_CODE = re.compile(
 )
 _DIRECTIVE = re.compile(r"^[ \t]*#(?:\\\r?\n|[^\n])*", re.MULTILINE)
 _ATTRIBUTE = re.compile(r"\b(?:__attribute__|__launch_bounds__|__maxnreg__|__cluster_dims__)\s*\(")
-_TYPEDEF = re.compile(r"\btypedef\s([\w\s]{1,80}?)\s(\w+)\s*;", re.ASCII)
-_DEFINE = re.compile(r"^[ \t]*#[ \t]*define[ \t]+(\w+)[ \t]([\w \t]+)\r?$", re.MULTILINE | re.ASCII)
+_TYPEDEF = re.compile(r"\btypedef\s([\w\s*]{1,80}?)\b(\w+)\s*;", re.ASCII)
+_DEFINE = re.compile(r"^[ \t]*#[ \t]*define[ \t]+(\w++)([\w \t*]*)$", re.MULTILINE | re.ASCII)
+_TEST = re.compile(r"(!?)\s*(?:([01])|defined\b\s*\(?\s*(\w+)\s*\)?)", re.ASCII)
+_CUDA_MACROS = ("__cplusplus", "__CUDACC__", "__CUDACC_RTC__", "__CUDA_ARCH__")
+_FOREIGN_MACROS = ("_WIN32", "_WIN64", "_MSC_VER")
 _WORD = re.compile(r"[A-Za-z_]\w*|\S", re.ASCII)
 _IDENTIFIER = re.compile(r"[A-Za-z_]\w*", re.ASCII)
 
@@ -73,7 +77,7 @@ class Declaration(NamedTuple):
     name: str
     parameters: tuple[Parameter, ...]
     start: int
-    """Where its definition begins in the source."""
+    """Where it is first declared in the source."""
     has_linkage: bool
     """Whether that says `extern "C"`."""
 
@@ -86,17 +90,23 @@ class _Head(NamedTuple):
     words: list[str]
     name: str
     parameters: str
+    has_body: bool
 
 
 @functools.lru_cache(256)
 def parse(source: str, name: str, *, cuda: bool) -> Declaration:
     """The kernel is the function called `name`, or else the only one that could be."""
     uncommented = _NOT_CODE.sub(_blank, source)
-    code = _DIRECTIVE.sub(_blank, uncommented)
-    aliases = {alias: text for text, alias in _TYPEDEF.findall(code)} | dict(_DEFINE.findall(uncommented))
-    heads = [head for head in _heads(code) if ("__global__" in head.words) == cuda]
-    named = [head for head in heads if head.name == name]
-    found = named or [head for head in heads if "static" not in head.words and "void" in head.words]
+    # A header may define a macro that looks undefined here, and so make a branch live after all.
+    for text in _without_dead_branches(uncommented, cuda), uncommented:
+        code = _DIRECTIVE.sub(_blank, text)
+        aliases = {alias: meaning for meaning, alias in _TYPEDEF.findall(code)} | dict(_DEFINE.findall(text))
+        declared = [head for head in _heads(code, aliases) if ("__global__" in head.words) == cuda]
+        heads = [head for head in declared if head.has_body]
+        named = [head for head in heads if head.name == name]
+        found = named or [head for head in heads if "static" not in head.words and "void" in head.words]
+        if found:
+            break
     if len({head.name for head in found}) != 1:
         wanted = "__global__ void" if cuda else "void"
         seen = ", ".join(head.name for head in found) or "none"
@@ -114,7 +124,8 @@ def parse(source: str, name: str, *, cuda: bool) -> Declaration:
     if len(texts) > MAX_PARAMETERS:
         raise UsageError(f"{head.name} has {len(texts)} parameters; the limit is {MAX_PARAMETERS}")
     parameters = tuple(_parameter(text, at, aliases) for at, text in enumerate(texts))
-    return Declaration(head.name, parameters, head.start, "extern" in head.words)
+    first = next(each for each in declared if each.name == head.name)
+    return Declaration(head.name, parameters, first.start, "extern" in first.words)
 
 
 def _blank(match: re.Match[str]) -> str:
@@ -122,45 +133,103 @@ def _blank(match: re.Match[str]) -> str:
     return re.sub(r"[^\n]", " ", match[0])
 
 
-def _heads(code: str) -> Iterator[_Head]:
-    """The functions that are defined at the top level."""
+def _without_dead_branches(text: str, cuda: bool) -> str:
+    """Blanks what a plain `#if 0` or `#ifdef` rules out. Where it cannot tell, every branch stays."""
+    macros = dict.fromkeys(_CUDA_MACROS, cuda) | dict.fromkeys(_FOREIGN_MACROS, False)
+    # For each open `#if`: whether it is in live text, and whether one of its branches was surely taken.
+    nest: list[tuple[bool, bool]] = []
+    pieces, end, live = [], 0, True
+    for directive in _DIRECTIVE.finditer(text):
+        piece, end = text[end : directive.end()], directive.end()
+        pieces.append(piece if live else re.sub(r"[^\n]", " ", piece))
+        _, word, subject, *_ = *_WORD.findall(directive[0]), "", ""
+        if word in ("define", "undef") and live:
+            macros[subject] = word == "define"
+        if word in ("if", "ifdef", "ifndef"):
+            nest.append((live, False))
+        if word == "endif" and nest:
+            live = nest.pop()[0]
+        elif word in ("if", "ifdef", "ifndef", "elif", "else") and nest:
+            tests = {"ifdef": f"defined {subject}", "ifndef": f"!defined {subject}", "else": "1"}
+            holds = _holds(tests.get(word, directive[0].partition(word)[2]), macros)
+            around, taken = nest[-1]
+            live, nest[-1] = around and not taken and holds is not False, (around, taken or bool(holds))
+    return "".join((*pieces, text[end:]))
+
+
+def _holds(test: str, macros: dict[str, bool]) -> bool | None:
+    if not (match := _TEST.fullmatch(test.strip())):
+        return None
+    negated, digit, macro = match.groups()
+    if macro and macro not in macros and macro.startswith("_"):
+        return None  # It may be one of the compiler's own.
+    return (macros.get(macro, False) if macro else digit == "1") != bool(negated)
+
+
+def _heads(code: str, aliases: dict[str, str]) -> Iterator[_Head]:
+    """The functions that are declared at the top level."""
     depth = start = 0
     for mark in re.finditer(r"[{};]", code):
         if depth == 0:
             text = code[start : mark.start()]
             # The string of `extern "C" {` is blank by now, and its braces hide nothing.
-            if mark[0] == "{" and text.split() != ["extern"]:
-                depth = 1
-                before, _, after = _without_attributes(text).partition("(")
-                words = _WORD.findall(before)
-                if words and _IDENTIFIER.fullmatch(words[-1]) and ")" in after:
-                    begins = mark.start() - len(text.lstrip())
-                    yield _Head(begins, words[:-1], words[-1], after.rpartition(")")[0])
+            if mark[0] != "}" and _expanded(_WORD.findall(text), aliases) != ["extern"]:
+                depth = int(mark[0] == "{")
+                if head := _head(text, start, aliases, has_body=bool(depth)):
+                    yield head
         else:
             depth += {"{": 1, "}": -1, ";": 0}[mark[0]]
         start = mark.end()
 
 
+def _head(text: str, start: int, aliases: dict[str, str], *, has_body: bool) -> _Head | None:
+    plain = _without_attributes(text)
+    opening = closing = plain.rfind(")")
+    depth = 1
+    while depth and opening > 0:
+        opening -= 1
+        depth += {"(": -1, ")": 1}.get(plain[opening], 0)
+    if depth:
+        return None
+    # A macro or a _Pragma needs no semicolon, so one may come before the function's own words.
+    own = plain.rfind(")", 0, opening) + 1
+    if "void" not in _expanded(_WORD.findall(plain[own:opening]), aliases):
+        own = 0
+    *words, name = "", *_WORD.findall(plain[own:opening])
+    if not _IDENTIFIER.fullmatch(name):
+        return None
+    begins = start + len(text) - len(text[own:].lstrip())
+    return _Head(begins, _expanded(words, aliases), name, plain[opening + 1 : closing], has_body)
+
+
 def _without_attributes(text: str) -> str:
-    while match := _ATTRIBUTE.search(text):
+    """Keeps every position."""
+    end = 0
+    while match := _ATTRIBUTE.search(text, end):
         depth, end = 1, match.end()
         while depth and end < len(text):
             depth += {"(": 1, ")": -1}.get(text[end], 0)
             end += 1
-        text = f"{text[: match.start()]} {text[end:]}"
+        text = text[: match.start()].ljust(end) + text[end:]
     return text
 
 
-def _parameter(text: str, position: int, aliases: dict[str, str]) -> Parameter:
-    words = _WORD.findall(text)
+def _expanded(words: list[str], aliases: dict[str, str]) -> list[str]:
     for _ in range(4):
-        words = [
-            part for word in words for part in (word if word in _NAMED else aliases.get(word, word)).split()
-        ]
-        del words[64:]
+        # A source's own `__global__` or `int64_t` is there for a compiler that lacks it.
+        texts = (
+            word if word in _NAMED or word == "__global__" else aliases.get(word, word) for word in words
+        )
+        words = list(itertools.islice((part[0] for text in texts for part in _WORD.finditer(text)), 256))
+    return words
+
+
+def _parameter(text: str, position: int, aliases: dict[str, str]) -> Parameter:
+    words = [word for word in _expanded(_WORD.findall(text), aliases) if word != "register"]
     restrict = bool(_RESTRICT.intersection(words))
-    stars = words.count("*") + words.count("[")
+    brackets = words.count("[")
     words = [word for word in words[: (*words, "[").index("[")] if word not in _RESTRICT]
+    stars = words.count("*") + brackets
     name = f"arg{position + 1}"
     known = words and (words[-1] in _INTEGER_WORDS or words[-1] in _QUALIFIERS)
     if len(words) > 1 and _IDENTIFIER.fullmatch(words[-1]) and not known:

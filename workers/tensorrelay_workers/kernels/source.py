@@ -12,3 +12,5 @@ class KernelSource(NamedTuple):
     """The translation unit. Files that it includes go into its cache key."""
     options: tuple[str, ...] = ()
     """Compiler options beyond those that `Compiler.options` gives every kernel."""
+    edition: int = 0
+    """A worker reads the included files once for each edition. It is no part of the key."""
