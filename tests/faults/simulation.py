@@ -74,6 +74,7 @@ def run_schedule(seed):
             program = Program(ex, seed, SIDE, network.gate, faults=chance.random() < 0.8)
             network.is_gated = lambda: not all(gate.is_open for gate in program.gates)
             for _ in range(chance.randint(5, 70)):
+                chance.choice(ex._driver.lanes).lockstep = True
                 program.step()
                 network.run(chance.randrange(pace))
                 if chance.random() < deaths:

@@ -52,11 +52,15 @@ def interrupt(call, at):
 
 
 @pytest.mark.parametrize("name", CALLS)
-def test_an_interrupted_call_leaves_the_executor_sound(name):
+@pytest.mark.parametrize("lockstep", [False, True])
+def test_an_interrupted_call_leaves_the_executor_sound(name, lockstep):
     with simulated(0, 2, limits=LIMITS) as (ex, network):
         network.flakiness = 0
         for at in itertools.count():
             x, one, far = ex.create_dn_tensor([1]), ex.create_dn_tensor([1]), ex.create_dn_tensor([2], on=1)
+            if lockstep:
+                network.run()
+                ex._driver.lanes[0].lockstep = True
             interrupted = interrupt(lambda: CALLS[name](ex, x, one, far), at)  # noqa: B023
             ex.recover(x)
             result, barrier = ex.read(x), ex.synchronize()

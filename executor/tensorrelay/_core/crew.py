@@ -31,10 +31,14 @@ class Crew:
     def flush(self) -> None:
         for lane in self.lanes:
             if lane.peer is not None:
-                while batch := lane.next_batch():
-                    self._send(lane, *batch)
+                self.send_due(lane)
             elif lane.submitted > lane.settled:
                 self._start(lane)
+
+    def send_due(self, lane: Lane) -> None:
+        while batch := lane.unsent or lane.next_batch():
+            self._send(lane, *batch)
+            lane.unsent = None
 
     def _send(self, lane: Lane, seq: int, message: Message) -> None:
         if lane.peer is not None and lane.lost is None:

@@ -119,6 +119,10 @@ class Driver(Ledger):
                 raise
             if key is not None and lost is None:
                 lane.remember(key, instruction)
+            if gates or signals:  # Its caller may have more to connect.
+                self.wake()
+            else:
+                self._depart(lane)
             return token
 
     def repeat(self, output: Buffer, key: Hashable, site: str) -> Token[Any] | None:
@@ -140,6 +144,7 @@ class Driver(Ledger):
             if type(instruction) is not bytes and not (instruction := lane.abbreviate(key)):
                 return None
             token = output.token = self._append(lane, instruction, site, 1)
+            self._depart(lane)
             return token
 
     def _forget_calls(self) -> None:
@@ -156,9 +161,19 @@ class Driver(Ledger):
         lane.queue += op_id, instruction
         if lane.submitted >= lane.seal_at:
             lane.seal()
-        if not self._awake:
-            self.wake()
         return token
+
+    def _depart(self, lane: Lane) -> None:
+        """Has the op that was just appended sent. Waking the loop thread would add a tenth to a round trip."""
+        if lane.lockstep and lane.peer is not None and lane.submitted == lane.settled + 1:
+            lane.lockstep = False
+            try:
+                self.crew.send_due(lane)
+            except BaseException:
+                self.wake()
+                raise
+        elif not self._awake:
+            self.wake()
 
     @contextmanager
     def turn(self, site: str, *handles: Handle) -> Iterator[None]:

@@ -2,7 +2,6 @@
 
 import functools
 import os
-import weakref
 from collections.abc import Callable, Iterable, Mapping
 from types import TracebackType
 from typing import Any, NoReturn, Self
@@ -47,9 +46,7 @@ class Executor:
         allow_compile: bool | None = None,
     ) -> None:
         cache = CacheSettings.here(cache_dir, allow_compile)
-        self._lifetime = Lifetime(Request.checked(workers, device, address, cache, memory_limit))
-        # Running a notebook's cell again drops the last executor, whose workers may hold every GPU.
-        weakref.finalize(self, self._lifetime.abandon).atexit = False
+        self._lifetime = Lifetime(self, Request.checked(workers, device, address, cache, memory_limit))
         # On an event loop the wait is left to `async with`, or else to the first use.
         if not on_event_loop():
             self._lifetime.driver()

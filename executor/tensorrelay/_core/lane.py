@@ -41,6 +41,10 @@ class Lane:
         self.last_op = 0
         self.last_sent = 0
         self.owes_ack = False
+        self.unsent: tuple[int, Message] | None = None
+        """A batch that has been cut, until its call is sure to have been made."""
+        self.lockstep = False
+        """Whether the last op was waited for by itself, as the next one then probably will be."""
 
         # Running totals, in units.
         self.submitted = 0
@@ -97,19 +101,25 @@ class Lane:
             return None
         queue: list[Any] = []
         attachments: list[Any] = []
+        sent, last_sent = self._sent, self.last_sent
         if (self._sealed or self.queue) and self._sent - self.admitted < WINDOW:
             if not self._sealed:
                 self.seal()
-            queue, attachments, self._sent, self.last_sent = self._sealed.popleft()
-            self._instructions += len(queue) // 2
-            self._marks.append((self._instructions, self._sent))
+            queue, attachments, sent, last_sent = self._sealed[0]
         elif not self.controls and (open_calls or not (self.owes_ack or self.submitted > self.settled)):
             return None
-        filling = self._sent - self.admitted >= WINDOW // 2
-        batch = Batch(self._seq, self._acked, filling, self.controls, queue[::2], queue[1::2])
+        op_ids, filling = queue[::2], sent - self.admitted >= WINDOW // 2
+        batch = Batch(self._seq, self._acked, filling, self.controls, op_ids, queue[1::2])
+        message, count = messages.encode_batch(batch, attachments[:]), self._instructions + len(op_ids)
+        # No call from here on, so that Ctrl-C finds the batch either still queued or in `unsent`.
+        if queue:
+            del self._sealed[0]
+            self._marks += ((count, sent),)
+        self._instructions, self._sent, self.last_sent = count, sent, last_sent
         self.controls, self.owes_ack = [], False
+        self.unsent = self._seq, message
         self._seq += 1
-        return batch.seq, messages.encode_batch(batch, attachments)
+        return self.unsent
 
     def receive(self, seq: int, message: Message | None) -> list[Report]:
         """Gives the reports that are now due, in order."""
@@ -125,7 +135,7 @@ class Lane:
 
     def discard(self) -> None:
         """Lets go of host data that will never be sent. Old handles keep a lost lane alive."""
-        self.queue, self.controls = [], []
+        self.queue, self.controls, self.unsent = [], [], None
         self._attachments.clear()
         self.repeatable.clear()
         self._sealed.clear()

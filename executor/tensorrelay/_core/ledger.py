@@ -78,7 +78,10 @@ class Ledger(ABC):
             if not token._listeners and not token._abandoned:
                 self.hurry(token)
             self.listen(token, listener)
-            self.wake()
+            if (lane := token._lane) is not None:
+                lane.lockstep = token._id == lane.last_op and lane.submitted == lane.settled + 1
+            if lane is None or token._id > lane.last_sent:
+                self.wake()
 
     def give_up(self, token: Token[Any], listener: Listener) -> None:
         with self.lock:

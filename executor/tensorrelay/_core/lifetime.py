@@ -3,6 +3,7 @@
 import atexit
 import numbers
 import threading
+import weakref
 from concurrent.futures import Future
 from functools import partial
 from typing import Any, NamedTuple
@@ -55,10 +56,13 @@ def launch(request: Request) -> Driver:
 
 
 class Lifetime:
-    def __init__(self, request: Request) -> None:
+    def __init__(self, owner: object, request: Request) -> None:
         self._start: Future[Driver] = Future()
         self._ending = threading.Lock()
         self._withdrawn = request.withdrawn
+        # Running a notebook's cell again drops the last executor, whose workers may hold every GPU.
+        self._dropped = weakref.finalize(owner, self._abandon)
+        self._dropped.atexit = False
         # Not a daemon: an interpreter that exits in the middle of Ray's start crashes or leaves processes.
         thread = threading.Thread(
             target=self._launch, args=(request,), name="tensorrelay-launch", daemon=False
@@ -81,10 +85,10 @@ class Lifetime:
             raise
 
     async def started(self) -> None:
-        event, set_soon = loop_event()
-        self._start.add_done_callback(lambda _: set_soon())
+        wait, wake = loop_event()
+        self._start.add_done_callback(wake)
         try:
-            await event.wait()
+            await wait()
         except BaseException:
             self._withdrawn.set()
             threading.Thread(target=self.end, name="tensorrelay-end").start()
@@ -94,6 +98,7 @@ class Lifetime:
     def end(self) -> None:
         """Cancels what is left. If the start is still under way, it is undone as soon as it is over."""
         self._withdrawn.set()
+        self._dropped.detach()
         # On its own thread, so that Ctrl-C abandons only the wait: Ray does not survive half a shutdown.
         thread = threading.Thread(
             target=self._start.add_done_callback, args=(self._end,), name="tensorrelay-end", daemon=False
@@ -105,7 +110,7 @@ class Lifetime:
         else:
             thread.join()
 
-    def abandon(self) -> None:
+    def _abandon(self) -> None:
         """Ends it once its work is done. A finaliser calls this, so it only enqueues."""
 
         def drain(driver: Driver) -> None:

@@ -1,10 +1,9 @@
 """The handle to an op's outcome."""
 
 import asyncio
-import contextlib
 import sys
 import threading
-from collections.abc import Callable, Generator
+from collections.abc import Awaitable, Callable, Generator
 from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar, cast
 
 import anyio
@@ -66,10 +65,18 @@ class Token(Generic[T_co]):
         if not self._done:
             signal = threading.Lock()
             signal.acquire()
-            with self._waiting(signal.release):
-                seconds = -1 if timeout is None else min(max(timeout, 0), threading.TIMEOUT_MAX)
+            seconds = -1 if timeout is None else min(max(timeout, 0), threading.TIMEOUT_MAX)
+
+            def wake(_: object) -> None:
+                signal.release()
+
+            self._driver.begin_wait(self, wake)
+            try:
                 if not signal.acquire(timeout=seconds) and not self._done:
                     raise TimeoutError(f"{self._site} is not done after {timeout} s; it goes on")
+            except BaseException:
+                self._driver.give_up(self, wake)
+                raise
         return self._outcome()
 
     def __await__(self) -> Generator[Any, None, T_co]:
@@ -91,24 +98,16 @@ class Token(Generic[T_co]):
         if self._done:
             await anyio.lowlevel.checkpoint()
         else:
-            event, set_soon = loop_event()
-            with self._waiting(set_soon):
-                await event.wait()
+            wait, wake = loop_event()
+            self._driver.begin_wait(self, wake)
+            try:
+                await wait()
+            except BaseException:
+                self._driver.give_up(self, wake)
+                raise
         if self._opened is None and isinstance(self._payload, Stored):
             return await anyio.to_thread.run_sync(self._outcome, abandon_on_cancel=True)
         return self._outcome()
-
-    @contextlib.contextmanager
-    def _waiting(self, wake: Callable[[], None]) -> Generator[None, None, None]:
-        def listener(_: Token[Any]) -> None:
-            wake()
-
-        self._driver.begin_wait(self, listener)
-        try:
-            yield
-        except BaseException:
-            self._driver.give_up(self, listener)
-            raise
 
     def _outcome(self) -> T_co:
         if self._failure is not None:
@@ -127,19 +126,23 @@ class Token(Generic[T_co]):
             raise OpError(f"the result of {self._site} cannot be loaded here: {error!r}") from error
 
 
-def loop_event() -> tuple[anyio.Event, Callable[[], None]]:
-    """An event on the running loop, and a function by which any thread sets it without waiting."""
-    event = anyio.Event()
-    loop: Any = anyio.lowlevel.current_token().native_token
-    schedule = (
-        loop.call_soon_threadsafe if isinstance(loop, asyncio.AbstractEventLoop) else loop.run_sync_soon
-    )
+def loop_event() -> tuple[Callable[[], Awaitable[object]], Callable[[object], None]]:
+    """A wait on the running loop, and a callback by which any thread ends it without blocking."""
+    event: Any
+    schedule: Any
+    if (loop := asyncio._get_running_loop()) is not None and asyncio.current_task(loop) is not None:
+        event, schedule = asyncio.Event(), loop.call_soon_threadsafe
+    else:
+        trio_token: Any = anyio.lowlevel.current_token().native_token
+        event, schedule = anyio.Event(), trio_token.run_sync_soon
 
-    def set_soon() -> None:
-        with contextlib.suppress(RuntimeError):  # The loop has ended.
+    def wake(_: object) -> None:
+        try:  # noqa: SIM105
             schedule(event.set)
+        except RuntimeError:
+            pass  # The loop has ended.
 
-    return event, set_soon
+    return event.wait, wake
 
 
 def on_event_loop() -> bool:

@@ -247,4 +247,6 @@ def _sizes(op: str, role: str, given: Any, least: int, limits: tuple[int, ...]) 
 
 
 def _has_geometry(grid: Any, block: Any, shared_memory: Any) -> bool:
-    return grid is not None or block is not None or bool(shared_memory)
+    return (
+        grid is not None or block is not None or checks.integer("launch", "shared_memory", shared_memory) != 0
+    )

@@ -20,11 +20,12 @@ topk        x (*rows, n), values (*rows, k), indices (*rows, k) of int64; params
             Best first, ties to the lowest index, NaN above everything. Outputs have buffers of their own.
 expression  an `input` for each tensor argument, broadcast, then output, all of one dtype; params `source`
             and `numbers`, which says of each parameter whether it is a number; scalars: those numbers.
-launch      a contiguous `tensor` for each pointer; params `source`, `language` (c or cuda) and `entry`;
+launch      a contiguous `tensor` for each pointer; params `source`, `language` (c or cuda), `entry` and
+            `edition`, which tells registrations of one text apart, as its headers may have changed;
             scalars: the geometry, then a value for each parameter, with None for a pointer.
 
 A built-in op whose kernel a user has replaced also has the params `source` and, unless that is an
-expression, `language` and `entry`.
+expression, `language`, `entry` and `edition`.
 
 Any input may overlap the output, and any tensor may be empty or 0-d.
 """
