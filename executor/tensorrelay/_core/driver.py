@@ -164,7 +164,7 @@ class Driver(Ledger):
         return token
 
     def _depart(self, lane: Lane) -> None:
-        """Has the op that was just appended sent. Waking the loop thread would add a tenth to a round trip."""
+        """Sends the op just appended. Waking the loop thread for that adds a tenth to a round trip."""
         if lane.lockstep and lane.peer is not None and lane.submitted == lane.settled + 1:
             lane.lockstep = False
             try:
