@@ -32,8 +32,9 @@ from tensorrelay_workers.protocol.pickling import pickled
 logger = logging.getLogger("tensorrelay")
 
 START_SECONDS = 30
-"""How long the next worker may take to come up, after the one before it."""
+"""How long a worker whose node is gone waits for another place."""
 OPEN_SECONDS = 120
+"""How long a worker's process may take to come up, and then its device to open."""
 CLOSE_SECONDS = 3
 
 
@@ -215,15 +216,19 @@ class RayTransport:
         return actor
 
     def _locate(self, actor: Any, index: int) -> Peer:
+        with self._session:
+            living = {node.id for node in Node.alive(ray.nodes())}
+        # Ray starts workers at a low priority, so on a busy node one that has its place can still be slow.
+        seconds = OPEN_SECONDS if self._placement.seats[index].node in living else START_SECONDS
         try:
             with self._session:
                 call = actor.locate.remote()
-            node, address, pid = self._await(call, START_SECONDS + len(self._placement.seats))
+            node, address, pid = self._await(call, seconds + len(self._placement.seats))
         except GetTimeoutError:
             with self._session:
                 free, share = ray.available_resources(), self._placement.gpu_share
             raise UsageError(
-                f"Executor: the cluster did not place worker {index} in {START_SECONDS} s. It needs "
+                f"Executor: the cluster did not place worker {index} in {seconds} s. It needs "
                 f"{share:g} GPUs and {WORKER_BYTES >> 20} MiB; free are {free.get('GPU', 0):g} GPUs and "
                 f"{int(free.get('memory', 0)) >> 20:,} MiB. Ask for fewer, or close what holds the rest"
             ) from None
