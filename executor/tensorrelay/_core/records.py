@@ -1,8 +1,8 @@
 """What an executor says about itself."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, fields
-from typing import Any
+from dataclasses import dataclass
+
+from tensorrelay_workers.protocol.tally import Tally
 
 
 @dataclass(frozen=True)
@@ -16,7 +16,7 @@ class WorkerInfo:
 
 
 @dataclass(frozen=True)
-class Stats(Mapping[str, Any]):
+class Stats(Tally):
     """Counters, by attribute or by key. A replacement worker counts from zero."""
 
     launches: int
@@ -31,12 +31,3 @@ class Stats(Mapping[str, Any]):
     live_bytes: int
     workers: tuple["Stats", ...] = ()
     """The same for each worker."""
-
-    def __getitem__(self, name: str) -> Any:
-        return vars(self)[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return (field.name for field in fields(self))
-
-    def __len__(self) -> int:
-        return len(fields(self))

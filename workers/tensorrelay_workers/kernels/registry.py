@@ -6,11 +6,12 @@ import numbers
 import re
 import threading
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, fields
+from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from tensorrelay_workers.protocol.errors import UsageError
+from tensorrelay_workers.protocol.tally import Tally
 
 
 class KernelPrecision(enum.Enum):
@@ -75,22 +76,13 @@ class KernelQuery:
 
 
 @dataclass(frozen=True)
-class RegistryStats(Mapping[str, Any]):
+class RegistryStats(Tally):
     """A snapshot, by attribute or by key."""
 
     total_kernels: int
     by_target: dict[KernelTarget, int]
     by_precision: dict[KernelPrecision, int]
     total_lookups: int
-
-    def __getitem__(self, name: str) -> Any:
-        return vars(self)[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return (field.name for field in fields(self))
-
-    def __len__(self) -> int:
-        return len(fields(self))
 
 
 class Record(NamedTuple):
