@@ -39,7 +39,7 @@ def sort_out(after: list[Any], lane: Lane) -> tuple[list[int], list[Gate]]:
 
 def connect(driver: "Driver", token: Token[Any], gates: Sequence[Gate], signals: Sequence[Gate]) -> None:
     def relay(number: int, source: Token[Any]) -> None:
-        result = (source._payload or source._opened) if number < len(gates) else None
+        result = (source._payload or source._fetched) if number < len(gates) else None
         driver.open(token, number, source._failure or result)
 
     token._sources = [*map(explain.label, (*gates, *signals))]

@@ -113,5 +113,6 @@ class Lifetime:
                 if (failure := driver.unseen.before(1 << 62)) is not None:
                     driver.unseen.see(failure)
                     unseen.log(failure, "an op failed and nobody saw it")
+            driver.results.close()
             driver.transport.close()
             atexit.unregister(self.end)

@@ -12,7 +12,7 @@ import anyio.to_thread
 
 from tensorrelay_workers.protocol.errors import OpError, UsageError
 from tensorrelay_workers.protocol.failure import Failure
-from tensorrelay_workers.protocol.payload import Payload, Plain, Stored
+from tensorrelay_workers.protocol.payload import Parcel, Payload, Plain, Stored
 
 if TYPE_CHECKING:
     from tensorrelay._core.driver import Driver
@@ -32,7 +32,12 @@ class Token(Generic[T_co]):
     # Most tokens are never looked at, so all that can be is a class default.
     _failure: Failure | None = None
     _payload: Payload | None = None
+    _fetched: Parcel | None = None
+    """A large result as its worker sent it. It stands in for `_payload` once the worker has let go."""
     _opened: Plain | None = None
+    """What `result()` gives. The user may write to it, so no ref or op is ever served from it."""
+    _internal = False
+    """Whether its result is only a part of another token's, and so is never opened."""
     _listeners: list[Listener] | None = None
     _waiters = 0
     _abandoned = False

@@ -98,8 +98,8 @@ class _Invocation:
         self._driver.dependencies(self._site, value)
         if isinstance(value, Arrival):
             raise UsageError(f"{value!r} stands for a tensor. Await it, and pass the tensor")
-        if value._done and value._payload is None and value._opened is not None:
-            return transfer.pack(self._driver, self._site, pickled(value._opened.value))
+        if value._done and value._payload is None and value._fetched is not None:
+            return transfer.pack(self._driver, self._site, value._fetched)
         return value
 
     def place(self, on: Any) -> int:

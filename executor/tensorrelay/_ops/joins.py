@@ -2,7 +2,9 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, cast
+
+from numpy.typing import NDArray
 
 from tensorrelay._core.capture import Captured
 from tensorrelay._core.driver import Driver
@@ -10,7 +12,7 @@ from tensorrelay._core.records import Stats
 from tensorrelay._core.token import Token
 from tensorrelay._ops import checks
 from tensorrelay_workers.protocol.failure import Failure, earliest
-from tensorrelay_workers.protocol.payload import Plain
+from tensorrelay_workers.protocol.payload import ArrayParcel, Assembled, Plain
 
 _STATS = {drains: checks.signature("stats", [], drains=drains) for drains in (False, True)}
 
@@ -64,23 +66,33 @@ def together(driver: Driver, site: str, tokens: list[Token[Any]]) -> Token[Any]:
     return token
 
 
-def assembled(driver: Driver, site: str, reads: list[Token[Any]], make: Callable[[], Any]) -> Token[Any]:
-    """Under the lock: a token for what `make` builds from the results of the reads."""
+def assembled(
+    driver: Driver, site: str, reads: list[Token[Any]], make: Callable[[list[NDArray[Any]]], Any]
+) -> Token[Any]:
+    """Under the lock: a token for what `make` builds from the reads' arrays, sharing no memory with them."""
 
     def arrived(whole: Token[Any]) -> None:
         if whole._failure or token._done:
             driver.settle(token, whole._failure)
         else:
+            arrays = [cast(ArrayParcel, read._fetched or read._payload).view() for read in reads]
+            payload = Assembled(partial(make, arrays))
             # Off the loop thread and outside the lock: the parts may be gigabytes.
-            driver.transport.host.background("transfer", make, driver.locked(made))
+            driver.transport.host.background("transfer", payload.open, driver.locked(partial(made, payload)))
 
-    def made(value: Any, error: BaseException | None) -> None:
-        driver.settle(token, Plain(value) if error is None else Failure.of(error, token._id, site))
+    def made(payload: Assembled, value: Any, error: BaseException | None) -> None:
+        if error is not None:
+            driver.settle(token, Failure.of(error, token._id, site))
+        elif not token._done:
+            token._opened = Plain(value)
+            driver.settle(token, payload)
 
     def ended(_: Token[Any]) -> None:
         for read in reads:
             driver.abort(read, Failure.cancelled(read._id, site))
 
+    for read in reads:
+        read._internal = True
     whole, token = wait(driver, site, reads), driver.token(site)
     token._sources = (whole._id,)
     driver.listen(whole, arrived)

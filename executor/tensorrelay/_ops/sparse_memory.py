@@ -72,20 +72,22 @@ def _part(
 def read(driver: Driver, site: str, matrix: SparseMatrix, after: Any) -> Token[Any]:
     form, parts = usable(driver, "read", "its argument", matrix)._form, matrix._parts
     after = driver.dependencies(site, after)
+    width = len(parts[0].stored)
 
-    def assemble() -> Any:
-        return sparse_formats.restored(form, _stacked([[each._outcome() for each in part] for part in reads]))
+    def assemble(arrays: list[Any]) -> Any:
+        by_part = [arrays[at : at + width] for at in range(0, len(arrays), width)]
+        return sparse_formats.restored(form, _stacked(by_part))
 
     with driver.lock, driver.turn(site, *(part.rows.values for part in parts)):
-        reads = [[transfer.read(driver, site, each, after) for each in part.stored] for part in parts]
-        return joins.assembled(driver, site, [*itertools.chain(*reads)], assemble)
+        reads = [transfer.read(driver, site, each, after) for part in parts for each in part.stored]
+        return joins.assembled(driver, site, reads, assemble)
 
 
 def _stacked(parts: Sequence[Sequence[Any]]) -> Entries:
     indptrs, *others = zip(*parts, strict=True)
     starts = itertools.accumulate((each[-1] for each in indptrs[:-1]), initial=0)
     indptr = np.concatenate([indptrs[0][:1], *(a[1:] + b for a, b in zip(indptrs, starts, strict=True))])
-    indices, values, *order = (each[0] if len(each) == 1 else np.concatenate(each) for each in others)
+    indices, values, *order = map(np.concatenate, others)
     return Entries(indptr, indices, values, order[0] if order else None)
 
 

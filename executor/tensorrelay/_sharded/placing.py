@@ -251,9 +251,7 @@ def read(site: str, x: ShardedTensor, after: Any) -> Token[NDArray[Any]]:
 
     with driver.turn(site):
         parts = [transfer.read(driver, site, part, after) for part in x.shards]
-        return joins.assembled(
-            driver, site, parts, lambda: np.concatenate([part._outcome() for part in parts], axis)
-        )
+        return joins.assembled(driver, site, parts, lambda arrays: np.concatenate(arrays, axis))
 
 
 def destroy(site: str, x: ShardedTensor, after: Any) -> Token[None]:

@@ -1,10 +1,12 @@
 """Data on its way between processes: small parcels ride in a message, large ones in the object store."""
 
+import copy
 import enum
 import io
 import pickle
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -25,8 +27,16 @@ def bytes_of(array: NDArray[Any]) -> NDArray[np.uint8]:
 
 def writable(data: Any, dtype: Any, shape: Shape) -> NDArray[Any]:
     # Copying as bytes releases the GIL, whatever the dtype.
-    copy: NDArray[Any] = np.frombuffer(data, np.uint8).copy().view(dtype)
-    return copy.reshape(shape)
+    array: NDArray[Any] = np.frombuffer(data, np.uint8).copy().view(dtype)
+    return array.reshape(shape)
+
+
+def _frozen_copy(data: Any) -> Bytes:
+    if len(data) <= INLINE_BYTES:
+        return bytes(memoryview(data))
+    array = writable(data, np.uint8, (len(data),))
+    array.flags.writeable = False
+    return array
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,7 +56,7 @@ class ArrayParcel:
         return len(self.data)
 
     def detached(self) -> "ArrayParcel":
-        return ArrayParcel(self.dtype, self.shape, bytes(memoryview(self.data)))  # type: ignore[arg-type]
+        return ArrayParcel(self.dtype, self.shape, _frozen_copy(self.data))
 
     def view(self) -> NDArray[Any]:
         return np.frombuffer(self.data, np.uint8).view(DTYPES[self.dtype]).reshape(self.shape)
@@ -69,7 +79,7 @@ class Pickled:
         return len(self.head) + sum(map(len, self.buffers))
 
     def detached(self) -> "Pickled":
-        return Pickled(self.head, [bytes(memoryview(buffer)) for buffer in self.buffers], self.refs)  # type: ignore[arg-type]
+        return Pickled(self.head, [_frozen_copy(buffer) for buffer in self.buffers], self.refs)
 
     def open(self, resolve: Callable[[Any], Any] | None = None) -> Any:
         unpickler = _Unpickler(io.BytesIO(self.head), buffers=self.buffers)
@@ -103,6 +113,20 @@ class Plain:
         return self.value
 
 
+@dataclass(frozen=True, slots=True)
+class Assembled:
+    """A result that is built from several parcels, anew for each reader."""
+
+    build: Callable[[], Any]
+
+    def open(self) -> Any:
+        return self.build()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The function is the driver's code, so another process gets the value, and copies it for each reader.
+        return Assembled, (partial(copy.deepcopy, self.build()),)
+
+
 class Holds(enum.Enum):
     PARCEL = enum.auto()
     VALUE = enum.auto()
@@ -120,7 +144,7 @@ class Stored:
 
 
 Parcel = ArrayParcel | Pickled
-Payload = Parcel | Plain | Stored
+Payload = Parcel | Plain | Assembled | Stored
 
 
 def ship(parcel: Parcel, put: Callable[[Parcel], Any], lost: Failure | None = None) -> Parcel | Stored:
