@@ -1,4 +1,4 @@
-"""What `result()` gives is the caller's own: refs and later ops get the op's result, whatever is done to it."""
+"""What `result()` gives is the caller's own: whatever is done to it, refs and ops get the op's result."""
 
 import gc
 import weakref

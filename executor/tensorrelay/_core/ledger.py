@@ -130,9 +130,10 @@ class Ledger(ABC):
             token._failure = outcome
             if token._feeds in self.unsettled:
                 self.open(self.unsettled[token._feeds], 0, outcome)
+            counts_as = op_id
             if token._kin is not None and outcome.origin == op_id and outcome.error is not OpCancelledError:
-                self.unseen.equate(op_id, token._kin.setdefault(token._site, op_id))
-            self.unseen.record(op_id, outcome)
+                counts_as = token._kin.setdefault(token._site, op_id)
+            self.unseen.record(op_id, outcome, counts_as)
             if token._waiters:
                 self.unseen.see(outcome)
             elif token._abandoned and self.unseen.see(outcome):

@@ -1,50 +1,91 @@
 """Failures that nobody has seen yet. Each counts once, however many ops it took with it."""
 
 import dataclasses
+import itertools
 import logging
+import weakref
+from collections import defaultdict
 
-from tensorrelay_workers.protocol.errors import OpCancelledError
+from tensorrelay_workers.protocol.errors import OpCancelledError, OpError
 from tensorrelay_workers.protocol.failure import Failure
+from tensorrelay_workers.protocol.ids import IdSet
 
 logger = logging.getLogger("tensorrelay")
 
 _LISTED = 10
+_KEPT = 1 + _LISTED
 
 
 class Unseen:
+    """Keeps the earliest few whole. Of any other it keeps one bit, which keeps the count exact."""
+
     def __init__(self) -> None:
-        self._failures: dict[int, Failure] = {}
-        self._losses: set[int] = set()
-        self._same: dict[int, int] = {}
+        self._origins = IdSet()
+        self._kept: dict[int, Failure] = {}
+        self._details: weakref.WeakValueDictionary[int, Failure] = weakref.WeakValueDictionary()
+        """Those that are kept, and those that a token still holds."""
+        self._losses = IdSet()
+        self._duplicates: defaultdict[int, IdSet] = defaultdict(IdSet)
+        """For each distance, the unseen origins that have a duplicate that many ids away."""
 
-    def equate(self, origin: int, first: int) -> None:
-        """One mistake in a sharded op fails on every worker, and counts as the first of those failures."""
-        if origin != first:
-            self._same[origin] = first
-
-    def record(self, op_id: int, failure: Failure) -> None:
-        if failure.origin < 0 and failure.origin not in self._losses:
-            self._losses.add(failure.origin)
-        elif failure.origin != op_id or failure.error is OpCancelledError or op_id in self._same:
+    def record(self, op_id: int, failure: Failure, counts_as: int) -> None:
+        """`counts_as` is the op's id, or that of the first shard on which the same mistake failed."""
+        origin = failure.origin
+        if origin < 0 and origin not in self._losses:
+            self._losses.add(origin)
+        elif origin != op_id or failure.error is OpCancelledError:
+            if origin in self._origins:
+                self._details.setdefault(origin, failure)
             return
-        self._failures[failure.origin] = failure
+        elif counts_as != op_id:
+            if counts_as in self._origins:
+                self._duplicates[op_id - counts_as].add(counts_as)
+            return
+        self._origins.add(origin)
+        self._kept[origin] = self._details[origin] = failure
+        if len(self._kept) > _KEPT:
+            del self._kept[max(self._kept)]
 
     def see(self, failure: Failure) -> bool:
         """Says whether it was news."""
-        origins = [self._same.get(origin, origin) for origin in (failure.origin, *failure.others)]
-        return any([self._failures.pop(origin, None) for origin in origins])  # noqa: C419
+        origin = failure.origin
+        origin -= next((away for away, ids in self._duplicates.items() if origin - away in ids), 0)
+        return sum(map(self._forget, itertools.chain([origin], failure.others))) > 0
 
     def before(self, op_id: int) -> Failure | None:
-        """The earliest, with the rest named at the end of its message."""
-        origins = sorted(origin for origin in self._failures if origin < op_id)
+        """The earliest whose details are known, with the rest named or counted at the end of its message."""
+        origins = self._origins.below(op_id)
         if not origins:
             return None
-        first, *rest = (self._failures[origin] for origin in origins)
+        known = (failure for origin, failure in sorted(self._details.items()) if origin in origins)
+        first, *listed = list(itertools.islice(known, _KEPT)) or [_lost_details(next(iter(origins)))]
+        origins.discard(first.origin)
         lines = [first.message]
-        if rest:
-            lines.append(f"\n{len(rest):,} more failed unseen:")
-            lines += ("- " + " ".join(other.message.partition("\n\n")[0].split()) for other in rest[:_LISTED])
-        return dataclasses.replace(first, message="\n".join(lines), others=tuple(origins[1:]))
+        if origins:
+            lines.append(f"\n{len(origins):,} more failed unseen{':' if listed else '.'}")
+            lines += ("- " + " ".join(other.message.partition("\n\n")[0].split()) for other in listed)
+        return dataclasses.replace(first, message="\n".join(lines), others=origins or ())
+
+    def _forget(self, origin: int) -> bool:
+        if origin not in self._origins:
+            return False
+        self._origins.discard(origin)
+        self._kept.pop(origin, None)
+        self._details.pop(origin, None)
+        for distance, ids in list(self._duplicates.items()):
+            ids.discard(origin)
+            if not ids:
+                del self._duplicates[distance]
+        return True
+
+
+def _lost_details(origin: int) -> Failure:
+    return Failure(
+        origin,
+        OpError,
+        f"an op failed and nobody saw it. Its error was not kept, as {_KEPT} earlier ones were unseen "
+        "at the time. Keep the ops' tokens, or synchronize more often, to see each error",
+    )
 
 
 def log(failure: Failure, why: str) -> None:

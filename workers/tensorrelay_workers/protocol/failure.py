@@ -5,6 +5,7 @@ import pickle
 import re
 import sys
 import traceback
+from collections.abc import Collection
 from dataclasses import dataclass
 from types import TracebackType
 
@@ -23,7 +24,7 @@ MAX_CAUSE = 1 << 20
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, weakref_slot=True)
 class Failure:
     origin: int
     """The op that failed first; negative for the loss of a worker. The lowest is the earliest."""
@@ -31,7 +32,7 @@ class Failure:
     message: str
     cause: bytes = b""
     """The original exception, pickled, where it could be."""
-    others: tuple[int, ...] = ()
+    others: Collection[int] = ()
     """The origins of further failures that the message reports."""
 
     @property
