@@ -40,11 +40,21 @@ async def test_a_lease_lasts_while_it_is_renewed_and_no_longer(job, monkeypatch)
         await cache.renew(job, [(KEY, "slow")])
     now += 4
     assert await cache.wait(job, KEY) is None
-    assert await cache.claim(job, KEY, "next") == "taken over"
+    assert await cache.claim(job, KEY, "next") == "holder silent"
     await cache.give_up(job, KEY, "slow")
     assert await cache.claim(job, KEY, "third") == "busy"
     await cache.give_up(job, KEY, "next")
     assert await cache.claim(job, KEY, "third") == "granted"
+
+
+@pytest.mark.parametrize(("died", "answer"), [(True, "holder died"), (False, "granted")])
+async def test_a_lease_passes_on_at_once_when_its_worker_is_gone(job, died, answer):
+    cache = SharedCache(lease=60)
+    await cache.claim(job, KEY, "node:12/a")
+    await cache.release(["node:1"], died)
+    assert await cache.claim(job, KEY, "node:3/b") == "busy"
+    await asyncio.gather(cache.wait(job, KEY), cache.release(["node:12"], died))
+    assert await cache.claim(job, KEY, "node:3/b") == answer
 
 
 async def test_another_cache_dir_shares_nothing(job, tmp_path):

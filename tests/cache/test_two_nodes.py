@@ -17,8 +17,7 @@ import ray
 
 import tensorrelay as tr
 from tensorrelay_workers.actors import cache as actor
-from tensorrelay_workers.cache import progress
-from tensorrelay_workers.cache.shared import LEASE_SECONDS
+from tensorrelay_workers.cache import progress, shared
 from tests.cache.rig import cli
 from tests.support.gates import eventually
 from tests.support.nodes import TwoNodes, whole
@@ -121,6 +120,12 @@ def actor_pid():
     return ray.get(actor.cache_actor().__ray_call__.remote(lambda _: os.getpid()), timeout=60)
 
 
+def set_lease(seconds):
+    ray.get(
+        actor.cache_actor().__ray_call__.remote(lambda cache: setattr(cache, "_lease", seconds)), timeout=60
+    )
+
+
 @functools.cache
 def first_job():
     nodes()
@@ -164,16 +169,45 @@ def test_a_fresh_cache_dir_starts_cold_and_adds_no_actor():
 @in_child
 def test_a_slow_compile_is_not_repeated_and_holds_up_no_other_op():
     ex, kernel = pair(), next(_fresh)
+    set_lease(3)
     before = ex.stats().result(60)
     holder, compiler, _ = held_compile(ex, kernel)
     waiter = start(ex, kernel, 1)
     unrelated = next(_fresh)
     start(ex, unrelated, 1)(), start(ex, unrelated, 0)()
-    time.sleep(LEASE_SECONDS + 0.5)
+    time.sleep(3.5)
     os.kill(compiler, signal.SIGCONT)
     holder(), waiter()
+    set_lease(shared.LEASE_SECONDS)
     after = ex.stats().result(60)
     assert (after.compiles - before.compiles, after.cache_faults - before.cache_faults) == (2, 0)
+
+
+@in_child
+def test_a_holder_that_gets_no_processor_for_some_seconds_keeps_its_lease():
+    ex, kernel = pair(), next(_fresh)
+    before = ex.stats().result(60)
+    holder, compiler, worker = held_compile(ex, kernel)
+    os.kill(worker, signal.SIGSTOP)
+    waiter = start(ex, kernel, 1)
+    time.sleep(4)
+    os.kill(worker, signal.SIGCONT), os.kill(compiler, signal.SIGCONT)
+    holder(), waiter()
+    after = ex.stats().result(60)
+    assert (after.compiles - before.compiles, after.cache_faults - before.cache_faults) == (1, 0)
+
+
+@in_child
+def test_an_executor_that_ends_during_a_compile_is_no_fault_for_the_next():
+    ex, kernel = pair(), next(_fresh)
+    before = faults(ex, 1)
+    with contextlib.suppress(ZeroDivisionError), tr.Executor(1, device="cpu") as other:
+        _, compiler, _ = held_compile(other, kernel)
+        raise ZeroDivisionError
+    with contextlib.suppress(ProcessLookupError):
+        os.kill(compiler, signal.SIGKILL)
+    start(ex, kernel, 1)()
+    assert faults(ex, 1) == before
 
 
 @in_child

@@ -20,6 +20,7 @@ from tensorrelay._core.transport import Peer, loss
 from tensorrelay_workers.actors.cache import cache_actor
 from tensorrelay_workers.actors.host import RayHost
 from tensorrelay_workers.actors.worker import RemoteWorker, Settings
+from tensorrelay_workers.cache.shared import holder_name
 from tensorrelay_workers.links.shared import Address
 from tensorrelay_workers.protocol.errors import UsageError
 from tensorrelay_workers.protocol.failure import Failure
@@ -68,6 +69,8 @@ class RayTransport:
         self._promises = Promises(self._call)
         self._actors: dict[Any, Any] = {}
         """Every worker that may be alive, with the call that ends when it does."""
+        self._holders: dict[Any, str] = {}
+        """The name under which each of those takes leases from the cache actor."""
         self._closed = False
         self.host = _DriverHost(
             session, {"transfer": 2, "start": min(len(reservation.seats), 16)}, self._crashed
@@ -135,6 +138,7 @@ class RayTransport:
             self._actors[peer.actor] = self._call(ended, peer.actor.watch)
 
     def kill(self, peer: Peer) -> None:
+        self._release_leases([peer.actor], died=True)
         self._kill(peer.actor)
 
     def is_ref(self, value: Any) -> bool:
@@ -171,6 +175,7 @@ class RayTransport:
             watches = [watch for watch in list(self._actors.values()) if watch is not None]
             for actor in list(self._actors):
                 self._kill(actor)
+            watches += self._release_leases(list(self._holders), died=False)
             with contextlib.suppress(UsageError), self._session:
                 self._promises.retire()
                 # So that the next executor finds their GPUs and memory free.
@@ -221,6 +226,7 @@ class RayTransport:
             self._survey(as_task(installation.surveyor()), index)
             raise
         info = WorkerInfo(index, seat.need.device, found["node"], found["pid"])
+        self._holders[actor] = holder_name(info.node, info.pid)
         return Peer(actor, info, f"worker {index} (pid {info.pid} on node {info.node} at {found['address']})")
 
     def _survey(self, method: Any, index: int, *args: Any) -> installation.Survey:
@@ -247,6 +253,13 @@ class RayTransport:
         raise UsageError(
             f"Executor: worker {index} has not come up on node {node} in {seconds} s. Ray's logs may say why"
         )
+
+    def _release_leases(self, actors: list[Any], *, died: bool) -> list[Any]:
+        """Gives the call, if one was made. Without it the leases lapse, which costs only time."""
+        if holders := [name for actor in actors if (name := self._holders.pop(actor, None))]:
+            with contextlib.suppress(UsageError, RayError), self._session:
+                return [self._cache.release.remote(holders, died)]
+        return []
 
     def _kill(self, actor: Any) -> None:
         self._actors.pop(actor, None)

@@ -6,6 +6,7 @@ whoever finds it dead or wedged replaces it.
 """
 
 import contextlib
+import os
 import secrets
 import threading
 import time
@@ -20,11 +21,11 @@ from tensorrelay_workers.cache.counters import Counters
 from tensorrelay_workers.cache.entry import MAX_BYTES, Entry
 from tensorrelay_workers.cache.progress import Progress
 from tensorrelay_workers.cache.settings import CacheSettings
-from tensorrelay_workers.cache.shared import LEASE_SECONDS, SharedCache
+from tensorrelay_workers.cache.shared import LEASE_SECONDS, SharedCache, holder_name
 from tensorrelay_workers.cache.tiers import Lease
 
 NAMESPACE = "tensorrelay"
-NAME = "kernel-cache-1"
+NAME = "kernel-cache-2"
 """Jobs of different releases may meet here, so the number goes up when a call or `CacheSettings` changes."""
 
 IDLE_SECONDS = 600.0
@@ -32,7 +33,7 @@ ANSWER_SECONDS = 10.0
 """Long enough for the actor to start on a busy node."""
 REST_SECONDS = 60.0
 """How long a worker does without the actor after a replacement has failed too."""
-_BEAT_SECONDS = LEASE_SECONDS / 6
+_BEAT_SECONDS = 0.5
 _GATHER_SECONDS = 0.02
 
 
@@ -87,6 +88,7 @@ class CacheClient:
     def __init__(self, settings: CacheSettings, actor: Any, counters: Counters) -> None:
         self._settings = settings
         self._counters = counters
+        self._name = holder_name(ray.get_runtime_context().get_node_id(), os.getpid())
         self._actor = actor
         self._failed: Any = None
         """The actor, if a call to it has failed."""
@@ -99,7 +101,7 @@ class CacheClient:
         threading.Thread(target=self._tend, name="tensorrelay-leases", daemon=True).start()
 
     def claim(self, key: str, stalled: Callable[[], None]) -> Entry | Lease | Future[Entry | None]:
-        token = secrets.token_hex(8)
+        token = f"{self._name}/{secrets.token_hex(8)}"
         answer = self._ask(key, token)
         if isinstance(answer, Entry):
             return answer
@@ -107,8 +109,13 @@ class CacheClient:
             compiled: Future[Entry | None] = Future()
             self._send("wait", key).add_done_callback(partial(_decode_into, compiled))
             return compiled
-        if answer == "taken over":
-            self._counters.fault("a worker died or stopped while it compiled a kernel")
+        if answer == "holder died":
+            self._counters.fault("a worker died while it compiled a kernel")
+        elif answer == "holder silent":
+            self._counters.fault(
+                f"the worker that was compiling a kernel has not been heard from for {LEASE_SECONDS:g} s, "
+                "so this one compiles it too"
+            )
         self._held[token] = _Held(key, Progress(), stalled)
         self._work.set()
         return Lease(partial(self._end, key, token))

@@ -5,7 +5,7 @@ import contextlib
 import functools
 import time
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Literal
@@ -16,24 +16,32 @@ from tensorrelay_workers.cache.settings import CacheSettings
 from tensorrelay_workers.cache.tiers import ASK_AGAIN_SECONDS
 from tensorrelay_workers.protocol.errors import UsageError
 
-LEASE_SECONDS = 3.0
-"""How long a lease lasts without being renewed."""
+LEASE_SECONDS = 10.0
+"""How long a lease lasts without being renewed. On a busy node a living worker may be silent for seconds."""
 DISK_SECONDS = 3.0
 MAX_BYTES = 256 << 20
 
-Answer = bytes | Literal["granted", "taken over", "busy"]
+Answer = bytes | Literal["granted", "holder died", "holder silent", "busy"]
 _Slot = tuple[str | None, str]
+
+
+def holder_name(node: str, pid: int) -> str:
+    return f"{node}:{pid}"
 
 
 @dataclass
 class _Lease:
     token: str
     deadline: float
+    died: bool = False
     ended: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 class SharedCache:
-    """Entries come and go encoded. A `token` names one claim, so a holder that wakes late ends no other."""
+    """Entries come and go encoded. A `token` names one claim, so a holder that wakes late ends no other.
+
+    A token is its worker's `holder_name`, a slash, and anything.
+    """
 
     def __init__(self, node: str | None = None, lease: float = LEASE_SECONDS) -> None:
         self.last_asked = time.monotonic()
@@ -60,9 +68,10 @@ class SharedCache:
             return self._entries[slot]
         if self._is_held(slot):
             return "busy"
-        lapsed = self._end(slot)
+        lapsed = self._leases.get(slot)
+        self._end(slot)
         self._leases[slot] = _Lease(token, time.monotonic() + self._lease)
-        return "taken over" if lapsed else "granted"
+        return "granted" if lapsed is None else "holder died" if lapsed.died else "holder silent"
 
     async def wait(self, settings: CacheSettings, key: str) -> bytes | None:
         """The entry once its holder gives it, or None when it is time to claim again."""
@@ -90,6 +99,17 @@ class SharedCache:
         if slot in self._leases and self._leases[slot].token == token:
             self._end(slot)
 
+    async def release(self, holders: Collection[str], died: bool) -> None:
+        """From a driver: these workers have died, or else it has ended them, so nobody need wait for them."""
+        for slot, lease in list(self._leases.items()):
+            if lease.token.rpartition("/")[0] not in holders:
+                continue
+            if died:
+                lease.died, lease.deadline = True, time.monotonic()
+                lease.ended.set()
+            else:
+                self._end(slot)
+
     async def offer(self, settings: CacheSettings, entries: Sequence[tuple[str, bytes]]) -> None:
         """Takes entries under their keys, from whoever has them, and ends their leases."""
         self.last_asked = time.monotonic()
@@ -114,11 +134,9 @@ class SharedCache:
     def _is_held(self, slot: _Slot) -> bool:
         return slot in self._leases and self._leases[slot].deadline > time.monotonic()
 
-    def _end(self, slot: _Slot) -> bool:
-        lease = self._leases.pop(slot, None)
-        if lease is not None:
+    def _end(self, slot: _Slot) -> None:
+        if (lease := self._leases.pop(slot, None)) is not None:
             lease.ended.set()
-        return lease is not None
 
     def _store(self, slot: _Slot, data: bytes) -> None:
         self._bytes += len(data) - len(self._entries.pop(slot, b""))
