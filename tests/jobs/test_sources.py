@@ -212,3 +212,12 @@ def test_another_kind_of_zip_archive_is_named_as_that(tmp_path):
         archive.writestr("model/data.pkl", b"")
     with pytest.raises(tr.UsageError, match=r"not a \.npz file"):
         open_corpus("data")
+
+
+def test_a_flipped_bit_in_an_archive_is_found_before_the_last_piece_of_any_span(tmp_path):
+    np.savez("data.npz", x=np.ones((1000, 8)))
+    data = bytearray((tmp_path / "data.npz").read_bytes())
+    data[len(data) // 2] ^= 1
+    (tmp_path / "data.npz").write_bytes(data)
+    with pytest.raises(tr.UsageError, match=r"damaged.*CRC"):
+        next(open_corpus("data.npz").pieces(500, 501))

@@ -1,5 +1,6 @@
 import io
 import os
+import socket
 import tracemalloc
 
 import numpy as np
@@ -140,3 +141,30 @@ def test_a_worker_that_lacks_the_file_fails_the_tensor_once_and_names_its_node(t
     change("data.npy")
     with pytest.raises(tr.OpError, match=rf"data\.npy: .*{cause}.*\n.*on node node, on worker 0"):
         two.read(x).result()
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("place", [0.1, 0.9])
+def test_a_flipped_bit_anywhere_in_an_archived_array_fails_every_shard(two, tmp_path, axis, place):
+    np.savez("data.npz", x=np.ones((200, 100)))
+    data = bytearray((tmp_path / "data.npz").read_bytes())
+    data[int(place * len(data))] ^= 1
+    (tmp_path / "data.npz").write_bytes(data)
+    for shard in two.shard("data.npz", axis).shards:
+        with pytest.raises(tr.OpError, match=r"data\.npz: .*damaged.*CRC"):
+            two.read(shard).result()
+
+
+def test_another_machine_may_hold_a_copy_of_the_file_but_not_another_version(two, monkeypatch):
+    def load_after(rewritten):
+        array = np.arange(100_000.0)
+        np.save("data.npy", array)
+        monkeypatch.setattr(socket, "gethostname", lambda: "head")
+        x = two.shard("data.npy")
+        monkeypatch.setattr(socket, "gethostname", lambda: "other")
+        np.save("data.npy", rewritten(array))
+        np.testing.assert_array_equal(two.read(x).result(), array)
+
+    load_after(np.copy)
+    with pytest.raises(tr.OpError, match="another version"):
+        load_after(lambda array: array.clip(max=90_000))

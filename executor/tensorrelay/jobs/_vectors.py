@@ -63,6 +63,7 @@ class FileVectors(Vectors):
 
     def _pieces(self, start: int, stop: int) -> Iterator[NDArray[Any]]:
         header = replace(self.file.header, shape=(self.rows, self.dim))
+        last = []
         with self.file.opened() as stream, ExitStack() as stack:
             if header.fortran_order and header.member is not None:
                 # Each piece touches every column, and an archive can only be read forwards.
@@ -78,7 +79,13 @@ class FileVectors(Vectors):
             for first in range(start, stop, self.piece_rows):
                 piece = np.empty((min(self.piece_rows, stop - first), self.dim)[::step], self.dtype)
                 header.read(stream, (first, 0)[::step], piece)
-                yield piece.T if header.fortran_order else piece
+                piece = piece.T if header.fortran_order else piece
+                if first + self.piece_rows < stop:
+                    yield piece
+                else:
+                    last.append(piece)
+        # Closing the file verifies it, and a reader that counts its pieces never asks for one past the last.
+        yield from last
 
 
 def squared_lengths(piece: NDArray[Any], label: str, first_row: int) -> NDArray[np.float64]:

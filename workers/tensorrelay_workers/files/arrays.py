@@ -22,6 +22,7 @@ Stream = io.BufferedIOBase
 CHUNK_BYTES = 4 << 20
 """The most that is held on the way between a file and a tensor."""
 _PAGE = 4096
+_SAMPLES = 16
 
 _DAMAGE: tuple[type[Exception], ...] = (zipfile.BadZipFile, zlib.error, EOFError)
 with suppress(ImportError):  # Python may be built without it.
@@ -78,6 +79,16 @@ def _read(stream: Stream, position: int, out: NDArray[np.uint8]) -> None:
         raise EOFError("the data ends before its last element")
 
 
+def fingerprint(path: str, size: int) -> int:
+    """A checksum of pages spread from a file's first to its last, to tell two versions of it apart."""
+    checksum = 0
+    with open(path, "rb", buffering=0) as file:
+        for number in range(_SAMPLES):
+            file.seek(max(size - _PAGE, 0) * number // (_SAMPLES - 1))
+            checksum = zlib.crc32(file.read(_PAGE), checksum)
+    return checksum
+
+
 @dataclass(frozen=True)
 class ArrayFile:
     """It holds no values, so it travels to the workers."""
@@ -91,27 +102,53 @@ class ArrayFile:
     modified_ns: int
     host: str
     """The machine that the header was read on."""
+    fingerprint: int
 
     def check_unchanged(self) -> None:
         with reading(self.label):
             now = os.stat(self.path)
-        # Another machine may hold a copy, whose time of modification is its own.
-        if now.st_size != self.size or (
-            now.st_mtime_ns != self.modified_ns and self.host == socket.gethostname()
-        ):
-            raise UsageError(f"{self.label}: the file has changed since it was opened")
+            # Another machine may hold a copy, whose time of modification is its own.
+            if self.host == socket.gethostname():
+                same, why = now.st_mtime_ns == self.modified_ns, ""
+            else:
+                same = fingerprint(self.path, self.size) == self.fingerprint
+                why = f" on {self.host}, or this machine has another version of it"
+        if now.st_size != self.size or not same:
+            raise UsageError(f"{self.label}: the file has changed since it was opened{why}")
 
     @contextmanager
     def opened(self) -> Iterator[Stream]:
+        """Leaving the block verifies what was read, so use no value for good before then."""
         self.check_unchanged()
         with reading(self.label), ExitStack() as stack:
             stream: Any = stack.enter_context(open(self.path, "rb"))
-            if self.header.member is not None:
-                stream = stack.enter_context(
-                    stack.enter_context(zipfile.ZipFile(stream)).open(self.header.member)
-                )
-            yield stream
+            if self.header.member is None:
+                yield stream
+            else:
+                archive = stack.enter_context(zipfile.ZipFile(stream))
+                member = _Member(stack.enter_context(archive.open(self.header.member)))
+                yield member
+                member.seek(archive.getinfo(self.header.member).file_size)
         self.check_unchanged()
+
+
+class _Member(io.BufferedIOBase):
+    """An entry of an archive, read forwards. zipfile verifies its CRC at its end, if no byte was skipped."""
+
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+
+    def seek(self, position: int, _: int = 0, /) -> int:
+        if position < self._stream.tell():
+            self._stream.seek(0)
+        # From Python 3.12, zipfile's own seek skips, and turns the check off.
+        while (gap := position - self._stream.tell()) > 0:
+            if not self._stream.read(min(gap, CHUNK_BYTES)):
+                raise EOFError("the entry is shorter than the archive says")
+        return position
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        return bytes(self._stream.read(size))
 
 
 @contextmanager

@@ -16,7 +16,7 @@ import ml_dtypes
 import numpy as np
 import safetensors
 
-from tensorrelay_workers.files.arrays import ArrayFile, Header, reading
+from tensorrelay_workers.files.arrays import ArrayFile, Header, fingerprint, reading
 from tensorrelay_workers.protocol.errors import UsageError
 
 SAFETENSORS_DTYPES: dict[str, np.dtype[Any]] = {
@@ -43,8 +43,9 @@ def find(source: str | os.PathLike[str]) -> ArrayFile:
         if not stat.S_ISREG(status.st_mode):
             raise UsageError(f"{label}: is a folder, a pipe or a device, not a file")
         header = _header(path, name, status.st_size)
+        sampled = fingerprint(path, status.st_size)
     path = os.path.realpath(path)
-    return ArrayFile(label, path, header, status.st_size, status.st_mtime_ns, socket.gethostname())
+    return ArrayFile(label, path, header, status.st_size, status.st_mtime_ns, socket.gethostname(), sampled)
 
 
 def _split(text: str) -> tuple[str, str | None]:
