@@ -180,11 +180,12 @@ def test_the_folder_holds_a_whole_checkpoint_at_every_step_of_a_save(two, tmp_pa
         for name in ("fsync", "replace", "unlink"):
             patch.setattr(os, name, copying(name, getattr(os, name)))
         two.save(folder, state(two, 2)).result()
-    # Four shards, the manifest and the folder are on the disk before the rename, and it before any removal.
-    assert calls == ["fsync"] * 6 + ["replace"] + ["fsync"] * 2 + ["unlink"] * 4
+    # Four shards, the manifest and two folders are on the disk before the rename, and it before any removal.
+    rehearsal, before = ["replace", "unlink", "unlink"], ["fsync"] * 7
+    assert calls == [*rehearsal, *before, "replace", "fsync", *["unlink"] * 4]
     for at in range(len(calls)):
         left = tmp_path / str(at)
-        assert step_of(two, two.restore(left)) == (1 if at <= calls.index("replace") else 2)
+        assert step_of(two, two.restore(left)) == (1 if at <= len(rehearsal + before) else 2)
         two.save(left, state(two, 3)).result()
         assert not strays(left)
 

@@ -224,7 +224,7 @@ def forget_to_close_with_refs_out():
         ref = ex.read(ex.create_dn_tensor(np.arange(100_000))).ref
     assert ray.get(ray.remote(lambda array: array[-1]).remote(ref)) == 99_999
     ex = tr.Executor(1)
-    _ = stuck(ex).ref
+    _ = ex.call(time.sleep, 1).ref
     check_only_loopback_is_used()
 
 

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 import tensorrelay._arrays.conversion
 import tensorrelay._sharded.elementwise
 import tensorrelay._sharded.manipulation  # noqa: F401
+from tensorrelay._core import exits
 from tensorrelay._core.handle import WorkerObject
 from tensorrelay._core.lifetime import Lifetime
 from tensorrelay._core.methods.creating import Creating
@@ -302,10 +303,13 @@ class Executor(Creating, Distributing, Sparse):
         return self
 
     def __exit__(
-        self, kind: type[BaseException] | None, _: BaseException | None, __: TracebackType | None
+        self, _: type[BaseException] | None, error: BaseException | None, __: TracebackType | None
     ) -> None:
-        if kind is None:
+        if exits.is_success(error):
             self.close()
+        elif exits.is_undecided(error) and self._lifetime.running:
+            self._lifetime.let_go()
+            self._lifetime.linger()
         else:
             self._lifetime.end()
 
@@ -314,10 +318,14 @@ class Executor(Creating, Distributing, Sparse):
         return self
 
     async def __aexit__(
-        self, kind: type[BaseException] | None, _: BaseException | None, __: TracebackType | None
+        self, _: type[BaseException] | None, error: BaseException | None, __: TracebackType | None
     ) -> None:
+        if exits.is_undecided(error) and self._lifetime.running:
+            self._lifetime.let_go()
+            await anyio.to_thread.run_sync(self._lifetime.linger)
+            return
         try:
-            if kind is None and self._lifetime.running:
+            if exits.is_success(error) and self._lifetime.running:
                 await self.synchronize()
         finally:
             with anyio.CancelScope(shield=True):

@@ -1,16 +1,24 @@
 """Starts an executor's cluster side off the caller's thread, and ends it exactly once."""
 
 import atexit
+import contextlib
+import logging
+import os
 import threading
 import weakref
 from concurrent.futures import Future
 from functools import partial
 
-from tensorrelay._core import unseen
+from tensorrelay._core import exits, unseen
 from tensorrelay._core.driver import Driver
 from tensorrelay._core.request import Request
 from tensorrelay._core.token import loop_event
 from tensorrelay_workers.protocol.failure import Failure
+
+logger = logging.getLogger("tensorrelay")
+
+GRACE_SECONDS = 3.0
+"""How long work is waited for where the program may or may not be failing."""
 
 
 def launch(request: Request) -> Driver:
@@ -20,12 +28,17 @@ def launch(request: Request) -> Driver:
 
 
 class Lifetime:
+    _exit_interrupted = False
+    """One Ctrl-C during the interpreter's exit stops the wait for every executor."""
+
     def __init__(self, owner: object, request: Request) -> None:
         self._start: Future[Driver] = Future()
         self._ending = threading.Lock()
+        self._ended = threading.Event()
+        self._pid = os.getpid()
         self._withdrawn = request.withdrawn
         # Running a notebook's cell again drops the last executor, whose workers may hold every GPU.
-        self._dropped = weakref.finalize(owner, self._abandon)
+        self._dropped = weakref.finalize(owner, self.let_go)
         self._dropped.atexit = False
         # Not a daemon: an interpreter that exits in the middle of Ray's start crashes or leaves processes.
         thread = threading.Thread(
@@ -74,14 +87,15 @@ class Lifetime:
         else:
             thread.join()
 
-    def _abandon(self) -> None:
+    def let_go(self) -> None:
         """Ends it once its work is done. A finaliser calls this, so it only enqueues."""
 
+        def drained(_: object) -> None:
+            with contextlib.suppress(RuntimeError):  # The interpreter is exiting, so `_at_exit` ends it.
+                threading.Thread(target=self.end, name="tensorrelay-end").start()
+
         def drain(driver: Driver) -> None:
-            barrier = driver.barrier("the end of a dropped executor")
-            driver.listen(
-                barrier, lambda _: threading.Thread(target=self.end, name="tensorrelay-end").start()
-            )
+            driver.listen(driver.barrier("the end of a dropped executor"), drained)
 
         def started(start: Future[Driver]) -> None:
             if start.exception() is None:
@@ -90,6 +104,43 @@ class Lifetime:
 
         self._start.add_done_callback(started)
 
+    def linger(self) -> None:
+        """After `let_go`: waits for the end, but only briefly."""
+        self._ended.wait(GRACE_SECONDS)
+
+    def _at_exit(self) -> None:
+        try:
+            failed = Lifetime._exit_interrupted or exits.script_has_failed()
+            # A forked child has none of the threads that would do the work.
+            if self.running and not failed and os.getpid() == self._pid:
+                self._drain(self._start.result())
+        except KeyboardInterrupt:
+            Lifetime._exit_interrupted = True
+            raise
+        finally:
+            self.end()
+
+    def _drain(self, driver: Driver) -> None:
+        """Waits for all work, unless the program has itself given up waiting for some of it."""
+        drained = threading.Event()
+        with driver.lock:
+            if driver.closed:
+                return
+            driver.listen(driver.barrier("the end of the program"), lambda _: drained.set())
+        if drained.wait(GRACE_SECONDS):
+            return
+        with driver.lock:
+            left = list(driver.unsettled.values())
+        # Such as on a timeout, or on a Ctrl-C that it caught and turned into `sys.exit`.
+        if given_up := [token for token in left if token._abandoned]:
+            logger.warning(
+                "the program has ended without waiting out %s, so unfinished work is cancelled",
+                given_up[0]._site,
+            )
+        elif left:
+            logger.warning("the program has ended, and waits for %s. Ctrl-C cancels it", left[0]._site)
+            drained.wait()
+
     def _launch(self, request: Request) -> None:
         try:
             driver = launch(request)
@@ -97,7 +148,7 @@ class Lifetime:
             self._start.set_exception(error)
         else:
             # After Ray's own exit handlers are registered, so that this one runs before them.
-            atexit.register(self.end)
+            atexit.register(self._at_exit)
             self._start.set_result(driver)
 
     def _end(self, start: Future[Driver]) -> None:
@@ -115,4 +166,5 @@ class Lifetime:
                     unseen.log(failure, "an op failed and nobody saw it")
             driver.results.close()
             driver.transport.close()
-            atexit.unregister(self.end)
+            atexit.unregister(self._at_exit)
+            self._ended.set()

@@ -4,6 +4,7 @@ So a save to a folder that the nodes do not share fails at once, rather than on 
 """
 
 import itertools
+import logging
 import os
 import uuid
 from collections.abc import Mapping, Sequence
@@ -29,6 +30,8 @@ from tensorrelay_workers.protocol.failure import Failure
 from tensorrelay_workers.protocol.payload import Plain
 from tensorrelay_workers.protocol.signature import READ, WRITE
 
+logger = logging.getLogger("tensorrelay")
+
 
 def save(driver: Driver, site: str, path: Any, tensors: Any, after: Any) -> Token[None]:
     driver.refuse_in_capture(site, NO_FILES)
@@ -47,6 +50,10 @@ def save(driver: Driver, site: str, path: Any, tensors: Any, after: Any) -> Toke
         raise UsageError(
             f"save: a checkpoint is a folder, and {folder} cannot be one: {error.strerror}"
         ) from None
+    try:
+        manifest.check_renames(folder)
+    except UsageError as error:
+        raise UsageError(f"save: {error}") from error.__cause__
 
     save_id, numbers = uuid.uuid4().hex, itertools.count()
     writes: dict[str, list[Token[Any]]] = {name: [] for name in tensors}
@@ -82,6 +89,7 @@ class _Saving:
         commit._sources = [each._id for each in (*ops, *turn.earlier)]
         driver.listen(self._written, self._fail_early)
         driver.listen(commit, self._stop)
+        driver.listen(commit, self._report)
         files.when_ended(driver, [*ops, self._written, *turn.earlier], self._conclude)
 
     def _fail_early(self, written: Token[Any]) -> None:
@@ -91,6 +99,15 @@ class _Saving:
     def _stop(self, _: Token[Any]) -> None:
         for op in self._ops:
             self._driver.abort(op, Failure.cancelled(op._id, op._site))
+
+    def _report(self, _: Token[Any]) -> None:
+        """A cancellation is never raised, and a failure only once, so nothing else may tell of this save."""
+        commit, closed = self._commit, self._driver.closed
+        if commit._failure is None or commit.withdrawn or (commit._waiters and not closed):
+            return
+        fate = "may not have been committed" if commit._whole else "was abandoned, and left no new checkpoint"
+        cause = closed or " ".join(commit._failure.message.partition("\n\n")[0].split())
+        logger.error("%s %s in %s: %s", commit._site, fate, self._turn.folder, cause)
 
     def _conclude(self) -> None:
         commit, turn = self._commit, self._turn

@@ -22,10 +22,15 @@ class Commit(Token[None]):
         driver.unsettled[self._id] = self
         self.save_id = save_id
         self.forms = forms
+        self.withdrawn = False
+        """Whether its own `cancel` has stopped it."""
 
     def cancel(self) -> bool:
         with self._driver.lock:
-            return not self._done if self._whole else super().cancel()
+            if self._whole or self._done:
+                return not self._done
+            self.withdrawn = True
+            return super().cancel()
 
 
 class Turn:

@@ -146,32 +146,67 @@ def _check_sizes(folder: str, entries: Sequence[Entry]) -> None:
                 )
 
 
+def check_renames(folder: str) -> None:
+    """Rehearses a commit with two empty files, so that no shard is written where none can be committed."""
+    # Always the same names, as a mount that refuses renames may refuse removals too.
+    source, target = (os.path.join(folder, f"tensorrelay-{'0' * 32}-{number}.tmp") for number in (1, 2))
+    step = "make a file"
+    try:
+        for path in source, target:
+            with suppress(FileExistsError), open(path, "xb"):
+                pass
+        step = "rename one file over another, which is how a checkpoint is committed"
+        os.replace(source, target)
+    except OSError as error:
+        # A commit under way may have swept the files up, and a full disk may have room by the time of ours.
+        if error.errno not in (errno.ENOENT, errno.ENOSPC, errno.EDQUOT):
+            raise UsageError(
+                f"{folder} does not let this process {step}: {error.strerror}. "
+                "Save to a writable disk or network file system; a mounted S3 bucket cannot rename"
+            ) from error
+    finally:
+        for path in source, target:
+            with suppress(OSError):
+                os.unlink(path)
+
+
 def commit(
     folder: str, save: str, entries: Sequence[Entry], under_way: Callable[[], Collection[str]]
 ) -> None:
     """Makes written shards the checkpoint, then removes those of saves that are not under way."""
     record = {"format": FORMAT, "version": VERSION, "tensors": [_record(entry) for entry in entries]}
     draft = os.path.join(folder, f"tensorrelay-{save}-0.tmp")
-    with _opened(folder) as descriptor:
-        # Another process's clean-up must not fall between the check and the rename.
-        with suppress(OSError):  # Some network file systems have no locks.
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
-        try:
+    renaming = False
+    try:
+        with _opened(folder) as descriptor:
+            # Another process's clean-up must not fall between the check and the rename.
+            with suppress(OSError):  # Some network file systems have no locks.
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
             _check_sizes(folder, entries)
             with open(draft, "x", encoding="ascii") as stream:
                 stream.write(json.dumps(record) + "\n")
                 stream.flush()
                 os.fsync(stream.fileno())
             _sync(descriptor)  # The shards' names reach the disk before a manifest that gives them.
-        except (OSError, UsageError):
-            # If they have filled the disk, no later commit would come to remove them.
+            with suppress(PermissionError), _opened(os.path.dirname(folder)) as parent:
+                _sync(parent)  # The folder itself may be new.
+            renaming = True
+            os.replace(draft, os.path.join(folder, NAME))
+            _sync(descriptor)
+            remove(folder, lambda other: other != save and other not in under_way())
+    except Exception:
+        # No later commit may come to remove the shards. But on NFS, a failed rename may have happened.
+        if not (renaming and _may_be_committed(folder, save)):
             remove(folder, save.__eq__)
-            raise
-        os.replace(draft, os.path.join(folder, NAME))
-        _sync(descriptor)
-        with suppress(PermissionError), _opened(os.path.dirname(folder)) as parent:
-            _sync(parent)  # The folder itself may be new.
-        remove(folder, lambda other: other != save and other not in under_way())
+        raise
+
+
+def _may_be_committed(folder: str, save: str) -> bool:
+    try:
+        with open(os.path.join(folder, NAME), "rb") as stream:
+            return save.encode() in stream.read()
+    except OSError as error:
+        return not isinstance(error, FileNotFoundError | IsADirectoryError)
 
 
 def remove(folder: str, unwanted: Callable[[str], bool]) -> None:
