@@ -66,7 +66,7 @@ def keep(folder: Path, shape: Shape, parent: int) -> NoReturn:
         head = start(folder, shape)
         while os.getppid() == parent:
             if dead := head.dead_processes():
-                raise RuntimeError(f"the head's {dead[0][0]} has died")
+                raise RuntimeError(f"the head's {dead[0]} has died")
             time.sleep(0.2)
     except Exception as error:
         click.echo(f"Error: {error}", err=True)
@@ -96,12 +96,12 @@ def start(folder: Path, shape: Shape) -> Any:
 
     head = start_nodes(folder, shape, cards)
 
-    settings |= {"RAY_ADDRESS": head.gcs_address, "RAY_API_SERVER_ADDRESS": f"http://{head.webui_url}"}
+    settings |= {"RAY_ADDRESS": head.address, "RAY_API_SERVER_ADDRESS": f"http://{head.dashboard}"}
     exports = [f"export {name}={shlex.quote(value)}\n" for name, value in settings.items()]
     exports += ["unset RAY_AUTH_TOKEN\n", f'export PATH={shlex.quote(programs)}:"$PATH"\n']
     (folder / "env").write_text("".join(exports))
     click.echo(
-        f"The cluster is up at {head.gcs_address}, and takes jobs at http://{head.webui_url}. "
+        f"The cluster is up at {head.address}, and takes jobs at http://{head.dashboard}. "
         "Ctrl-C stops it.\n"
         f"In another shell:\n  . {folder / 'env'}\n  ray job submit -- tensorrelay run search"
     )
@@ -120,46 +120,29 @@ def deal_gpus(shape: Shape) -> list[str]:
 
 def start_nodes(folder: Path, shape: Shape, cards: list[str]) -> Any:
     # Ray reads its settings as it is imported.
-    from ray._common.utils import get_system_memory
-    from ray._private.node import Node
-    from ray._private.parameter import RayParams
-    from ray._private.utils import get_dashboard_dependency_error, write_ray_address
+    from tensorrelay_workers.actors.ray_internals import NodeStarter
 
-    if (missing := get_dashboard_dependency_error()) is not None:
+    starter = NodeStarter()
+    if (missing := starter.dashboard_error) is not None:
         raise RuntimeError(f'Ray cannot take jobs ({missing}). Run `pip install ".[cluster]"` in a clone')
 
-    class Head(Node):
-        def start_api_server(self, **options: Any) -> None:
-            # The server asks cloud metadata addresses who it is, unless its home has this file.
-            (folder / "ray_bootstrap_config.yaml").write_text("{}")
-            with mock.patch.dict(os.environ, HOME=str(folder), PYTHONUSERBASE=site.getuserbase()):
-                super().start_api_server(**options)
+    # The API server asks cloud metadata addresses who it is, unless its home has this file.
+    (folder / "ray_bootstrap_config.yaml").write_text("{}")
+    own_home: Any = mock.patch.dict(os.environ, HOME=str(folder), PYTHONUSERBASE=site.getuserbase())
 
     # Each node would otherwise count all of the machine's memory as its own.
-    share = get_system_memory() // (shape.nodes + 1)
+    share = starter.system_bytes // (shape.nodes + 1)
     store = min(share // 4, shutil.disk_usage("/dev/shm").free // (shape.nodes + 1))
-    ports: dict[str, Any] = {"dashboard_agent_listen_port": 0, "min_worker_port": 0, "max_worker_port": 0}
-
-    def parameters(**own: Any) -> RayParams:
-        return RayParams(memory=share * 3 // 4, object_store_memory=store, **ports, **own)
+    common: dict[str, Any] = {"memory": share * 3 // 4, "object_store_memory": store}
+    common |= {"dashboard_agent_listen_port": 0, "min_worker_port": 0, "max_worker_port": 0}
 
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    head = Head(
-        parameters(
-            num_cpus=0, num_gpus=0, include_dashboard=True, dashboard_port=shape.port, no_monitor=True
-        ),
-        head=True,
-        shutdown_at_exit=False,
-        # The head of any other kind of cluster reports to Ray's makers that usage statistics are off.
-        ray_init_cluster=True,
-    )
-    write_ray_address(head.gcs_address)
+    jobs = {"include_dashboard": True, "dashboard_port": shape.port}
+    head = starter.start_head(own_home, num_cpus=0, num_gpus=0, no_monitor=True, **jobs, **common)
+    common |= {"gcs_address": head.address, "include_log_monitor": False}
     for visible in cards:
         os.environ["CUDA_VISIBLE_DEVICES"] = visible
-        node = parameters(
-            num_cpus=shape.cpus, num_gpus=shape.gpus, gcs_address=head.gcs_address, include_log_monitor=False
-        )
-        Node(node, shutdown_at_exit=False)
+        starter.start_node(num_cpus=shape.cpus, num_gpus=shape.gpus, **common)
     return head
 
 

@@ -3,6 +3,7 @@
 #
 #   install.sh FOLDER wheel|git [PYTHON]
 #
+# FOLDER/oldest-ray gets the oldest Ray that pyproject.toml allows, to be put first on PYTHONPATH.
 # `wheel` builds FOLDER/dist from the working tree. `git` has pip install the last commit.
 set -euo pipefail
 folder=$1 source=$2
@@ -30,3 +31,6 @@ git)
     exit 2
     ;;
 esac
+
+oldest=$(sed -n 's/^ *"ray>=\([0-9.]*\)",$/\1/p' "$root/pyproject.toml")
+"${uv[@]}" pip install --python "$folder/.venv" --target "$folder/oldest-ray" --no-deps "ray==$oldest"

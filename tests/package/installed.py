@@ -8,6 +8,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from tensorrelay_workers.actors.ray_internals import OLDEST
+from tests.support.sandbox import Sandbox
+
 ROOT = Path(__file__).parents[2]
 TYPED = """
 import tensorrelay as tr
@@ -85,6 +88,18 @@ def test_it_runs_the_search_job_beside_a_users_own_workers_and_executor(run, tmp
     run(*command, "run", "search", "corpus.npy", "queries.npy", "--workers=2", "--device=cpu")
     with np.load(tmp_path / "hits.npz") as hits:
         np.testing.assert_array_equal(hits["indices"], np.argsort(-queries @ corpus.T)[:, :10])
+
+
+def test_it_runs_on_the_oldest_ray_quietly_and_leaves_no_process(venv):
+    with Sandbox() as sandbox:
+        environment = sandbox.environment()
+        offline = ROOT / "tests" / "support" / "offline"
+        environment["PYTHONPATH"] = os.pathsep.join(map(str, [venv.parent / "oldest-ray", offline]))
+        command = [venv / "bin" / "python", Path(__file__).with_name("on_oldest_ray.py")]
+        done = subprocess.run(command, cwd=sandbox.folder, env=environment, capture_output=True, text=True)
+        assert (done.returncode, done.stdout) == (0, "{}.{}.0\n".format(*OLDEST)), done.stderr
+        assert "Warning" not in done.stderr
+        sandbox.require_only()
 
 
 def test_help_answers_without_importing_ray(run):

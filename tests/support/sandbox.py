@@ -39,13 +39,17 @@ class Sandbox:
         shutil.rmtree(self.folder, ignore_errors=True)
         assert not refused, refused
 
-    def child(self):
+    def environment(self):
         path = [Path(__file__).parent / "offline", ROOT, os.environ.get("PYTHONPATH")]
         environment = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
         environment |= dict.fromkeys(["HOME", "RAY_TMPDIR", "TENSORRELAY_TEST_SANDBOX"], str(self.folder))
         environment["PYTHONPATH"] = os.pathsep.join(map(str, filter(None, [self.folder, *path])))
         environment["CUDA_VISIBLE_DEVICES"] = ""
-        self._children.append(Child(self.folder, environment, self.folder / f"output-{len(self._children)}"))
+        return environment
+
+    def child(self):
+        log = self.folder / f"output-{len(self._children)}"
+        self._children.append(Child(self.folder, self.environment(), log))
         return self._children[-1]
 
     def processes(self):

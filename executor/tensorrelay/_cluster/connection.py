@@ -13,20 +13,18 @@ import socket
 import threading
 from collections.abc import Collection
 from typing import Any
-from unittest import mock
 
 import ray
-import ray._private.ray_constants
-import ray._private.services
-import ray._private.utils
 from ray.exceptions import RayError
 
 from tensorrelay._cluster import embedded
 from tensorrelay._cluster.embedded import quiet
-from tensorrelay._cluster.session import Session, shutdown_lock
+from tensorrelay._cluster.session import Session
+from tensorrelay_workers.actors import ray_internals
 from tensorrelay_workers.protocol.errors import UsageError
 
 JOIN_SECONDS = 10
+_LOOPBACK = ("localhost", "127.0.0.1", "[::1]")
 _HTTP2_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 _HTTP2_SETTINGS = b"\x04"
 """The fourth byte of what any gRPC server answers to the greeting."""
@@ -49,7 +47,7 @@ _users: set[object] = set()
 def acquire(address: str | None, user: object) -> Session:
     global _opened
     with _lock:
-        with shutdown_lock():
+        with ray_internals.shutdown_lock:
             running = Session.current() if ray.is_initialized() else None
             if running is not None and address not in (None, "auto", "local"):
                 _require_same(address)
@@ -85,22 +83,20 @@ def named(address: str | None) -> str | None:
 
 
 def _started_here() -> str | None:
-    """The address of a `ray start` on this machine. One that was killed leaves its address behind."""
-    address: str | None = ray._private.utils.read_ray_address(None)
+    """The address of a `ray start` on this machine, if it still runs."""
+    address = ray_internals.last_started_address()
     return address if address and address in running_here() else None
 
 
 def running_here() -> Collection[str]:
-    find: Any = ray._private.services.find_gcs_addresses
-    find.cache_clear()
-    return set(find())
+    return ray_internals.running_addresses()
 
 
 def _require_same(address: str) -> None:
     current = ray.get_runtime_context().gcs_address
-    with contextlib.suppress(ValueError):
-        if current in (address, ray._private.services.canonicalize_bootstrap_address(address)):
-            return
+    host, _, port = address.rpartition(":")
+    if address == current or (host in _LOOPBACK and current == f"{ray.util.get_node_ip_address()}:{port}"):
+        return
     raise UsageError(
         f"Executor: address is {address}, but this process is already connected to the Ray at {current}. "
         "Leave address out, or call ray.shutdown() first"
@@ -118,10 +114,7 @@ def _join(address: Any) -> _Opened:
     try:
         if address != "auto":
             knock(address)
-        with (
-            quiet() if on_loopback else contextlib.nullcontext(),
-            mock.patch.object(ray._private.ray_constants, "NUM_REDIS_GET_RETRIES", 1),
-        ):
+        with quiet() if on_loopback else contextlib.nullcontext(), ray_internals.one_attempt_to_join():
             ray.init(address=address, logging_level=logging.ERROR)
     except (OSError, ValueError, RayError) as error:
         raise UsageError(
@@ -149,7 +142,7 @@ def _disconnect() -> None:
         opened, _opened = _opened, None
         atexit.unregister(_disconnect)
         if opened is not None:
-            with shutdown_lock():
+            with ray_internals.shutdown_lock:
                 if not opened.session.ending:
                     ray.shutdown()
             if opened.keeper is not None:

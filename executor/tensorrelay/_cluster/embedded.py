@@ -11,16 +11,15 @@ from collections.abc import Iterator
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import psutil
 import ray
-import ray._private.node
-import ray._private.ray_constants
-import ray._private.worker
 
-from tensorrelay._cluster.session import Session, shutdown_lock
+from tensorrelay._cluster.session import Session
+from tensorrelay_workers.actors import ray_internals
 from tensorrelay_workers.protocol.errors import UsageError
+
+_HIDE_GPUS = "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO"
 
 
 def start() -> tuple[Session, threading.Thread]:
@@ -35,8 +34,7 @@ def start() -> tuple[Session, threading.Thread]:
 def _keep(started: Future[Session]) -> None:
     try:
         _init()
-        node: Any = ray._private.worker._global_node
-        roots = [psutil.Process(info.process.pid) for group in node.all_processes.values() for info in group]
+        roots = [psutil.Process(pid) for pid in ray_internals.started_pids()]
         family = _family(roots)
         sweeper = subprocess.Popen(
             [sys.executable, "-P", Path(__file__).with_name("sweeper.py"), *(str(p.pid) for p in family)],
@@ -54,7 +52,7 @@ def _keep(started: Future[Session]) -> None:
         return
     started.set_result(session)
     session.over.wait()
-    with sweeper, shutdown_lock():
+    with sweeper, ray_internals.shutdown_lock:
         # Ray's agents and workers would notice in a few seconds, after this process may have gone.
         for process in family:
             with contextlib.suppress(psutil.Error):
@@ -93,24 +91,17 @@ def _outlive(processes: list[Any]) -> None:
 
 @contextlib.contextmanager
 def quiet() -> Iterator[None]:
-    """Makes a `ray.init` with no dashboard listen on loopback alone and contact nothing else.
-
-    A patch fails loudly on a Ray that lacks its target, before anything has started.
-    """
-    settings = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+    """Makes a `ray.init` with no dashboard listen on loopback alone and contact nothing else."""
+    settings = {
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        "RAY_USAGE_STATS_ENABLED": "0",
+        # The default of the newer Rays. The older ones warn at each start unless it is set.
+        _HIDE_GPUS: os.environ.get(_HIDE_GPUS, "0"),
+    }
     saved = {name: os.environ.get(name) for name in settings}
     os.environ.update(settings)
     try:
-        with (
-            # Binds to loopback and skips the look-up of an outward address. The variable tells Ray's own
-            # processes; this one may have imported Ray already.
-            mock.patch.object(ray._private.ray_constants, "ENABLE_RAY_CLUSTER", False),
-            # Without a dashboard the API server only gathers usage statistics, and it asks cloud metadata
-            # addresses even when those are off.
-            mock.patch.object(ray._private.node.Node, "start_api_server"),
-            # Under `uv run` Ray would copy the project and install it again for the workers.
-            mock.patch.object(ray._private.ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False),
-        ):
+        with ray_internals.on_loopback():
             yield
     finally:
         for name, value in saved.items():

@@ -6,23 +6,22 @@ open to each worker. The actor would stay for good, and its workers and their GP
 
 import threading
 from collections.abc import Callable
-from typing import Any
 
-import ray._private.worker
+import ray
 
 from tensorrelay._core.driver import Driver
+from tensorrelay_workers.actors import ray_internals
 
 LOOK_SECONDS = 1
 
 
 def close_with_the_actor(driver: Driver, close: Callable[[str], None]) -> None:
     """Once the work so far is done, as an async actor's other requests run to their end."""
-    worker: Any = ray._private.worker.global_worker
     why = "the actor that holds the executor has exited"
 
     def look() -> None:
         # Ray has no hook for it.
-        if worker.core_worker.get_current_actor_should_exit():
+        if ray_internals.actor_is_exiting():
             drain()
         else:
             driver.transport.host.later(LOOK_SECONDS, look)
@@ -32,5 +31,5 @@ def close_with_the_actor(driver: Driver, close: Callable[[str], None]) -> None:
         barrier = driver.barrier("the exit of the executor's actor")
         driver.listen(barrier, lambda _: threading.Thread(target=close, args=(why,)).start())
 
-    if not worker.actor_id.is_nil():
+    if ray.get_runtime_context().get_actor_id():
         driver.transport.host.post(look)

@@ -7,21 +7,20 @@ from functools import partial
 
 import psutil
 import ray
-import ray._private.state
-from ray.experimental.internal_kv import internal_kv_get_gcs_client
 
 from tensorrelay._cluster.session import Session
-from tensorrelay._cluster.survey import Board
+from tensorrelay._cluster.survey import ANSWER_SECONDS, Board
 from tensorrelay._core.driver import Driver
 from tensorrelay._core.lane import Lane
-from tensorrelay_workers.actors.board import Poster, Record
+from tensorrelay_workers.actors.board import NAMESPACE, Poster, Record
+from tensorrelay_workers.actors.ray_internals import Store, Tables, in_task_or_actor
 
 
 def post_driver(name: str, driver: Driver, session: Session) -> Poster:
     with session:
         context = ray.get_runtime_context()
         # Ray titles a worker's process after the task or actor in it.
-        program = psutil.Process().cmdline()[0] if context.worker.mode == ray.WORKER_MODE else _script()
+        program = psutil.Process().cmdline()[0] if in_task_or_actor() else _script()
         identity = {
             "job": context.get_job_id(),
             "program": program.strip().removesuffix(".__init__"),
@@ -61,4 +60,4 @@ def _unsent(lane: Lane) -> int:
 
 def _sweep() -> None:
     """A process that was killed leaves its record, so each executor clears away those before it."""
-    Board(internal_kv_get_gcs_client(), ray._private.state.state._connect_and_get_accessor()).sweep()
+    Board(Store.own(NAMESPACE, ANSWER_SECONDS), Tables.own()).sweep()

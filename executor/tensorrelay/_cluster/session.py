@@ -8,17 +8,11 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-import ray._private.worker
-
+from tensorrelay_workers.actors import ray_internals
 from tensorrelay_workers.protocol.errors import UsageError
 
 CALL_SECONDS = 10
 """How long a shutdown waits for calls that are under way."""
-
-
-def shutdown_lock() -> Any:
-    """Ray holds it for the whole of a shutdown."""
-    return ray._private.worker._connect_or_shutdown_lock
 
 
 class Session:
@@ -33,9 +27,8 @@ class Session:
         self.over = threading.Event()
         self._callers: set[int] = set()
         self._change = threading.Condition()
-        # Ray has no hook for this. `disconnect` is the first step of a shutdown that a caller can notice.
-        self._disconnect: Any = ray._private.worker.disconnect
-        setattr(ray._private.worker, "disconnect", self._end)  # noqa: B010
+        self._disconnect = ray_internals.disconnect.get()
+        ray_internals.disconnect.set(self._end)
 
     @classmethod
     def current(cls) -> "Session":
@@ -66,5 +59,5 @@ class Session:
             with self._change:
                 self.over.set()
                 self._change.wait_for(lambda: self._callers <= {threading.get_ident()}, CALL_SECONDS)
-            ray._private.worker.disconnect = self._disconnect
+            ray_internals.disconnect.set(self._disconnect)
             self._disconnect(*args, **kwargs)

@@ -7,13 +7,9 @@ from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import Future
 from datetime import UTC, datetime
-from typing import Any, TypeVar
+from typing import TypeVar
 
-import ray
-import ray._raylet
-from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
-from ray.core.generated import gcs_pb2
-from ray.exceptions import AuthenticationError, RayError
+import ray.exceptions
 
 from tensorrelay._cluster import connection
 from tensorrelay_workers.actors.board import (
@@ -24,6 +20,7 @@ from tensorrelay_workers.actors.board import (
     Record,
     parse_key,
 )
+from tensorrelay_workers.actors.ray_internals import Store, Tables, connect_to_head
 from tensorrelay_workers.protocol.errors import UsageError
 
 _Result = TypeVar("_Result")
@@ -39,18 +36,17 @@ _WORKER_FIELDS = (
 class Board:
     """The records of a cluster. Whether their processes live is Ray's to say, since the killed cannot."""
 
-    def __init__(self, store: Any, tables: Any) -> None:
+    def __init__(self, store: Store, tables: Tables) -> None:
         self._store = store
         self._tables = tables
 
     def executors(self) -> list[Record]:
         """Oldest first."""
         hosts = self.hosts()
-        keys = [key for key in self._keys() if self._lives(key, hosts)]
+        keys = [key for key in self._store.all_keys() if self._lives(key, hosts)]
         drivers: dict[str, Record] = {}
         workers: defaultdict[str, dict[int, Record]] = defaultdict(dict)
-        found = self._store.internal_kv_multi_get(keys, NAMESPACE, ANSWER_SECONDS) if keys else {}
-        records = [(parse_key(key)[0], json.loads(value)) for key, value in found.items()]
+        records = [(parse_key(key)[0], json.loads(value)) for key, value in self._store.get(keys).items()]
         # A worker that was given up for lost may outlast the start of its replacement.
         for name, record in sorted(records, key=lambda pair: pair[1]["started"]):
             if "workers" in record:
@@ -61,25 +57,20 @@ class Board:
 
     def hosts(self) -> dict[str, str]:
         """The address of each living node, by its id."""
-        nodes = self._tables.get_node_table()
+        nodes = self._tables.nodes()
         return {node["NodeID"]: node["NodeManagerAddress"] for node in nodes if node["Alive"]}
 
     def sweep(self) -> None:
         # The keys first, so that none is of a node that joined after the other look.
-        keys = self._keys()
+        keys = self._store.all_keys()
         hosts = self.hosts()
         for key in keys:
             if not self._lives(key, hosts):
-                self._store.internal_kv_del(key, False, NAMESPACE, ANSWER_SECONDS)
-
-    def _keys(self) -> list[bytes]:
-        return list(self._store.internal_kv_keys(b"", NAMESPACE, ANSWER_SECONDS))
+                self._store.delete(key)
 
     def _lives(self, key: bytes, hosts: dict[str, str]) -> bool:
-        row = self._tables.get_worker_info(ray.WorkerID(bytes.fromhex(parse_key(key)[1])))
-        process = gcs_pb2.WorkerTableData.FromString(row or b"")  # type: ignore[attr-defined]
         # Nobody is left to report the processes of a node that died.
-        return bool(process.is_alive) and process.worker_address.node_id.hex() in hosts
+        return self._tables.node_of(parse_key(key)[1]) in hosts
 
 
 def _executor(name: str, driver: Record, posted: dict[int, Record], hosts: dict[str, str]) -> Record:
@@ -113,23 +104,13 @@ class Survey:
                 f"{address} is not a cluster's host:port. Give the host:port that `ray start` printed, "
                 "or run this on the cluster with `ray job submit`"
             )
-        self._board = self._ask(self._connect)
+        self._board = self._ask(lambda: Board(*connect_to_head(address, NAMESPACE, ANSWER_SECONDS)))
 
     def executors(self) -> list[Record]:
         return [{"cluster": self.address} | each for each in self._ask(self._board.executors)]
 
     def nodes(self) -> int:
         return len(self._ask(self._board.hosts))
-
-    def _connect(self) -> Board:
-        raylet: Any = ray._raylet
-        ensure_token_if_auth_enabled(create_token_if_missing=False)
-        store = raylet.GcsClient(address=self.address)
-        options = raylet.GcsClientOptions.create(self.address, store.cluster_id.hex(), False, False)
-        tables = raylet.GlobalStateAccessor(options)
-        if not tables.connect():
-            raise ConnectionError("it refused the connection")
-        return Board(store, tables)
 
     def _ask(self, calls: Callable[[], _Result]) -> _Result:
         """On a thread that can be abandoned, as some of Ray's calls take no timeout."""
@@ -145,12 +126,12 @@ class Survey:
         threading.Thread(target=run, name="tensorrelay-survey", daemon=True).start()
         try:
             return answer.result(ANSWER_SECONDS)
-        except AuthenticationError as error:
+        except ray.exceptions.AuthenticationError as error:
             raise UsageError(
                 f"the Ray at {self.address} needs its authentication token, which is missing or wrong here. "
                 "Put it in RAY_AUTH_TOKEN; `ray get-auth-token` prints it on the head"
             ) from error
-        except (OSError, ValueError, RayError) as error:
+        except (OSError, ValueError, ray.exceptions.RayError) as error:
             cause = str(error) or f"no answer in {ANSWER_SECONDS} s"
             raise UsageError(
                 f"cannot reach the Ray at {self.address}: {cause}. Check that it is running, and that this "

@@ -121,14 +121,11 @@ def _cache() -> Finding:
 
 
 def _shared_memory() -> Finding:
-    from ray._private.utils import estimate_available_memory, resolve_object_store_memory
+    from tensorrelay_workers.actors.ray_internals import least_object_store_bytes
 
     if sys.platform != "linux":
         return Finding("skip", "off Linux, workers mail each other through Ray")
-    free, wanted = (
-        shutil.disk_usage("/dev/shm").free,
-        resolve_object_store_memory(estimate_available_memory()),
-    )
+    free, wanted = shutil.disk_usage("/dev/shm").free, least_object_store_bytes()
     if free < wanted:
         return Finding(
             "warn",

@@ -15,9 +15,9 @@ from typing import Any
 
 import psutil
 import ray
-from ray.experimental.internal_kv import internal_kv_get_gcs_client
 from ray.util.metrics import Counter, Gauge
 
+from tensorrelay_workers.actors.ray_internals import Store, add_to_counter
 from tensorrelay_workers.protocol.errors import UsageError
 
 logger = logging.getLogger("tensorrelay")
@@ -76,7 +76,7 @@ class Poster:
         self._counted: dict[str, int] = {}
         self._stopped = threading.Event()
         with self._guard:
-            self._store = internal_kv_get_gcs_client()
+            self._store = Store.own(NAMESPACE, CALL_SECONDS)
             self._key = f"{executor}/{ray.get_runtime_context().get_worker_id()}".encode()
         self._attempt(self._post)
         self._thread = threading.Thread(
@@ -89,7 +89,7 @@ class Poster:
         self._stopped.set()
         self._thread.join(CALL_SECONDS)
         prefix = f"{self._executor}/".encode()
-        self._attempt(lambda: self._store.internal_kv_del(prefix, True, NAMESPACE, CALL_SECONDS))
+        self._attempt(lambda: self._store.delete(prefix, prefix=True))
 
     def _run(self, prepare: Callable[[], None]) -> None:
         self._attempt(prepare)
@@ -109,15 +109,15 @@ class Poster:
         record = self._sample()
         if record != self._posted or time.monotonic() >= self._due:
             value = json.dumps(record | {"posted": time.time()}).encode()
-            self._store.internal_kv_put(self._key, value, True, NAMESPACE, CALL_SECONDS)
+            self._store.put(self._key, value)
             self._posted, self._due = record, time.monotonic() + REPEAT_SECONDS
         # Ray drops a gauge that was not set since its last export, so each is set even if it is unchanged.
         for name, value, labels in self._figures(record):
             if name in GAUGES:
                 _metric(name, tuple(labels)).set(value, labels)
             elif value != self._counted.get(name):
-                # `inc` refuses 0, and Prometheus misses the event with which a series begins.
-                _metric(name, tuple(labels))._record(value - self._counted.get(name, 0), labels)
+                # A series starts at 0, or Prometheus would miss its first event.
+                add_to_counter(_metric(name, tuple(labels)), value - self._counted.get(name, 0), labels)
                 self._counted[name] = value
 
     def _figures(self, record: Record) -> Iterator[tuple[str, Any, dict[str, str]]]:

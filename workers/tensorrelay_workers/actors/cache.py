@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 import ray
 
+from tensorrelay_workers.actors.ray_internals import HEAD_RESOURCE
 from tensorrelay_workers.cache.counters import Counters
 from tensorrelay_workers.cache.entry import MAX_BYTES, Entry
 from tensorrelay_workers.cache.progress import Progress
@@ -55,7 +56,7 @@ _RemoteCache: Any = ray.remote(CacheActor)
 def on_the_head() -> dict[str, Any]:
     """An actor's options for the node that no autoscaler takes away, outside any placement group."""
     nodes = (node for node in ray.nodes() if node["Alive"])
-    head = max(nodes, key=lambda node: "node:__internal_head__" in node["Resources"])
+    head = max(nodes, key=lambda node: HEAD_RESOURCE in node["Resources"])
     # A soft affinity lands elsewhere when the node that places it has yet to hear of the head.
     return {"label_selector": {"ray.io/node-id": head["NodeID"]}, "scheduling_strategy": "DEFAULT"}
 

@@ -13,6 +13,7 @@ from ray.exceptions import RayError
 from ray.util.placement_group import PlacementGroup
 
 from tensorrelay_workers.actors.cache import on_the_head
+from tensorrelay_workers.actors.ray_internals import in_task_or_actor
 
 CLAIM_SECONDS = 60
 """An owner that has not called `guard` by then died before it could."""
@@ -47,7 +48,7 @@ _RemoteWarden: Any = ray.remote(WardenActor)
 
 def appoint_warden(prefix: str) -> Any:
     """For this process's groups whose names start so. A job's driver needs none, and gets None."""
-    if ray.get_runtime_context().worker.mode != ray.WORKER_MODE:
+    if not in_task_or_actor():
         return None
     options = {"lifetime": "detached", "num_cpus": 0, "enable_task_events": False}
     warden = _RemoteWarden.options(**options, **on_the_head()).remote(prefix)
