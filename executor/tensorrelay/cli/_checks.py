@@ -180,7 +180,7 @@ def _cupy() -> Finding:
         remedy = f"Run `pip uninstall {' '.join(builds)}`, then {install}"
         return Finding("FAIL", f"{' and '.join(builds)} are installed over each other", remedy)
     try:
-        cupy, arch = find_toolkit()
+        cupy, arch, _ = find_toolkit()
     except tr.UsageError as error:
         failure = _failure(str(error))
         # Without CuPy a worker cannot tell which extra suits the driver.

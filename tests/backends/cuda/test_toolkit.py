@@ -14,9 +14,9 @@ from tests.support.cuda.double import make_cupy
 from tests.support.cuda.gpu import Gpu
 
 
-def refusal(cupy):
+def refusal(cupy, **options):
     with importing(cupy), pytest.raises(UsageError) as caught:
-        open_backend("cuda", threads=1, memory_limit=None)
+        open_backend("cuda", threads=1, memory_limit=None, **options)
     assert "\n" not in str(caught.value)
     return str(caught.value)
 
@@ -71,6 +71,14 @@ def test_a_missing_cublas_is_found_at_the_start_rather_than_at_the_first_matmul(
     cupy = make_cupy(Gpu())
     del cupy.cuda.cublas
     assert "cuBLAS for CUDA 12 is missing" in refusal(cupy)
+
+
+def test_a_card_that_ray_chose_after_cuda_had_started_is_not_mistaken_for_the_first(monkeypatch):
+    cupy = make_cupy(Gpu())
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5")
+    assert cupy.cuda.runtime.getDeviceCount() == 2
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5")
+    assert "before Ray gave it GPU 5" in refusal(cupy, card="5")
 
 
 def test_a_full_card_is_named():

@@ -58,6 +58,7 @@ class NVRTCError(RuntimeError):
 class ThreadState(threading.local):
     def __init__(self):
         self.has_context = False
+        self.device = 0
         self.streams = []
 
 
@@ -75,7 +76,11 @@ class Runtime:
         self._gpu = gpu
         self._thread = thread
 
+    def _use(self):
+        self._gpu.cards_used.add(self._gpu.cards()[self._thread.device])
+
     def _check(self, refusal=0):
+        self._use()
         if status := self._gpu.error or refusal:
             raise CUDARuntimeError(status)
 
@@ -83,10 +88,11 @@ class Runtime:
         return 12090
 
     def getDeviceCount(self):
-        return 1
+        return len(self._gpu.cards())
 
     def setDevice(self, device):
-        self._thread.has_context = True
+        self._thread.has_context, self._thread.device = True, device
+        self._use()
 
     def deviceGetAttribute(self, attrib, device):
         return {self.cudaDevAttrMultiProcessorCount: 4}[attrib]
@@ -96,6 +102,7 @@ class Runtime:
         return self._gpu.capacity - self._gpu.device.nbytes, self._gpu.capacity
 
     def streamQuery(self, stream):
+        self._use()
         status = self._gpu.error or self._gpu.refusal(stream, capturable=False)
         return (
             status
@@ -143,6 +150,7 @@ class Driver:
         self._objects = {}
 
     def _check(self):
+        self._gpu.cards_used.add(self._gpu.cards()[self._thread.device])
         if self._gpu.error or not self._thread.has_context:
             raise CUDADriverError(self._gpu.error or INVALID_CONTEXT)
 

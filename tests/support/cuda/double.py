@@ -94,9 +94,12 @@ def _define_streams(cuda, gpu, thread):
         """Stricter than CUDA's: a blocking stream is not ordered against the default one."""
 
         def __init__(self, null=False, non_blocking=False, ptds=False, priority=None):
+            if not null:
+                cuda.runtime._use()
             self.ptr = 0 if null else gpu.new_stream(not non_blocking)
 
         def __enter__(self):
+            cuda.runtime._use()
             thread.streams.append(self)
             return self
 
@@ -199,6 +202,7 @@ def _define_memory(cupy, gpu):
             self._total = 0
 
         def malloc(self, size):
+            cuda.runtime._use()
             size = -(-size // ALIGNMENT) * ALIGNMENT
             with gpu.lock:
                 spares = self._spares[cuda.get_current_stream().ptr, size]
@@ -224,6 +228,7 @@ def _define_memory(cupy, gpu):
                         self._total -= size
 
         def free_bytes(self):
+            cuda.runtime._use()
             with gpu.lock:
                 return sum(size * len(spares) for (_, size), spares in self._spares.items())
 

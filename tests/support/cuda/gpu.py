@@ -7,6 +7,7 @@ relies on an order that it did not ask for meets stale or spoiled memory, every 
 import bisect
 import ctypes
 import mmap
+import os
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -101,8 +102,17 @@ class Gpu:
         self.launched: deque[str] = deque(maxlen=1000)
         """The names of the latest kernels and cuBLAS calls."""
         self.graph_launches = 0
+        self.visible: list[str] | None = None
+        """The cards of CUDA_VISIBLE_DEVICES, which CUDA reads once, at the first call that needs a device."""
+        self.cards_used: set[str] = set()
+        """Every card that was current on a thread as it made a call. One memory stands for them all."""
         self.captures: list[Queue] = []
         """The streams that are capturing."""
+
+    def cards(self) -> list[str]:
+        if self.visible is None:
+            self.visible = (os.environ.get("CUDA_VISIBLE_DEVICES") or "0").split(",")
+        return self.visible
 
     def new_stream(self, blocking: bool) -> int:
         with self.lock:

@@ -40,6 +40,7 @@ class WorkerActor:
     def __init__(self, settings: Settings, cache: Any) -> None:
         self._settings = settings
         self._cache = cache
+        self._options = {"card": str(ray.get_gpu_ids()[0])} if settings.device == "cuda" else {}
         self._last_words: SimpleQueue[str] = SimpleQueue()
         self._host = RayHost({"op": 1, "fence": 1, "load": 2, "compile": COMPILE_THREADS}, self._crashed)
 
@@ -49,7 +50,7 @@ class WorkerActor:
         node, counters = ray.get_runtime_context().get_node_id(), Counters()
         try:
             disk, may_compile = cache.disk(node), cache.may_compile(node)
-            backend = open_backend(device, threads=threads, memory_limit=memory_limit)
+            backend = open_backend(device, threads=threads, memory_limit=memory_limit, **self._options)
         except UsageError as error:
             return str(error)
         tiers = Tiers(disk, CacheClient(cache, self._cache, counters), counters, may_compile=may_compile)

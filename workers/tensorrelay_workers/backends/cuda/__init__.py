@@ -9,9 +9,9 @@ from tensorrelay_workers.backends.cuda.toolkit import find_toolkit
 from tensorrelay_workers.protocol.errors import UsageError
 
 
-def open_backend(*, threads: int, memory_limit: int | None) -> Backend:
-    """Opens the first visible GPU, which is the one Ray assigned. Raises UsageError if it is unusable."""
-    toolkit = find_toolkit()
+def open_backend(*, threads: int, memory_limit: int | None, card: str | None = None) -> Backend:
+    """Opens `card`, or else the first visible GPU. Raises UsageError if it is unusable."""
+    toolkit = find_toolkit(card)
     try:
         return CudaBackend(toolkit, memory_limit)
     except (RuntimeError, MemoryError) as error:

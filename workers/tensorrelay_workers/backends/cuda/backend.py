@@ -20,7 +20,7 @@ from tensorrelay_workers.backends.cuda.matmul.cublas import Cublas
 from tensorrelay_workers.backends.cuda.memory import Memory
 from tensorrelay_workers.backends.cuda.recorder import CudaRecorder
 from tensorrelay_workers.backends.cuda.sparse_library import Cusparse
-from tensorrelay_workers.backends.cuda.toolkit import ORDINAL, Toolkit
+from tensorrelay_workers.backends.cuda.toolkit import Toolkit
 from tensorrelay_workers.backends.cuda.transfers import Transfers
 from tensorrelay_workers.backends.library.on_cupy import OnCupy
 from tensorrelay_workers.cache.tiers import Tiers
@@ -89,7 +89,7 @@ class CudaBackend(Backend):
             stack.enter_context(self._device.stream)
             torch = sys.modules.get("torch")
             if torch is not None and torch.cuda.is_available():
-                stream = torch.cuda.ExternalStream(self._device.stream.ptr, device=ORDINAL)
+                stream = torch.cuda.ExternalStream(self._device.stream.ptr, device=self._device.ordinal)
                 stack.enter_context(torch.cuda.stream(stream))
             yield
 
@@ -144,6 +144,7 @@ class CudaBackend(Backend):
             stamp.synchronize()
 
     def between(self, first: Any, second: Any) -> float:
+        self._device.activate()
         return float(self._device.cupy.cuda.get_elapsed_time(first, second)) / 1e3
 
     def check(self) -> None:

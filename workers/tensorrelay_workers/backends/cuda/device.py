@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tensorrelay_workers.backends.base import DeviceLostError
-from tensorrelay_workers.backends.cuda.toolkit import ORDINAL, Toolkit
+from tensorrelay_workers.backends.cuda.toolkit import Toolkit
 from tensorrelay_workers.backends.trace import open_trace
 
 MAX_BLOCKS = (1 << 31) - 1
@@ -21,13 +21,14 @@ class Device:
     def __init__(self, toolkit: Toolkit) -> None:
         self.cupy = toolkit.cupy
         self.arch = toolkit.arch
+        self.ordinal = toolkit.ordinal
         self.runtime = self.cupy.cuda.runtime
         self._driver = self.cupy.cuda.driver
         self.errors = (self.runtime.CUDARuntimeError, self._driver.CUDADriverError)
         self._shared: dict[int, int] = {}
         self.activate()
         self.multiprocessors: int = self.runtime.deviceGetAttribute(
-            self.runtime.cudaDevAttrMultiProcessorCount, ORDINAL
+            self.runtime.cudaDevAttrMultiProcessorCount, self.ordinal
         )
         # A blocking stream is ordered against CUDA's default stream, so fences also cover libraries that
         # a user's function leaves on that one.
@@ -35,7 +36,7 @@ class Device:
 
     def activate(self) -> None:
         """Binds the context to this thread: the driver needs that, and ops come from any thread."""
-        self.runtime.setDevice(ORDINAL)
+        self.runtime.setDevice(self.ordinal)
 
     def load(self, cubin: bytes, entry: str) -> int:
         """The module stays for the life of the process, so no launch can outlive its code."""

@@ -1,6 +1,7 @@
 """Finds CuPy, the driver and the CUDA libraries, or says which is missing and how to get it."""
 
 import importlib
+import os
 import re
 from typing import Any, NamedTuple
 
@@ -8,17 +9,22 @@ from tensorrelay_workers.protocol.errors import UsageError
 
 OLDEST_CUPY = (14, 2)
 OLDEST_ARCH = 70
-ORDINAL = 0
-"""Ray narrows CUDA_VISIBLE_DEVICES to the worker's own card."""
 
 
 class Toolkit(NamedTuple):
     cupy: Any
     arch: int
     """The GPU's compute capability: 90 for `sm_90`."""
+    ordinal: int
+    """CUDA's number for the GPU in this process."""
 
 
-def find_toolkit() -> Toolkit:
+def find_toolkit(card: str | None = None) -> Toolkit:
+    """`card` is a GPU as CUDA_VISIBLE_DEVICES names it. The default is the first that is visible."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if card is not None:
+        # Ray can be told not to. It makes the card the default of every thread, a user's own too.
+        os.environ["CUDA_VISIBLE_DEVICES"] = card
     cupy = _import_cupy()
     runtime = cupy.cuda.runtime
     built_for = cupy.cuda.driver.get_build_version() // 1000
@@ -33,8 +39,9 @@ def find_toolkit() -> Toolkit:
             _switch(built_for, driver),
         )
     try:
-        runtime.setDevice(ORDINAL)
-        arch = int(cupy.cuda.Device(ORDINAL).compute_capability)
+        ordinal = 0 if card is None else _ordinal(card, visible, runtime.getDeviceCount())
+        runtime.setDevice(ordinal)
+        arch = int(cupy.cuda.Device(ordinal).compute_capability)
     except runtime.CUDARuntimeError as error:
         raise _unusable(
             f"CUDA cannot use the GPU ({error})", "Check `nvidia-smi` and CUDA_VISIBLE_DEVICES."
@@ -42,7 +49,20 @@ def find_toolkit() -> Toolkit:
     if arch < OLDEST_ARCH:
         raise _unusable(f"the GPU is sm_{arch}", f"Tensorrelay needs sm_{OLDEST_ARCH} or later.")
     _check_libraries(cupy, arch, built_for, driver)
-    return Toolkit(cupy, arch)
+    return Toolkit(cupy, arch, ordinal)
+
+
+def _ordinal(card: str, visible: str | None, count: int) -> int:
+    """CUDA reads CUDA_VISIBLE_DEVICES once, so if it started earlier it counts the cards of that time."""
+    if count == 1:
+        return 0
+    cards = visible.split(",") if visible else [str(index) for index in range(count)]
+    if len(cards) != count or card not in cards:
+        raise _unusable(
+            f"CUDA was started in the worker's process before Ray gave it GPU {card}",
+            "Keep CUDA calls out of setup hooks, or set RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES=1.",
+        )
+    return cards.index(card)
 
 
 def _import_cupy() -> Any:
