@@ -1,4 +1,5 @@
-# A lasting cluster: a head with no GPU, and one to eight GPU nodes. It needs KubeRay 1.6 or later.
+# A lasting cluster: a head with no GPU, one to eight nodes with any GPU, and up to eight with an H100.
+# It needs KubeRay 1.6 or later.
 apiVersion: v1
 kind: PersistentVolumeClaim
 metadata:
@@ -20,6 +21,8 @@ spec:
     mode: token
   enableInTreeAutoscaling: true
   autoscalerOptions:
+    # The first version overlooks that a worker must not go on the head, and so may not grow for it.
+    version: v2
     idleTimeoutSeconds: 300
   headGroupSpec:
     rayStartParams:
@@ -53,11 +56,11 @@ spec:
       replicas: 2
       minReplicas: 1
       maxReplicas: 8
-      rayStartParams:
+      rayStartParams: &gpu-start
         # It has to fit /dev/shm, which counts toward the memory limit.
         object-store-memory: "8589934592"
       template:
-        spec:
+        spec: &gpu-pod
           securityContext:
             runAsNonRoot: true
           tolerations:
@@ -74,3 +77,16 @@ spec:
           volumes:
             - name: shared-memory
               emptyDir: {medium: Memory, sizeLimit: 10Gi}
+    # For accelerator_type="H100". The autoscaler knows a pod's type of GPU only if its group declares it, so
+    # give each type that you ask for a group like this. It has no pod until an executor asks.
+    - groupName: h100
+      replicas: 0
+      minReplicas: 0
+      maxReplicas: 8
+      resources: {"accelerator_type:H100": "1"}
+      rayStartParams: *gpu-start
+      template:
+        spec:
+          <<: *gpu-pod
+          # NVIDIA's GPU Operator sets this label. On GKE use cloud.google.com/gke-accelerator.
+          nodeSelector: {nvidia.com/gpu.product: NVIDIA-H100-80GB-HBM3}

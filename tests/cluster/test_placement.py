@@ -86,6 +86,24 @@ def test_workers_that_share_gpus_fit_on_them(workers):
     assert max(Counter(nodes).values()) * needs[0].bundle["GPU"] <= 1
 
 
+@pytest.mark.parametrize("how", [None, "pack", "spread"])
+@pytest.mark.parametrize("gpus", [[4], [2, 2], [1, 3], [1, 1, 6]])
+def test_more_workers_than_gpus_use_them_all_as_evenly_as_possible(gpus, how):
+    nodes = [node(str(at), gpus=count) for at, count in enumerate(gpus)]
+    for workers in range(sum(gpus) + 1, 8 * sum(gpus) + 1):
+        wanted = Wanted.checked({"cpu": 1, "cuda": workers}, placement=how)
+        bundles = placement.on_chosen_nodes(nodes, wanted, *placement.place(nodes, wanted))
+        assert sorted(index for bundle in bundles for index in bundle.workers) == list(range(workers + 1))
+        crowds = [len(bundle.workers) for bundle in bundles if bundle.total().bundle.get("GPU") == 1]
+        assert (len(crowds), max(crowds) - min(crowds) <= 1) == (sum(gpus), True)
+
+
+def test_a_share_that_the_user_gives_is_all_that_is_reserved():
+    nodes, wanted = [node("a", gpus=4)], Wanted.checked(5, gpus_per_worker=0.25)
+    bundles = placement.on_chosen_nodes(nodes, wanted, *placement.place(nodes, wanted))
+    assert [bundle.total().bundle["GPU"] for bundle in bundles] == [0.25] * 5
+
+
 def test_an_accelerator_type_chooses_the_gpus_and_leaves_cpu_workers_free():
     nodes = [node("a", gpus=2, kind="T4"), node("b", gpus=1, room=2, kind="H100"), node("c", cpus=8)]
     assert spread(nodes, accelerator_type="T4") == {"a": 2}
@@ -141,8 +159,8 @@ def test_a_gpu_that_ray_missed_is_an_error_unless_it_is_switched_off(monkeypatch
 def test_a_shortage_says_what_is_needed_and_what_is_free():
     needs, _ = place([node("a", gpus=2)], 2)
     assert "needs 2 GPUs, but 0.5 are free" in shortage(needs, {"GPU": 0.5, "memory": 1 << 40})
-    assert "needs 512 MiB of Ray's memory, but 0 MiB" in shortage(needs, {"GPU": 2})
-    assert "scattered" in shortage(needs, {"GPU": 2, "memory": 1 << 40})
+    assert "scattered" in shortage(needs, {"GPU": 2})
+    assert "needs 512 MiB of Ray's memory, but 0 MiB" in shortage(place([node("a")], 2)[0], {})
 
 
 def test_a_replacement_goes_where_the_others_leave_room():

@@ -71,7 +71,7 @@ def test_a_file_fits_its_schema_and_would_not_with_any_field_misspelt(document, 
     document = copy.deepcopy(document)
     passed = {path[-2:][0] for path in misspellings(document) if validator.is_valid(document)}
     # These maps take any key, so the other tests read them.
-    assert passed <= {"metadata", "rayStartParams", "requests", "limits"}
+    assert passed <= {"metadata", "rayStartParams", "requests", "limits", "resources", "nodeSelector"}
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -82,11 +82,14 @@ def test_a_cluster_has_a_token_gpus_off_its_head_room_for_its_objects_and_a_last
     cluster = resource["spec"].get("rayClusterSpec", resource["spec"])
     assert cluster["authOptions"] == {"mode": "token"}
     assert f"\nray=={cluster['rayVersion']}\n" in (ROOT / "constraints.txt").read_text()
-    head, (gpus,) = cluster["headGroupSpec"], cluster["workerGroupSpecs"]
+    head, workers = cluster["headGroupSpec"], cluster["workerGroupSpecs"]
     assert head["rayStartParams"]["num-cpus"] == "0"
 
     mounted = []
-    for group, image, needs in (head, "cpu", set()), (gpus, "cuda", {"nvidia.com/gpu"}):
+    for group, image, needs in (
+        (head, "cpu", set()),
+        *((each, "cuda", {"nvidia.com/gpu"}) for each in workers),
+    ):
         pod = group["template"]["spec"]
         (container,) = pod["containers"]
         assert container["image"] == f"tensorrelay:{VERSION}-{image}"
@@ -104,7 +107,7 @@ def test_a_cluster_has_a_token_gpus_off_its_head_room_for_its_objects_and_a_last
         assert int(group["rayStartParams"]["object-store-memory"]) < room < memory / 2
 
     assert mounted[0][CACHE]["persistentVolumeClaim"]["claimName"] == claim["metadata"]["name"]
-    assert CACHE not in mounted[1]
+    assert not any(CACHE in each for each in mounted[1:])
     security = head["template"]["spec"]["securityContext"]
     assert f":{security['fsGroup']}\n" in DOCKERFILE
     assert security["fsGroupChangePolicy"] == "OnRootMismatch"

@@ -4,7 +4,7 @@ import glob
 import math
 import os
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tensorrelay._core.request import QUANTA, Wanted
@@ -45,6 +45,26 @@ class Need(NamedTuple):
     def suits(self, node: Node) -> bool:
         return all(node.count(name) for name in self.bundle)
 
+    def as_demand(self) -> "Need":
+        """What to ask an autoscaler for. Many node types declare no memory, but a bundle cannot be empty."""
+        others = {name: amount for name, amount in self.bundle.items() if name != "memory"}
+        return self._replace(bundle=others) if others else self
+
+
+class Bundle(NamedTuple):
+    """A bundle of the placement group: one worker's need, or a whole GPU for the workers that share it."""
+
+    need: Need
+    """Of each worker."""
+    workers: Sequence[int]
+    whole_gpu: bool = False
+    node: str | None = None
+    """The node that it is tied to."""
+
+    def total(self) -> Need:
+        amounts = {name: amount * len(self.workers) for name, amount in self.need.bundle.items()}
+        return Need(self.need.device, amounts | ({"GPU": 1} if self.whole_gpu else {}))
+
 
 class Floor:
     """The living nodes, and the workers that one executor has on them."""
@@ -80,6 +100,11 @@ class Floor:
         sizes = {node.id: max(node.count(_unit(need)), 1) for node in self._nodes}
 
         def rank(node: str) -> tuple[float, ...]:
+            # Whatever the placement, no GPU gets a further worker while another has fewer.
+            crowding = self._workers[node] // sizes[node] if _shares_out(need, self._wanted) else 0
+            return crowding, *preference(node)
+
+        def preference(node: str) -> tuple[float, ...]:
             workers, size = self._workers[node], sizes[node]
             if self._wanted.placement == "pack":
                 return -workers, -min(rooms[node], count), -size
@@ -113,6 +138,50 @@ def place(nodes: Sequence[Node], wanted: Wanted) -> tuple[list[Need], list[str] 
     return [need for need, count in crews for _ in range(count)], None if isinstance(chosen, str) else chosen
 
 
+def on_chosen_nodes(
+    nodes: Sequence[Node], wanted: Wanted, needs: Sequence[Need], chosen: Sequence[str]
+) -> list[Bundle]:
+    """Ray fills one GPU with fractions before it starts on the next, so workers that share get whole GPUs."""
+    bundles = []
+    for node in nodes:
+        here = [index for index, each in enumerate(chosen) if each == node.id]
+        bundles += _bundles(wanted, needs, here, node.count("GPU"), node.id)
+    return bundles
+
+
+def on_free_gpus(wanted: Wanted, needs: Sequence[Need], free: int) -> Iterator[list[Bundle]]:
+    """Ways to share out at most `free` GPUs, the most first. Each takes more than fractions would."""
+    fewest = math.ceil(sum(need.bundle["GPU"] for need in needs if _shares_out(need, wanted)))
+    if fewest:
+        for gpus in range(min(free, sum(need.device == "cuda" for need in needs)), fewest, -1):
+            yield _bundles(wanted, needs, range(len(needs)), gpus, None)
+
+
+def _bundles(
+    wanted: Wanted, needs: Sequence[Need], workers: Sequence[int], gpus: int, node: str | None
+) -> list[Bundle]:
+    sharing = [index for index in workers if _shares_out(needs[index], wanted)]
+    whole = [Bundle(needs[first], sharing[gpu::gpus], True, node) for gpu, first in enumerate(sharing[:gpus])]
+    alone = [index for index in workers if not _shares_out(needs[index], wanted)]
+    return whole + [Bundle(needs[index], [index], False, node) for index in alone]
+
+
+def _shares_out(need: Need, wanted: Wanted) -> bool:
+    """Whether there are more such workers than GPUs, and the user has left their shares to us."""
+    return wanted.gpu_share is None and need.bundle.get("GPU", 1) < 1
+
+
+def lacks_memory(
+    nodes: Sequence[Node], wanted: Wanted, needs: Sequence[Need], free: Mapping[str, float]
+) -> bool:
+    """Whether workers that ask an autoscaler for memory alone need another node."""
+    plain = [need for need in needs if "memory" in need.as_demand().bundle]
+    return bool(plain) and (
+        free.get("memory", 0) < len(plain) * WORKER_BYTES
+        or sum(Floor(nodes, wanted).rooms(plain[0]).values()) < len(plain)
+    )
+
+
 def misfit(nodes: Sequence[Node], wanted: Wanted, needs: Sequence[Need]) -> str | None:
     """Why these nodes could not hold them even if nobody else used any."""
     kinds = {need.device: need for need in needs}.values()
@@ -124,7 +193,7 @@ def shortage(needs: Sequence[Need], free: Mapping[str, float]) -> str:
     """Why Ray has not placed them. `free` is from `ray.available_resources()`."""
     total: defaultdict[str, float] = defaultdict(float)
     for need in needs:
-        for name, amount in need.bundle.items():
+        for name, amount in need.as_demand().bundle.items():
             total[name] += amount
     subject = f"workers={len(needs)} needs"
     for name, amount in total.items():
