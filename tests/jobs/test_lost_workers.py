@@ -66,6 +66,16 @@ def test_a_shard_is_never_reloaded_from_a_file_that_changed(mortal, path):
     mortal.synchronize().result()
 
 
+def test_a_shard_is_never_reloaded_from_an_array_that_changed():
+    corpus = normal(20, 4)
+    with interpreted(0, 2) as (ex, network), SearchIndex(ex, corpus) as index:
+        corpus[3] += 1
+        network.crash(network.workers[0], "killed")
+        with pytest.raises(tr.UsageError, match="the array has changed"):
+            index.search(corpus[0])
+        ex.synchronize().result()
+
+
 def test_a_worker_that_keeps_dying_ends_the_job(mortal, path, monkeypatch):
     monkeypatch.setattr(_index, "MAX_RELOADS", 1)
     real_load = _shard.ShardedCorpus.load

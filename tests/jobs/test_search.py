@@ -59,8 +59,8 @@ def test_equal_rows_come_lowest_index_first_however_many_tie(cpu_ex, metric, int
 def test_the_answer_is_the_same_to_the_bit_on_any_number_of_workers(cpu_ex):
     corpus, queries = np.tile(normal(167, 50), (3, 1)), normal(20, 50)
     with tr.Executor(1, device="cpu") as alone:
-        for options in ({"metric": "cosine"}, {"metric": "l2", "int8": True}):
-            one, two = (hits_of(executor, corpus, queries, **options) for executor in (alone, cpu_ex))
+        for options in ({"metric": "cosine"}, {"metric": "l2", "int8": True}, {"int8": True}):
+            one, two = (hits_of(executor, corpus + 3, queries, **options) for executor in (alone, cpu_ex))
             np.testing.assert_array_equal(one.indices, two.indices)
             np.testing.assert_array_equal(one.scores, two.scores)
 
@@ -81,10 +81,33 @@ def test_l2_keeps_its_ranking_in_clusters_far_apart_where_no_centre_helps(cpu_ex
     assert not hits.scores[:, 0].any()
 
 
-def test_int8_l2_spends_no_bits_on_a_common_offset(cpu_ex):
-    corpus = normal(1000, 24) + 1000
-    hits = hits_of(cpu_ex, corpus, corpus[::100], top=1, metric="l2", int8=True)
-    np.testing.assert_array_equal(hits.indices[:, 0], np.arange(0, 1000, 100))
+def assert_nearly_exact(hits, corpus, queries, metric):
+    indices, scores = brute_force(corpus, queries, 10, metric)
+    assert (hits.indices[:, :, None] == indices[:, None]).any(axis=1).mean() >= 0.97
+    np.testing.assert_allclose(hits.scores, scores, rtol=0.01)
+
+
+@metrics
+@pytest.mark.parametrize("offset", [5, 1000])
+def test_int8_spends_no_bits_on_a_common_offset(ex, metric, offset, small_tiles):
+    corpus, queries = normal(700, 24) + offset, normal(20, 24) + offset
+    assert_nearly_exact(hits_of(ex, corpus, queries, metric=metric, int8=True), corpus, queries, metric)
+
+
+def test_int8_cosine_beside_an_offset_keeps_short_rows_and_zero_rows(cpu_ex):
+    corpus, queries = normal(700, 24) + 1000, normal(20, 24) + 1000
+    corpus[::3] *= 1e-6
+    corpus[5] = 0
+    with SearchIndex(cpu_ex, corpus, metric="cosine", int8=True) as index:
+        assert_nearly_exact(index.search(queries), corpus, queries, "cosine")
+        opposite = index.search(-queries[0], top=1)
+    assert (opposite.indices.item(), opposite.scores.item()) == (5, 0)
+
+
+@pytest.mark.parametrize(("scale", "words"), [(1e-60, "too small"), (1e60, "too large")])
+def test_int8_refuses_rows_that_its_scales_cannot_hold(cpu_ex, scale, words):
+    with pytest.raises(tr.UsageError, match=words):
+        SearchIndex(cpu_ex, normal(50, 8).astype("float64") * scale, int8=True)
 
 
 @metrics
@@ -143,7 +166,7 @@ def test_uneven_and_empty_shards_need_no_fused_kernel_which_a_warm_cache_lacks(
     with interpreted(0, workers) as (ex, _):
         monkeypatch.setattr(ex._driver, "enqueue", None)
         assert_exact(hits_of(ex, corpus, queries, metric="l2"), corpus, queries, 10, "l2")
-        rounded = hits_of(ex, corpus, corpus[-1], top=1, metric="cosine", int8=True)
+        rounded = hits_of(ex, corpus + 9, corpus[-1] + 9, top=1, metric="cosine", int8=True)
         assert rounded.indices.tolist() == [[rows - 1]]
 
 

@@ -13,11 +13,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 import tensorrelay as tr
+from tensorrelay.jobs._int8 import Rounding
 from tensorrelay.jobs._metrics import METRICS, Floats, MetricName, relative_error
 from tensorrelay.jobs._on_worker import Candidates, Lengths
 from tensorrelay.jobs._shard import ShardedCorpus, withdrawing
 from tensorrelay.jobs._sources import Source, open_corpus, open_queries
-from tensorrelay.jobs._vectors import Vectors, squared_lengths
+from tensorrelay.jobs._vectors import Vectors
 
 Progress = Callable[[Literal["load", "search"], int, int], object]
 
@@ -71,10 +72,9 @@ class SearchIndex:
         self._metric = METRICS[metric]
         self._progress = progress or (lambda stage, done, total: None)
         self._lock = threading.RLock()
-        # Distances do not depend on the origin, and bytes spent on a common offset say nothing.
-        self._centre = _centre(vectors) if int8 and metric == "l2" else None
+        self._rounding = Rounding.of(vectors, metric) if int8 else Rounding()
         self._first_dtype = "float32" if int8 else vectors.exact_dtype.name
-        self._shards = ShardedCorpus(ex, vectors, metric, int8, self._centre)
+        self._shards = ShardedCorpus(ex, vectors, metric, self._rounding if int8 else None)
         self._losses: Counter[int] = Counter()
         """Each worker's deaths since the last scan that was answered."""
         self._closed = False
@@ -101,8 +101,8 @@ class SearchIndex:
             done = 0
             self._progress("search", done, vectors.rows)
             pieces = vectors.pieces(0, vectors.rows)
-            if self._centre is not None:
-                pieces = (piece - self._centre for piece in pieces)
+            if self._rounding.centre is not None:
+                pieces = (piece - self._rounding.centre for piece in pieces)
             # The spare candidates leave a gap below the last hit, which is what proves it.
             batches = self._best(pieces, top, top + max(8, top // 8), self._first_dtype)
             with closing(batches):
@@ -198,6 +198,10 @@ class SearchIndex:
         indices, scores = np.take_along_axis(indices, order, 1), np.take_along_axis(scores, order, 1)
 
         error = relative_error(self._corpus.dim, np.dtype(scan.dtype))
+        if self._rounding.direction is not None:
+            error *= (
+                4  # A row's two parts are only nearly at right angles, so each may be longer than the row.
+            )
         doubtful = np.zeros(len(scores), bool)
         for span, found in answers:
             if scan.width < len(span):
@@ -223,11 +227,3 @@ def check_metric(metric: str) -> None:
 def check_top(top: int) -> None:
     if not isinstance(top, numbers.Integral) or top < 1:
         raise tr.UsageError(f"search: top is {top!r}; it must be a whole number, 1 or more")
-
-
-def _centre(corpus: Vectors) -> Floats:
-    """From the first rows alone, so that it does not depend on how the corpus is sharded."""
-    (sample,) = corpus.pieces(0, min(corpus.rows, corpus.piece_rows))
-    squared_lengths(sample, corpus.label, 0)
-    centre: Floats = np.median(sample, axis=0).astype(np.float64)
-    return centre

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import tensorrelay as tr
+from tensorrelay.jobs._int8 import Rounding
 from tensorrelay.jobs._metrics import METRICS, Floats
 from tensorrelay.jobs._vectors import squared_lengths
 
@@ -52,7 +53,7 @@ def store(
     first_row: int,
     label: str,
     metric: str,
-    centre: Floats | None,
+    rounding: Rounding | None,
     node: str,
 ) -> tuple[int, Lengths] | tr.UsageError:
     """Puts a piece into its shards, and counts its rows. Bad input is returned, because no op is at fault."""
@@ -61,10 +62,11 @@ def store(
         if piece is None:
             raise tr.UsageError(f"{label}: an earlier piece could not be read")
         squares = squared_lengths(piece, label, first_row)
-        if "scales" in tensors:
-            piece, scale = _quantise(piece if centre is None else piece - centre, label)
-            squares = squared_lengths(piece, label, first_row) * np.square(scale, dtype=np.float64)
-            _write(tensors["scales"], at, scale)
+        if rounding is not None:
+            piece, scales, along, squares = rounding.round(piece, label, first_row)
+            _write(tensors["scales"], at, scales)
+            if along is not None:
+                _write(tensors["along"], at, along)
     except tr.UsageError as refusal:
         if isinstance(cause := refusal.__cause__, OSError) and cause.filename:
             remedy = f"Every node must see {cause.filename}: put it on a volume that they share"
@@ -78,7 +80,12 @@ def store(
 
 
 def shortlist(
-    tensors: Mapping[str, Any], tiles: Sequence[tuple[int, Any, Any]], queries: Any, width: int, metric: str
+    tensors: Mapping[str, Any],
+    tiles: Sequence[tuple[int, Any, Any]],
+    queries: Any,
+    width: int,
+    metric: str,
+    direction: Floats | None,
 ) -> Candidates:
     """Keeps the best `width` of what the tiles nominated, and scores them in float64.
 
@@ -103,17 +110,10 @@ def shortlist(
             found = _gather(rows, indices[block]).astype(np.float64)
             if scales is not None:
                 found *= _gather(scales, indices[block])[..., None]
+            if direction is not None:
+                found += _gather(tensors["along"], indices[block])[..., None] * direction
             scores[block] = score(found, beside)
     return Candidates(indices, scores, scanned[:, -1].astype(np.float64))
-
-
-def _quantise(piece: NDArray[Any], label: str) -> tuple[NDArray[np.int8], NDArray[np.float32]]:
-    with np.errstate(over="ignore"):
-        scale = (np.abs(piece).max(axis=1) / 127).astype(np.float32)
-    if np.isinf(scale).any():
-        raise tr.UsageError(f"{label}: holds values too large for int8's float32 scales; search without int8")
-    steps = piece / np.where(scale > 0, scale, 1)[:, None]
-    return np.rint(steps, out=steps).clip(-127, 127, out=steps).astype(np.int8), scale
 
 
 def _read(array: Any) -> NDArray[Any]:

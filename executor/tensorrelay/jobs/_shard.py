@@ -3,6 +3,7 @@
 It uses only ops whose kernels `tensorrelay cache warm` builds, and so no fused expression.
 """
 
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import accumulate, pairwise
@@ -12,7 +13,8 @@ from numpy.typing import NDArray
 
 import tensorrelay as tr
 from tensorrelay.jobs import _on_worker
-from tensorrelay.jobs._metrics import METRICS, Floats
+from tensorrelay.jobs._int8 import Rounding
+from tensorrelay.jobs._metrics import METRICS
 from tensorrelay.jobs._on_worker import Candidates, Lengths
 from tensorrelay.jobs._placing import smallest_device
 from tensorrelay.jobs._vectors import FileVectors, Vectors
@@ -32,21 +34,21 @@ _ROWS_A_NOMINEE = 64
 
 
 class ShardedCorpus:
-    def __init__(
-        self, ex: tr.Executor, source: Vectors, metric: str, int8: bool, centre: Floats | None
-    ) -> None:
+    def __init__(self, ex: tr.Executor, source: Vectors, metric: str, rounding: Rounding | None) -> None:
         self.spans: list[range] = []
         """The rows of each worker that has any. The first is the longest."""
         self.lengths = Lengths()
         self._ex = ex
         self._source = source
         self._metric = metric
-        self._int8 = int8
-        self._centre = centre
+        self._rounding = rounding
+        self._direction = None if rounding is None else rounding.direction
         self._tiling = TILINGS[smallest_device(ex)]
         self._tensors: dict[str, tr.ShardedTensor] = {}
-        """The rows, their scales, and under its name the metric's terms in each dtype of a scan."""
+        """The rows, the rest of `Rounded`, and under its name the metric's terms in each dtype of a scan."""
         self._unfilled: set[int] = set()
+        self._checksums: dict[int, int] = {}
+        """Of each piece of an array as it was first loaded, by its first row."""
 
     def drop(self) -> None:
         self._tensors = {}
@@ -81,9 +83,11 @@ class ShardedCorpus:
         ex, count, dim = self._ex, self._source.rows, self._source.dim
         # A worker that would have no rows takes no part, so that its death is no concern of the search.
         heights = [len(range(at, count, len(ex.workers))) for at in range(min(count, len(ex.workers)))]
-        wanted: dict[str, Any] = {"rows": ((dim,), "int8" if self._int8 else self._source.exact_dtype)}
-        if self._int8:
-            wanted["scales"] = (), "float32"
+        wanted: dict[str, Any] = {"rows": ((dim,), self._source.exact_dtype)}
+        if self._rounding is not None:
+            wanted = {"rows": ((dim,), "int8"), "scales": ((), "float32")}
+        if self._direction is not None:
+            wanted["along"] = (), "float64"
         if METRICS[self._metric].op:
             wanted |= {dtype: ((), dtype) for dtype in ("float32", "float64")}
         for name, (shape, dtype) in wanted.items():
@@ -101,16 +105,25 @@ class ShardedCorpus:
         if isinstance(source, FileVectors):
             reader = self._ex.create_object(source.pieces, span.start, span.stop, on=worker)
         node = self._ex.workers[worker].node
-        settings = {"label": source.label, "metric": self._metric, "centre": self._centre, "node": node}
+        settings = {"label": source.label, "metric": self._metric, "rounding": self._rounding, "node": node}
         for at in range(0, len(span), source.piece_rows):
             # No shard is kept in a variable, where a traceback would keep its memory.
             yield self._ex.call(
                 _on_worker.store,
-                next(pieces) if reader is None else reader,
+                self._unchanged(next(pieces), span[at]) if reader is None else reader,
                 self._own(worker),
                 kwargs={"at": at, "first_row": span[at], **settings},
                 writes=self._own(worker).values(),
             )
+
+    def _unchanged(self, piece: NDArray[Any], first_row: int) -> NDArray[Any]:
+        checksum = zlib.crc32(piece.data)
+        if self._checksums.setdefault(first_row, checksum) != checksum:
+            raise tr.UsageError(
+                f"{self._source.label}: the array has changed since the index was made, so a lost worker's "
+                "rows cannot be loaded again. Make a new index"
+            )
+        return piece
 
     def lost(self) -> list[int]:
         """The workers whose shards died with them."""
@@ -140,6 +153,7 @@ class ShardedCorpus:
         ex, op, count = self._ex, METRICS[self._metric].op, len(queries)
         step = min(len(self.spans[0]), max(self._tiling.scores // count, width * _ROWS_A_NOMINEE))
         lhs = self._replicated(queries.astype(dtype, copy=False))
+        towards = None if self._direction is None else self._replicated(queries @ self._direction[:, None])
         scratch = [ex.zeros(count * step, dtype=dtype, on=worker) for worker in range(len(self.spans))]
         nominees: list[list[Any]] = [[] for _ in self.spans]
         for first in range(0, len(self.spans[0]), step):
@@ -148,11 +162,15 @@ class ShardedCorpus:
             scores = ex.from_shards([room[: count * n].reshape(count, n) for room, n in heights], axis=1)
             ex.matmul(lhs, tile["rows"].T, scores, rhs_scale=tile.get("scales"))
             for worker, part in enumerate(scores.shards):
+                if towards is not None:
+                    ex.matmul(towards.shards[worker], tile["along"].shards[worker][None], part, beta=1)
                 if op is not None:
                     ex.tensor_op(op, part, tile[dtype].shards[worker], part)
                 nominees[worker].append((first, *ex.topk(part, min(width, part.shape[1]))))
         return [
-            ex.call(_on_worker.shortlist, self._own(worker), tiles, queries, width, self._metric)
+            ex.call(
+                _on_worker.shortlist, self._own(worker), tiles, queries, width, self._metric, self._direction
+            )
             for worker, tiles in enumerate(nominees)
         ]
 

@@ -1,0 +1,83 @@
+"""How a corpus is rounded to a byte a value, with no bits spent on an offset that its rows share."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+import tensorrelay as tr
+from tensorrelay.jobs._metrics import Floats
+from tensorrelay.jobs._vectors import Vectors, squared_lengths
+
+_WORTH_A_DIRECTION = 0.85
+"""A direction costs a scan one more pass, so it must shrink the rounding steps to this share."""
+_SMALLEST = 1e-40
+"""Below this, a row's float32 scale has too few digits."""
+
+
+class Rounded(NamedTuple):
+    """A row stands for `scale * steps`, plus `along * direction` if there is a direction."""
+
+    steps: NDArray[np.int8]
+    scales: NDArray[np.float32]
+    along: Floats | None
+    squared_lengths: Floats
+
+
+class Rounding(NamedTuple):
+    centre: Floats | None = None
+    """Subtracted from rows and queries alike, which leaves distances as they were."""
+    direction: Floats | None = None
+    """The unit vector towards the centre. Each row's part along it is kept unrounded.
+
+    Subtracting the centre itself would swamp the rows that are much shorter than it.
+    """
+
+    @classmethod
+    def of(cls, corpus: Vectors, metric: str) -> "Rounding":
+        """From the first rows alone, so that it does not depend on how the corpus is sharded."""
+        (sample,) = corpus.pieces(0, min(corpus.rows, corpus.piece_rows))
+        sample = sample[squared_lengths(sample, corpus.label, 0) > 0] if sample.any() else sample
+        centre = np.median(sample, axis=0).astype(np.float64)
+        if metric == "l2":
+            return cls(centre=centre)
+        if length := np.linalg.norm(centre):
+            direction = centre / length
+            rest = sample - np.outer(sample @ direction, direction)
+            if np.median(_peaks(rest) / _peaks(sample)) < _WORTH_A_DIRECTION:
+                return cls(direction=direction)
+        return cls()
+
+    def round(self, piece: NDArray[Any], label: str, first_row: int) -> Rounded:
+        peaks = _peaks(piece)
+        if (faint := (peaks > 0) & (peaks < _SMALLEST)).any():
+            raise tr.UsageError(
+                f"{label}: row {first_row + faint.argmax()} is too small for int8's float32 scales; "
+                "search without int8"
+            )
+        if self.direction is None:
+            steps, scales = _quantise(piece if self.centre is None else piece - self.centre, label)
+            squares = squared_lengths(steps, label, first_row) * np.square(scales, dtype=np.float64)
+            return Rounded(steps, scales, None, squares)
+        # Unlike BLAS, these sums add every row in the same order, so equal rows stay equal.
+        along = (piece * self.direction).sum(axis=1)
+        steps, scales = _quantise(piece - np.outer(along, self.direction), label)
+        kept = steps.astype(np.float64) * scales[:, None]
+        # Queries share the offset, and would magnify the rounding error that lies along it.
+        along -= (kept * self.direction).sum(axis=1)
+        kept += np.outer(along, self.direction)
+        return Rounded(steps, scales, along, squared_lengths(kept, label, first_row))
+
+
+def _peaks(rows: NDArray[Any]) -> NDArray[Any]:
+    peaks: NDArray[Any] = np.abs(rows).max(axis=1)
+    return peaks
+
+
+def _quantise(piece: NDArray[Any], label: str) -> tuple[NDArray[np.int8], NDArray[np.float32]]:
+    with np.errstate(over="ignore"):
+        scale = (_peaks(piece) / 127).astype(np.float32)
+    if np.isinf(scale).any():
+        raise tr.UsageError(f"{label}: holds values too large for int8's float32 scales; search without int8")
+    steps = piece / np.where(scale > 0, scale, 1)[:, None]
+    return np.rint(steps, out=steps).clip(-127, 127, out=steps).astype(np.int8), scale
