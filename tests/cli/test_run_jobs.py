@@ -1,5 +1,7 @@
 import contextlib
 import os
+import resource
+import tempfile
 
 import numpy as np
 import pytest
@@ -65,6 +67,43 @@ def test_the_default_output_never_replaces_a_file():
     assert bits(np.load("heat.npy")) == bits(DATA)
 
 
+def test_each_job_picks_columns_of_a_table_by_name_or_number():
+    with open("t.csv", "w") as file:
+        file.write("kind,x,y,z\n" + "".join(f"row,{x},{x * x},1\n" for x in range(9)))
+    table = np.array([[x, x * x, 1.0] for x in range(9)])
+    for line in "kmeans t.csv --clusters 2", "heat t.csv", "solve a.mtx t.csv":
+        assert "column 1 ('kind') holds text" in (said := run(line, 1).stderr)
+        assert "--columns 2-4" in said
+    run("kmeans t.csv --clusters 2 --columns y,2 --out k")
+    assert bits(np.load("k")["centres"]) == bits(jobs.kmeans(table[:, [1, 0]], 2).centres)
+    assert bits(jobs.kmeans("t.csv", 2, columns=["y", 2])) == bits(jobs.kmeans(table[:, [1, 0]], 2))
+    run("heat t.csv --columns 2-4 --steps 2 --out h")
+    assert bits(np.load("h")) == bits(jobs.heat("t.csv", columns="x,y,z", steps=2))
+    assert bits(np.load("h")) == bits(diffused(table, 2))
+    run("solve a.mtx t.csv --columns z --out s")
+    np.savetxt("a.csv", MATRIX.toarray(), delimiter=",")
+    assert bits(np.load("s")) == bits(jobs.solve("a.csv", "t.csv", columns=4).x) == bits(jobs.solve(MATRIX).x)
+
+
+@pytest.mark.parametrize("flag", ["--out", "--trace"])
+def test_a_disk_that_is_full_is_named_before_the_work(monkeypatch, flag):
+    monkeypatch.setattr(tempfile, "TemporaryFile", lambda dir: open("/dev/full", "wb"))  # noqa: SIM115
+    (message,) = run(f"heat --size 3 {flag} h", 1).stderr.splitlines()
+    assert f"{flag} h: cannot be written: the disk is full" in message
+
+
+def test_a_write_that_runs_out_of_room_gives_the_systems_reason_and_leaves_nothing():
+    np.save("data.npy", np.zeros((200, 200)))
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, before[1]))
+    try:
+        said = run("heat data.npy --steps 0", 1).stderr
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+    assert "heat.npy: cannot be written: File too large" in said
+    assert sorted(os.listdir()) == FILES
+
+
 def test_a_solve_that_does_not_converge_says_so_and_fails():
     result = run("solve a.mtx --max-iterations 1", 1)
     assert "did not converge" in result.stderr
@@ -98,6 +137,7 @@ def test_after_ctrl_c_nothing_is_written_and_the_same_command_resumes(monkeypatc
         ("kmeans data.npy --clusters 2 --out ./data.npy", "is an input"),
         ("solve a.mtx --out a.mtx", "is an input"),
         ("solve data.npy", "not square"),
+        ("heat data.npy --columns 1-3", "is not a text table"),
         ("heat data.npy --size 4", "--size is for the seeded grid"),
         ("heat data.npy --out missing/heat.npy", "cannot be written"),
         ("heat data.npy --checkpoint a.mtx", "a.mtx"),

@@ -1,6 +1,7 @@
 import bz2
 import gzip
 import os
+import tracemalloc
 import zipfile
 
 import numpy as np
@@ -9,6 +10,7 @@ import scipy.io
 import scipy.sparse
 
 import tensorrelay as tr
+from tensorrelay.jobs import kmeans, solve
 from tensorrelay.jobs._inputs import Input, sparse_matrix
 from tensorrelay_workers.files import headers
 
@@ -36,7 +38,7 @@ def test_a_matrix_market_file_loads_however_it_is_spelled(saved):
         bz2.compress(MTX),
     ):
         assert sparse_matrix(saved(data, os.fsdecode(b"caf\xe9"))).toarray().tolist() == SMALL
-    assert sparse_matrix(saved(MTX.replace(b"real", b"integer")[:-1] + b".7"))[1, 1] == 2.7
+    assert sparse_matrix(saved(MTX.replace(b"real", b"integer")[:-1] + b".7")).toarray()[1, 1] == 2.7
     assert sparse_matrix(saved(b"%%MatrixMarket matrix array real general\n0 0\n")).shape == (0, 0)
     mixed = b"%%MatrixMarket matrix coordinate pattern symmetric\n3 3 2\n2 1\n2 3\n"
     assert sparse_matrix(saved(mixed)).toarray().tolist() == [[0, 1, 0], [1, 0, 1], [0, 1, 0]]
@@ -79,37 +81,6 @@ def test_a_malformed_matrix_market_file_is_refused(saved, old, new, words):
         sparse_matrix(saved(MTX.replace(old, new)))
 
 
-def test_a_table_loads_without_the_names_of_its_columns_and_rows(saved):
-    for data in (
-        b",a,b\n0,2,-1\n1,-1,2\n",
-        b",0,1\n0,2,-1\n1,-1,2\n",
-        b'"","a","b"\n"x, y",2,-1\n"z",-1,2\n',
-        b",,a,b\nx,0,2,-1\nx,1,-1,2\n",
-        b"\tcaf\xe9\tb c\r\n0\t2\t-1\r\n1\t-1\t2\r\n",
-        b"\ta\tb\nNew York\t2\t-1\nSan Jose\t-1\t2\n",
-        b"2\t-1\t\n-1\t 2\t\n\n",
-        b"2\t-1\n-1  2\t# one, two\n",
-    ):
-        assert Input(saved(data, "a.txt"), "data")._data.tolist() == SMALL
-
-
-@pytest.mark.parametrize("name", ["a.csv", "a.tsv", "a.txt"])
-def test_an_empty_field_never_shifts_or_drops_values(saved, name):
-    for data in (
-        b"1,,3\n4,5,\n",
-        b"1,\n,2\n",
-        b",2,3\n4,5,6\n",
-        b",\n1,2\n",
-        b"1,2\n,\n3,4\n",
-        b"a,b\n1,\n2,\n",
-    ):
-        for delimiter in b",", b"\t":
-            with pytest.raises(tr.UsageError, match="string '' "):
-                Input(saved(data.replace(b",", delimiter), name), "data")
-    with pytest.raises(tr.UsageError, match="3 columns and names 2"):
-        Input(saved(b'"a" "b"\n"1" 2 3\n', name), "data")
-
-
 def test_a_matrix_of_any_real_dtype_keeps_its_values(tmp_path):
     for dtype in ">f8", ">f4", "f2", ">i2":
         np.save(tmp_path / "a.npy", np.array(SMALL, dtype))
@@ -121,7 +92,7 @@ def test_a_matrix_of_any_real_dtype_keeps_its_values(tmp_path):
         scipy.sparse.csr_matrix((values, [0, 0], [0, 2])),
     ):
         scipy.sparse.save_npz(tmp_path / "a.npz", repeated)
-        assert sparse_matrix(repeated)[0, 0] == sparse_matrix(tmp_path / "a.npz")[0, 0] == 400
+        assert sparse_matrix(repeated).sum() == sparse_matrix(tmp_path / "a.npz").sum() == 400
 
 
 def test_a_sparse_matrix_is_refused_where_an_array_is_wanted():
@@ -141,3 +112,23 @@ def test_a_damaged_archive_or_an_impossible_path_is_a_usage_error(saved, read):
     for path in "\ud800.npy", "~\ud800/a.npy", "~\0/a.npy":
         with pytest.raises(tr.UsageError, match=r"\.npy"):
             read(path)
+
+
+def test_a_tiny_file_that_claims_a_huge_size_is_refused_without_taking_the_memory(saved, monkeypatch):
+    monkeypatch.delattr(tr, "Executor")
+    start = b"%%MatrixMarket matrix coordinate real symmetric\n200000000 200000000 "
+    one, both = saved(start + b"1\n1 1 1\n"), saved(start + b"2\n2 1 1\n2 3 1\n", "b.mtx")
+    archive = saved(b"", "a.npz")
+    scipy.sparse.save_npz(archive, scipy.sparse.coo_array(([1], ([0], [0])), shape=(200_000_000,) * 2))
+    tracemalloc.start()
+    try:
+        for matrix in one, both, archive:
+            with pytest.raises(tr.UsageError, match="200,000,000 rows and only"):
+                solve(matrix)
+        with pytest.raises(tr.UsageError, match="needs a vector of 2"):
+            solve(SMALL, one)
+        with pytest.raises(tr.UsageError, match="the centres are"):
+            kmeans(SMALL, 2, init=one)
+        assert tracemalloc.get_traced_memory()[1] < 10 << 20
+    finally:
+        tracemalloc.stop()

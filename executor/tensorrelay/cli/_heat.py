@@ -18,19 +18,22 @@ _SEEDED_SIDE = 1024
 @click.option(
     "--size", type=click.IntRange(min=3), help=f"The seeded grid's side.  [default: {_SEEDED_SIDE}]"
 )
+@_job.columns("GRID")
 @click.option("--steps", type=click.IntRange(min=0), default=1000, help="Time steps.")
 @click.option("--rate", default=0.2, help="Diffusivity times the time step over the squared spacing.")
 @_job.options("A .npy of the last grid.", _OUT)
-def heat(grid: str | None, size: int | None, steps: int, rate: float, **shared: Any) -> None:
+def heat(
+    grid: str | None, size: int | None, columns: str | None, steps: int, rate: float, **shared: Any
+) -> None:
     """Let heat spread over GRID, whose edges keep their temperature.
 
-    GRID is a .npy, .npz, .safetensors or .csv file. FILE:NAME picks one array from a file that holds several.
-    With no file, it starts from a seeded random grid.
+    GRID is a .npy, .npz, .safetensors or .mtx file, or a table such as a .csv. FILE:NAME picks one array from
+    a file that holds several. With no file, it starts from a seeded random grid.
     """
     session = _job.Session(**shared)
     if grid is not None and size is not None:
         raise tr.UsageError("--size is for the seeded grid: leave it out, or leave out GRID")
-    job = Heat(plate(size or _SEEDED_SIDE, _job.SEED) if grid is None else grid, steps, rate)
+    job = Heat(plate(size or _SEEDED_SIDE, _job.SEED) if grid is None else grid, steps, rate, columns)
     last = session.run(job, [job.grid.path], _OUT, lambda last: last)
     origin = "seeded" if grid is None else f"from {grid}"
     session.summarise(

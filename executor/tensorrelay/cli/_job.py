@@ -33,6 +33,14 @@ def options(contents: str, default: str) -> Callable[[_Command], _Command]:
     )
 
 
+def columns(table: str) -> Callable[[_Command], _Command]:
+    return click.option(
+        "--columns",
+        metavar="LIST",
+        help=f"The columns to read of a table {table}, by name or by number from 1: x,y or 1-4,6.",
+    )
+
+
 class Session:
     def __init__(self, out: str | None, checkpoint: str | None, trace: str | None, **cluster: Any) -> None:
         self.out = out
@@ -57,20 +65,22 @@ class Session:
         click.echo("Starting workers", err=True)
         with tr.Executor(**self._cluster) as ex:
             started = time.perf_counter()
-            with _trace.tracing(ex, self._trace), showing_progress() as progress:
-                run = Run(ex, job, self.checkpoint, progress)
-                answer = run.finish()
-            took = time.perf_counter() - started
+            with _trace.tracing(ex, self._trace):
+                with showing_progress() as progress:
+                    run = Run(ex, job, self.checkpoint, progress)
+                    answer = run.finish()
+                took = time.perf_counter() - started
+                # Before the timeline, which must not take the disk's last room from the answer.
+                if self.out is not None:
+                    _output.write_arrays(self.out, arrays(answer))
+                elif paths:
+                    self.out = _output.write_new(default_out, arrays(answer))
             self._facts = {
                 "Workers": _options.devices(ex),
                 "Time": f"start {started - self._began:.1f} s, {job.name} {took:.2f} s",
             }
             if run.resumed_at is not None:
                 self._facts["Resumed"] = f"from step {run.resumed_at:,}"
-            if self.out is not None:
-                _output.write_arrays(self.out, arrays(answer))
-            elif paths:
-                self.out = _output.write_new(default_out, arrays(answer))
         return answer
 
     def summarise(self, **facts: Any) -> None:

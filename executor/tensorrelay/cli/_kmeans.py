@@ -17,6 +17,7 @@ _SEEDED_ROWS, _SEEDED_COLUMNS, _SEEDED_CLUSTERS = 200_000, 32, 16
 @click.command()
 @click.argument("data", required=False)
 @click.option("--clusters", type=_options.COUNT, metavar="K", help="How many.  [required with DATA]")
+@_job.columns("DATA")
 @click.option("--init", metavar="FILE", help="The centres to start from.  [default: k-means++]")
 @click.option("--seed", type=click.IntRange(min=0), default=0, help="For k-means++.")
 @click.option("--tol", default=1e-4, help="Stop when the centres move less, as a share of the variance.")
@@ -25,6 +26,7 @@ _SEEDED_ROWS, _SEEDED_COLUMNS, _SEEDED_CLUSTERS = 200_000, 32, 16
 def kmeans(
     data: str | None,
     clusters: int | None,
+    columns: str | None,
     init: str | None,
     seed: int,
     tol: float,
@@ -33,14 +35,14 @@ def kmeans(
 ) -> None:
     """Cluster the rows of DATA by Lloyd's k-means.
 
-    DATA is a .npy, .npz, .safetensors or .csv file. FILE:NAME picks one array from a file that holds several.
-    With no file, it clusters seeded random data.
+    DATA is a .npy, .npz, .safetensors or .mtx file, or a table such as a .csv. FILE:NAME picks one array from
+    a file that holds several. With no file, it clusters seeded random data.
     """
     session = _job.Session(**shared)
     if data is not None and clusters is None:
         raise tr.UsageError("--clusters is missing: say how many clusters to find")
     rows = blobs(_SEEDED_ROWS, _SEEDED_COLUMNS, _SEEDED_CLUSTERS, _job.SEED) if data is None else data
-    job = KMeans(rows, clusters or _SEEDED_CLUSTERS, init, seed, tol, max_iterations)
+    job = KMeans(rows, clusters or _SEEDED_CLUSTERS, init, seed, tol, max_iterations, columns)
     found = session.run(
         job,
         [job.data.path, job.init.path if job.init else None],

@@ -8,6 +8,7 @@ import stat
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from types import SimpleNamespace
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -32,7 +33,8 @@ def check_writable(out: str, inputs: Iterable[str], flag: str = "--out") -> None
                 raise tr.UsageError(f"{flag} {out}: is an input of this job; choose another name")
             if not os.access(out, os.W_OK):
                 raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
-        tempfile.TemporaryFile(dir=os.path.dirname(os.path.realpath(out))).close()
+        with tempfile.TemporaryFile(dir=os.path.dirname(os.path.realpath(out))) as probe:
+            probe.write(b"\0")  # A full disk still takes an empty file.
 
 
 def unused(name: str) -> str:
@@ -67,7 +69,8 @@ def write_arrays(out: str, arrays: Arrays) -> None:
         if isinstance(arrays, dict):
             np.savez(stream, **arrays)
         else:
-            np.save(stream, arrays)
+            # NumPy writes to a real file by C's stdio, and then its error does not give the cause.
+            np.save(SimpleNamespace(write=stream.write), arrays)
 
 
 def make_folder(out: str) -> None:
@@ -97,4 +100,5 @@ def _writing(out: str, flag: str = "--out") -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise tr.UsageError(f"{flag} {out}: cannot be written: {error.strerror or error}") from error
+        cause = f"the disk is full ({error.strerror})" if error.errno == errno.ENOSPC else error.strerror
+        raise tr.UsageError(f"{flag} {out}: cannot be written: {cause or error}") from error

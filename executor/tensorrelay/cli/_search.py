@@ -71,14 +71,16 @@ def search(
 
     click.echo("Starting workers", err=True)
     with tr.Executor(**cluster) as ex:
-        with _trace.tracing(ex, trace), showing_progress() as progress:
-            started = time.perf_counter()
-            index = SearchIndex(ex, rows, metric=metric, int8=int8, progress=progress)
-            loaded = time.perf_counter()
-            hits = index.search(wanted, top=top)
-            searched = time.perf_counter()
-        if out is not None:
-            _output.write(out, hits)
+        with _trace.tracing(ex, trace):
+            with showing_progress() as progress:
+                started = time.perf_counter()
+                index = SearchIndex(ex, rows, metric=metric, int8=int8, progress=progress)
+                loaded = time.perf_counter()
+                hits = index.search(wanted, top=top)
+                searched = time.perf_counter()
+            # Before the timeline, which must not take the disk's last room from the answer.
+            if out is not None:
+                _output.write(out, hits)
         kernels = _kernels(ex)
         place = f"{_options.devices(ex)} worker{'s' * (len(ex.workers) != 1)}"
 

@@ -16,18 +16,28 @@ _SEEDED_SIDE = 128
 @click.command()
 @click.argument("matrix", required=False)
 @click.argument("rhs", required=False)
+@_job.columns("RHS")
 @click.option("--tol", default=1e-8, help="The residual to reach, relative to RHS.")
 @click.option("--max-iterations", type=_options.COUNT, help="Give up then.  [default: ten times the rows]")
 @_job.options("A .npy of x.", _OUT)
-def solve(matrix: str | None, rhs: str | None, tol: float, max_iterations: int | None, **shared: Any) -> None:
+def solve(
+    matrix: str | None,
+    rhs: str | None,
+    columns: str | None,
+    tol: float,
+    max_iterations: int | None,
+    **shared: Any,
+) -> None:
     """Solve MATRIX · x = RHS by conjugate gradients.
 
-    MATRIX is symmetric and positive definite, in a Matrix Market file or a .npz of scipy.sparse.save_npz. RHS
-    is a .mtx, .npy, .npz, .safetensors, .csv or .txt file, and all ones if it is left out. With no files, it
-    solves a seeded system. The exit status is 1 if it does not converge.
+    MATRIX is symmetric and positive definite, in a Matrix Market file, a .npz of scipy.sparse.save_npz, or a
+    table such as a .csv. RHS is a .mtx, .npy, .npz or .safetensors file or a table, and all ones if it is
+    left out. With no files, it solves a seeded system. The exit status is 1 if it does not converge.
     """
     session = _job.Session(**shared)
-    job = Solve(conduction(_SEEDED_SIDE, _job.SEED) if matrix is None else matrix, rhs, tol, max_iterations)
+    job = Solve(
+        conduction(_SEEDED_SIDE, _job.SEED) if matrix is None else matrix, rhs, tol, max_iterations, columns
+    )
     found = session.run(
         job, [matrix and os.path.expanduser(matrix), job.rhs.path], _OUT, lambda found: found.x
     )

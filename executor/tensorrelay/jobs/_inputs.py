@@ -13,41 +13,53 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 import tensorrelay as tr
-from tensorrelay.jobs import _text
+from tensorrelay.jobs import _matrix_market, _table
 from tensorrelay_workers.files import headers
 
 Source = str | os.PathLike[str] | ArrayLike
 
-_TEXT = (".csv", ".tsv", ".txt")
 _MATRIX_MARKET = (".mtx", ".mtx.gz", ".mtx.bz2")
 
 
 class Input:
-    """An array of real numbers. If it is in a binary file, only the workers load it."""
+    """An array of real numbers. If it is in a binary file, only the workers load it.
 
-    def __init__(self, source: Source, role: str) -> None:
+    `columns` picks from a table, and `can_pick` says whether the job has that option for this input.
+    """
+
+    def __init__(
+        self, source: Source, role: str, columns: _table.Columns | None = None, *, can_pick: bool = False
+    ) -> None:
         self.label = role
         self.path: str | None = None
         self._data: Any = source
         if isinstance(source, str | os.PathLike):
             self.label = os.fsdecode(source)
             self.path = _expanded(self.label)
-            if self.path.lower().endswith(_TEXT):
-                with _reading(self.label, "a table of numbers"):
-                    self._data = _text.table(self.path)
-            elif self.path.lower().endswith(_MATRIX_MARKET):
-                with _reading(self.label, "an array"):
-                    self._data = sparse_matrix(self.path).toarray()
-            else:
-                file = headers.find(source)
-                self.path, self._data = file.path, self.label
-                self._describe(file.header.shape, file.header.dtype)
-                return
-        elif hasattr(source, "toarray"):
-            raise tr.UsageError(f"{role}: is a sparse matrix; it must be dense. Pass its .toarray()")
-        with _reading(self.label, "an array"):
-            self._data = np.asarray(self._data)
+        if self.path is not None and _is_table(self.path):
+            with reading(self.label, "a table of numbers"):
+                self._data = _table.read(self.path, columns, can_pick=can_pick)
+        elif columns is not None:
+            raise tr.UsageError(f"{self.label}: is not a text table, which --columns (columns=) picks from")
+        elif self.path is None:
+            if hasattr(source, "toarray"):
+                raise tr.UsageError(f"{role}: is a sparse matrix; it must be dense. Pass its .toarray()")
+            with reading(self.label, "an array"):
+                self._data = np.asarray(source)
+        elif self.path.lower().endswith(_MATRIX_MARKET):
+            # It stays sparse until the job has accepted the shape that it claims.
+            self._data = sparse_matrix(self.path)
+        else:
+            file = headers.find(self.label)
+            self.path, self._data = file.path, self.label
+            self._describe(file.header.shape, file.header.dtype)
+            return
         self._describe(self._data.shape, self._data.dtype)
+
+    def _dense(self) -> Any:
+        """The array, or the name of its binary file."""
+        with reading(self.label, "an array"):
+            return self._data.toarray() if hasattr(self._data, "toarray") else self._data
 
     def _describe(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
         if (dtype.kind not in "biu" and "float" not in dtype.name) or dtype.itemsize > 8:
@@ -58,7 +70,7 @@ class Input:
 
     def shard(self, ex: tr.Executor, halo: int = 0) -> Any:
         """By rows, as float32 or float64. Every value is finite."""
-        x = ex.shard(self._data, halo=halo)
+        x = ex.shard(self._dense(), halo=halo)
         if x.dtype != self.dtype:
             x, stored = tr.zeros_like(x, dtype=self.dtype), x
             x[...] = stored
@@ -70,9 +82,9 @@ class Input:
 
     def digest(self) -> str:
         if not isinstance(self._data, str):
-            return digest(self._data)
+            return digest(self._dense())
         file = headers.find(self._data)
-        with _reading(self.label, "an array"), open(file.path, "rb") as stream:
+        with reading(self.label, "an array"), open(file.path, "rb") as stream:
             return repr(
                 (file.header.member, file.header.offset, hashlib.file_digest(stream, "sha256").hexdigest())
             )
@@ -91,26 +103,32 @@ def scipy(module: str) -> Any:
 
 
 def sparse_matrix(source: Any) -> Any:
-    """A SciPy CSR array, from a Matrix Market file, a file of `scipy.sparse.save_npz`, or a matrix."""
+    """A SciPy array, from a Matrix Market file, a file of `scipy.sparse.save_npz`, a table or a matrix.
+
+    It keeps its format, because CSR takes memory for each row, and a tiny file can claim billions.
+    """
     sparse = scipy("sparse")
     if not isinstance(source, str | os.PathLike):
-        with _reading("matrix", "a matrix"):
-            return _by_rows(source, sparse)
+        with reading("matrix", "a matrix"):
+            return _as_sparse(source, sparse)
     path = _expanded(os.fsdecode(source))
-    with _reading(path, "a Matrix Market file or a .npz of scipy.sparse.save_npz"):
+    with reading(path, "a table of numbers"):
+        if _is_table(path) and not _matrix_market.has_banner(path):
+            return _as_sparse(_table.read(path), sparse)
+    with reading(path, "a Matrix Market file or a .npz of scipy.sparse.save_npz"):
         with open(path, "rb") as stream:
             magic = stream.read(6)
         if magic == np.lib.format.MAGIC_PREFIX:
-            return _by_rows(np.load(path), sparse)
+            return _as_sparse(np.load(path), sparse)
         if not magic.startswith(b"PK"):
-            return _by_rows(_text.matrix_market(path, sparse), sparse)
+            return _matrix_market.read(path, sparse)
         matrix = sparse.load_npz(path)
         if hasattr(matrix, "check_format"):
             matrix.check_format()
-        return _by_rows(matrix, sparse)
+        return _as_sparse(matrix, sparse)
 
 
-def _by_rows(matrix: Any, sparse: Any) -> Any:
+def _as_sparse(matrix: Any, sparse: Any) -> Any:
     if not sparse.issparse(matrix):
         matrix = np.asarray(matrix)
         if "float" in matrix.dtype.name:  # SciPy takes no narrow float, and only this machine's byte order.
@@ -121,16 +139,28 @@ def _by_rows(matrix: Any, sparse: Any) -> Any:
         # SciPy adds up repeated entries in their own dtype, where they wrap.
         entries = matrix.tocoo()
         matrix = sparse.coo_array((entries.data.astype(np.float64), entries.coords), shape=entries.shape)
-    return sparse.csr_array(matrix)
+    return matrix if sparse.issparse(matrix) else sparse.csr_array(matrix)
+
+
+def _is_table(path: str) -> bool:
+    """By its suffix, unless it starts as a binary file does: people give `.dat` to those too."""
+    if not path.lower().endswith(_table.SUFFIXES):
+        return False
+    if not os.path.isfile(path):  # It may be a pipe, which can be read only once, or FILE:NAME.
+        return os.path.exists(path) or ":" not in path
+    with reading(path, "a file"), open(path, "rb") as stream:
+        start = stream.read(9)
+    # A .npy, a .npz, or a .safetensors, whose header follows its length.
+    return not (start.startswith((np.lib.format.MAGIC_PREFIX, b"PK\3")) or start[7:] == b"\0{")
 
 
 def _expanded(path: str) -> str:
-    with _reading(path, "a path"):
+    with reading(path, "a path"):
         return os.path.expanduser(path)
 
 
 @contextmanager
-def _reading(label: str, kind: str) -> Iterator[None]:
+def reading(label: str, kind: str) -> Iterator[None]:
     try:
         yield
     except tr.Error:

@@ -8,9 +8,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 import tensorrelay as tr
-from tensorrelay.jobs._inputs import Input, Source, count, digest, real, sparse_matrix, unit_scale
+from tensorrelay.jobs._inputs import (
+    Input,
+    Source,
+    count,
+    digest,
+    reading,
+    real,
+    scipy,
+    sparse_matrix,
+    unit_scale,
+)
 from tensorrelay.jobs._placing import Placing, Workers
 from tensorrelay.jobs._resume import Folder, Progress, Run
+from tensorrelay.jobs._table import Columns
 
 
 class Solution(NamedTuple):
@@ -25,6 +36,7 @@ def solve(
     matrix: Any,
     rhs: Source | None = None,
     *,
+    columns: Columns | None = None,
     tol: float = 1e-8,
     max_iterations: int | None = None,
     checkpoint: Folder | None = None,
@@ -37,9 +49,9 @@ def solve(
     """Solves `matrix @ x = rhs` for a symmetric positive definite matrix: `tensorrelay run solve`.
 
     `rhs` is all ones by default, and `max_iterations` ten times the rows. Check `converged`, which says
-    whether the true residual is at most `tol`.
+    whether the true residual is at most `tol`. `columns` picks the column of a table `rhs`.
     """
-    job = Solve(matrix, rhs, tol, max_iterations)
+    job = Solve(matrix, rhs, tol, max_iterations, columns)
     with tr.Executor(workers, device=device, address=address, **placing) as ex:
         return Run(ex, job, checkpoint, progress).finish()
 
@@ -47,13 +59,21 @@ def solve(
 class Solve:
     name = "solve"
 
-    def __init__(self, matrix: Any, rhs: Source | None, tol: float, max_iterations: int | None) -> None:
+    def __init__(
+        self,
+        matrix: Any,
+        rhs: Source | None,
+        tol: float,
+        max_iterations: int | None,
+        columns: Columns | None = None,
+    ) -> None:
         self.tol = real("tol", tol)
         self.label = os.fsdecode(matrix) if isinstance(matrix, str | os.PathLike) else "matrix"
-        self.matrix = _checked(sparse_matrix(matrix), self.label)
+        with reading(self.label, "a matrix"):
+            self.matrix = _checked(sparse_matrix(matrix), self.label)
         rows = self.matrix.shape[0]
         self.limit = 10 * rows if max_iterations is None else count("max_iterations", max_iterations, 1)
-        self.rhs = Input(np.ones(rows) if rhs is None else rhs, "rhs")
+        self.rhs = Input(np.ones(rows) if rhs is None else rhs, "rhs", columns, can_pick=True)
         if self.rhs.shape not in ((rows,), (rows, 1), (1, rows)):
             raise tr.UsageError(
                 f"{self.rhs.label}: has shape {self.rhs.shape}; {self.label} needs a vector of {rows:,}"
@@ -128,13 +148,18 @@ class Solve:
 
 
 def _checked(matrix: Any, label: str) -> Any:
-    """As float64, after the checks that need no iteration."""
+    """As CSR of float64, after the checks that need no iteration."""
     if matrix.ndim != 2 or matrix.shape[0] != matrix.shape[1] or matrix.shape[0] == 0:
         raise tr.UsageError(f"{label}: is not square, or is empty: its shape is {matrix.shape}")
     if matrix.dtype.kind not in "biuf":
         raise tr.UsageError(f"{label}: holds {matrix.dtype}; it must be real")
+    if matrix.nnz < matrix.shape[0]:
+        raise tr.UsageError(
+            f"{label}: is not positive definite: it has {matrix.shape[0]:,} rows and only {matrix.nnz:,} "
+            "entries, so its diagonal has a zero. Conjugate gradients cannot solve it"
+        )
     rounding = 1e-6 if matrix.dtype == np.float32 else 1e-12
-    matrix = matrix.astype(np.float64, copy=False)
+    matrix = scipy("sparse").csr_array(matrix).astype(np.float64, copy=False)
     if not np.isfinite(matrix.data).all():
         raise tr.UsageError(f"{label}: holds a NaN or an infinity; values must be finite")
     diagonal, skew = matrix.diagonal(), (matrix - matrix.T).tocoo()
