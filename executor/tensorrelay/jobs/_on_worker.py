@@ -66,7 +66,9 @@ def store(
             piece, scales, along, squares = rounding.round(piece, label, first_row)
             _write(tensors["scales"], at, scales)
             if along is not None:
-                _write(tensors["along"], at, along)
+                _write(tensors["along float64"], at, along)
+                with np.errstate(over="ignore"):  # Like the terms below.
+                    _write(tensors["along float32"], at, along.astype(np.float32))
     except tr.UsageError as refusal:
         if isinstance(cause := refusal.__cause__, OSError) and cause.filename:
             remedy = f"Every node must see {cause.filename}: put it on a volume that they share"
@@ -111,7 +113,7 @@ def shortlist(
             if scales is not None:
                 found *= _gather(scales, indices[block])[..., None]
             if direction is not None:
-                found += _gather(tensors["along"], indices[block])[..., None] * direction
+                found += _gather(tensors["along float64"], indices[block])[..., None] * direction
             scores[block] = score(found, beside)
     return Candidates(indices, scores, scanned[:, -1].astype(np.float64))
 

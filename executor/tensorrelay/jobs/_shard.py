@@ -87,7 +87,7 @@ class ShardedCorpus:
         if self._rounding is not None:
             wanted = {"rows": ((dim,), "int8"), "scales": ((), "float32")}
         if self._direction is not None:
-            wanted["along"] = (), "float64"
+            wanted |= {f"along {dtype}": ((), dtype) for dtype in ("float32", "float64")}
         if METRICS[self._metric].op:
             wanted |= {dtype: ((), dtype) for dtype in ("float32", "float64")}
         for name, (shape, dtype) in wanted.items():
@@ -153,7 +153,9 @@ class ShardedCorpus:
         ex, op, count = self._ex, METRICS[self._metric].op, len(queries)
         step = min(len(self.spans[0]), max(self._tiling.scores // count, width * _ROWS_A_NOMINEE))
         lhs = self._replicated(queries.astype(dtype, copy=False))
-        towards = None if self._direction is None else self._replicated(queries @ self._direction[:, None])
+        towards = None
+        if self._direction is not None:
+            towards = self._replicated((queries @ self._direction[:, None]).astype(dtype))
         scratch = [ex.zeros(count * step, dtype=dtype, on=worker) for worker in range(len(self.spans))]
         nominees: list[list[Any]] = [[] for _ in self.spans]
         for first in range(0, len(self.spans[0]), step):
@@ -163,7 +165,9 @@ class ShardedCorpus:
             ex.matmul(lhs, tile["rows"].T, scores, rhs_scale=tile.get("scales"))
             for worker, part in enumerate(scores.shards):
                 if towards is not None:
-                    ex.matmul(towards.shards[worker], tile["along"].shards[worker][None], part, beta=1)
+                    ex.matmul(
+                        towards.shards[worker], tile[f"along {dtype}"].shards[worker][None], part, beta=1
+                    )
                 if op is not None:
                     ex.tensor_op(op, part, tile[dtype].shards[worker], part)
                 nominees[worker].append((first, *ex.topk(part, min(width, part.shape[1]))))
