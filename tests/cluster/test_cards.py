@@ -31,10 +31,15 @@ COUNTS = [5, *[6, 9] * bool(os.environ.get("TENSORRELAY_TEST_FULL"))]
 
 
 @pytest.fixture(scope="module")
-def child():
+def sandbox():
     with Sandbox() as sandbox:
         (sandbox.folder / "cupy.py").write_text(CUPY)
-        yield sandbox.child()
+        yield sandbox
+
+
+@pytest.fixture(scope="module")
+def child(sandbox):
+    return sandbox.child()
 
 
 class Nodes(TwoNodes):
@@ -83,30 +88,31 @@ def start_cuda():
     return cupy.cuda.runtime.getDeviceCount()
 
 
-def work_on_the_last_card():
-    with tr.Executor(1) as ex, ex.trace("trace.json"):
-        x = ex.create_dn_tensor(np.ones((300, 300), np.float32))
-        with ex.capture() as graph:
-            x += 1
-        graph.replay(times=2)
-        assert ex.read(x @ x).result(120)[0, 0] == 2700
-        del x, graph
-        ex.synchronize().result(60)
-        assert ex.call(start_cuda).result(60) == len(CARDS)
-        return ex.call(cards_used).result(60)
+def address():
+    return nodes().address
 
 
-@in_child
-def test_a_worker_whose_process_has_already_started_cuda_keeps_to_its_card_on_every_thread():
-    nodes()
-    eventually(lambda: ray.available_resources().get("GPU") == 4)
-    others = ray.util.placement_group([{"GPU": 3}])
-    assert others.wait(60)
-    # The workers inherit the hook from the task that holds their executor.
+def work_on_the_last_card(address):
     hook = {"worker_process_setup_hook": f"{__name__}.start_cuda"}
-    given, used = ray.get(ray.remote(runtime_env=hook)(work_on_the_last_card).remote(), timeout=180)
-    assert given == used == ["7"]
-    ray.util.remove_placement_group(others)
+    with connection.quiet():
+        ray.init(address=address, runtime_env=hook)
+    try:
+        eventually(lambda: ray.available_resources().get("GPU") == 4)
+        assert ray.util.placement_group([{"GPU": 3}]).wait(60)
+        with tr.Executor(1) as ex:
+            with ex.trace("trace.json"):
+                x = ex.create_dn_tensor(np.ones((30, 30), np.float32))
+                with ex.capture() as graph:
+                    x += 1
+                graph.replay(times=2)
+                assert ex.read(x @ x).result(120)[0, 0] == 270
+            return ex.call(start_cuda).result(60), *ex.call(cards_used).result(60)
+    finally:
+        ray.shutdown()
+
+
+def test_a_worker_whose_process_has_already_started_cuda_keeps_to_its_card_on_every_thread(sandbox, child):
+    assert sandbox.child().run(work_on_the_last_card, child.run(address)) == (len(CARDS), ["7"], ["7"])
 
 
 def reserved(workers):
@@ -131,6 +137,7 @@ def lose_the_second_node(held):
 @in_child
 def test_the_workers_of_a_dead_node_share_the_cards_of_its_replacement_as_evenly():
     nodes()
+    eventually(lambda: ray.available_resources().get("GPU") == 4)
     held = reserved(9)
     with ThreadPoolExecutor(9) as threads:
         moves = threads.map(held.reseat, lose_the_second_node(held))
