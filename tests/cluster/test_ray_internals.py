@@ -24,15 +24,15 @@ from tensorrelay.cli import main
 
 ray.init = lambda *args, **options: sys.exit("Ray was started")
 for owner, name, words in [
-    ("ray", "__version__", r"Ray 2\\.51\\.2 is too old"),
+    ("ray", "__version__", r"Ray 2\\.53\\.0 is too old"),
     ("ray._private.node:Node", "start_api_server", "lacks .*start_api_server"),
     ("ray._private.state:GlobalState", "_connect_and_get_accessor", "lacks .*_connect_and_get_accessor"),
     ("ray.util.metrics:Metric", "_record", "lacks .*_record"),
 ]:
     with pytest.MonkeyPatch.context() as patch:
         owner = pkgutil.resolve_name(owner)
-        patch.setattr(owner, name, "2.51.2") if owner is ray else patch.delattr(owner, name)
-        with pytest.raises(tr.UsageError, match=words + '.*pip install "ray>=2.52,'):
+        patch.setattr(owner, name, "2.53.0") if owner is ray else patch.delattr(owner, name)
+        with pytest.raises(tr.UsageError, match=words + '.*pip install "ray>=2.54,'):
             tr.Executor(1)
         status = CliRunner().invoke(main, ["status"], catch_exceptions=False)
         assert (status.exit_code, "pip install" in status.stderr) == (1, True)

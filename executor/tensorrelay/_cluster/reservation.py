@@ -93,11 +93,13 @@ class Reservation:
 
     def reseat(self, index: int) -> None:
         """Blocks until the worker's seat is on a living node."""
-        seat, seconds = self.seats[index], max(self._wanted.start_timeout or 0, RESEAT_SECONDS)
+        seat = self.seats[index]
+        deadline = time.monotonic() + max(self._wanted.start_timeout or 0, RESEAT_SECONDS)
         with seat.moving:
             if self.seats[index] is not seat or self.is_alive(seat.node):
                 return
-            bundle = self._bundle_of(seat)
+            # Another worker of this GPU may have used up the time.
+            bundle, seconds = self._bundle_of(seat), max(round(deadline - time.monotonic()), 0)
             if not seat.tied:
                 (node,) = self._await(seat.group, {seat.bundle: bundle}, seconds)
                 self._seat(dict.fromkeys(bundle.workers, seat._replace(node=node)))

@@ -17,8 +17,8 @@ import ray
 
 from tensorrelay_workers.protocol.errors import UsageError
 
-OLDEST = (2, 52)
-"""The first Ray with token authentication. `make package` runs on it."""
+OLDEST = (2, 54)
+"""`make package` runs on it. On older Rays, a group tied to a dead node blocks every other group."""
 NEWEST_TESTED = (2, 61)
 
 
