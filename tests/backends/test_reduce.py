@@ -59,7 +59,7 @@ def values(op, dtype):
 
 
 def test_the_table_has_every_reduction_of_the_protocol():
-    assert set(TABLE) == {*REDUCTIONS, "softmax"}
+    assert set(TABLE) == {*REDUCTIONS, "softmax", "checksum"}
 
 
 @pytest.mark.parametrize("op", REDUCTIONS)

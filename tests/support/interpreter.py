@@ -29,6 +29,19 @@ def evaluate(links, inputs, scalars):
     return values[-1]
 
 
+def _totals(op, lines):
+    """As kernels/reduction.h keeps them, for values of a modest size."""
+    zeros = np.zeros(len(lines))
+    if op == "prod":
+        fields = lines.prod(-1), zeros
+    elif op in ("sum", "mean"):
+        fields = lines.sum(-1), zeros, lines.sum(-1) * 2.0**-64
+    else:
+        mean = lines.sum(-1) / max(lines.shape[1], 1)
+        fields = zeros + lines.shape[1], mean, zeros, np.square(lines - mean[:, None]).sum(-1)
+    return np.stack(fields, -1)
+
+
 def _plan(backend, signature):
     links, layouts = signature.params["links"], [operand.layout for operand in signature.operands]
     assert len(layouts) <= chain.MAX_INPUTS + 1
@@ -39,6 +52,10 @@ def _plan(backend, signature):
         *inputs, out = (backend.array(*pair, writable=True) for pair in zip(blocks, layouts, strict=True))
         with np.errstate(all="ignore"):
             values = evaluate(links, inputs, scalars)
+            if signature.params.get("unfinished"):
+                lines = values.reshape(len(out), -1 if values.size else 0).astype("float64")
+                out[...] = _totals(signature.params["op"], lines).view("uint64")
+                return
             if signature.kind == "reduce":
                 op, lines = (
                     signature.params["op"],
@@ -56,7 +73,8 @@ def interpreted(seed=0, workers=1, **options):
     compiled, result = CpuBackend.prepare, tr.Token.result
 
     def prepare(backend, signature):
-        return (_plan if signature.kind in ("chain", "reduce") else compiled)(backend, signature)
+        in_numpy = signature.kind in ("chain", "reduce") and signature.params.get("op") != "checksum"
+        return (_plan if in_numpy else compiled)(backend, signature)
 
     def wait(token, timeout=None):
         while not token._done:

@@ -58,7 +58,10 @@ def require_axis(op: str, shape: tuple[int, ...], axis: Any) -> None:
         raise UsageError(f"{op}: x is {shape}, so it needs axis=. To sum through it all, reshape it to -1")
 
 
-def accumulated(site: str, x: Any, axis: Any, dtype: Any, include_initial: bool) -> DenseTensor:
+def accumulated(
+    site: str, x: Any, axis: Any, dtype: Any, include_initial: bool, carry: DenseTensor | None = None
+) -> DenseTensor:
+    """The sums go on from `carry`, which has size 1 along the axis."""
     op = op_of(site)
     x = checks.tensor(op, "x", x)
     require_axis(op, x.shape, axis)
@@ -74,5 +77,8 @@ def accumulated(site: str, x: Any, axis: Any, dtype: Any, include_initial: bool)
         x = library.in_dtype(site, x, sums) if dtype in library.FOREIGN else x
     shape = resized(x.shape, axis, x.shape[axis] + bool(include_initial))
     out = library.result(site, x, sums, shape)
-    library.submit(site, "cumulative_sum", [library.reading("x", x), library.filling(out)], axis=axis)
+    uses = [library.reading("x", x), library.filling(out)]
+    if carry is not None:
+        uses.append(library.reading("carry", library.in_dtype(site, carry, sums)))
+    library.submit(site, "cumulative_sum", uses, axis=axis)
     return library.in_dtype(site, out, dtype)

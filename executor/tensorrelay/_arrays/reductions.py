@@ -13,9 +13,11 @@ from tensorrelay._core.site import here
 from tensorrelay._core.tensor import DenseTensor
 from tensorrelay._ops import checks
 from tensorrelay._sharded.tensor import ShardedTensor
+from tensorrelay_workers.protocol.chain import TOTAL_WORDS
 from tensorrelay_workers.protocol.dtypes import FLOATS
 from tensorrelay_workers.protocol.errors import UsageError
 from tensorrelay_workers.protocol.layout import Layout, Shape
+from tensorrelay_workers.protocol.signature import READ, WRITE
 
 if TYPE_CHECKING:
     import tensorrelay._sharded.reductions  # noqa: F401
@@ -96,6 +98,34 @@ def _stage(site: str, x: DenseTensor, checked: _Checked, *scalars: float) -> Den
             site, checked.rule, (x._buffer, x._layout), x._layout, checked.sink, result, *scalars
         )
     return result
+
+
+def totals(site: str, op: str, x: DenseTensor, axes: Shape, dtype: str | None) -> DenseTensor:
+    """The partial state of a checked float reduction, which `finished` turns into its answers."""
+    checked = _unfinished(op, dtype or x._layout.dtype, x.shape, axes)
+    return _stage(site, x, checked, *[0.0] * (op in ("var", "std")))
+
+
+@functools.lru_cache(checks.CHECKED)
+def _unfinished(op: str, dtype: str, shape: Shape, axes: Shape) -> _Checked:
+    output = Layout.dense("uint64", (math.prod(reduced_shape(shape, axes, False)), TOTAL_WORDS[op]))
+    return _Checked(elementwise.casting(dtype), chains.Sink("reduce", op, axes, True), output)
+
+
+def finished(
+    site: str, op: str, totals: DenseTensor, answers: Layout, count: int, divisor: float
+) -> DenseTensor:
+    """`count` is the number of values behind each total, and `divisor` that of a variance."""
+    driver = totals._buffer.driver
+    out = DenseTensor(driver.new_buffer(totals.worker), answers)
+    signature = _finishing(op, totals._layout, answers)
+    driver.submit(site, None, signature, (totals, out), (out,), (float(count), divisor))
+    return out
+
+
+@functools.lru_cache(checks.CHECKED)
+def _finishing(op: str, totals: Layout, answers: Layout) -> bytes:
+    return checks.signature("totals", [("input", READ, totals), ("output", WRITE, answers)], (0, 1), op=op)
 
 
 def sum(x: Any, /, axis: Axis = None, dtype: Any = None, *, keepdims: bool = False) -> Any:

@@ -38,6 +38,8 @@ class Sink(NamedTuple):
     op: str | None = None
     axes: Shape = ()
     """Those that are reduced."""
+    unfinished: bool = False
+    """Whether the output gets the reduction's totals, a row each, in place of its answers."""
 
 
 STORE = Sink()
@@ -156,9 +158,8 @@ def signature(
     layouts = [layout.broadcast_to(shape).permute(order) for layout in inputs]
     operands = [Operand("input", READ, aliases[at], layout) for at, layout in enumerate(layouts)]
     if sink.kind == "reduce":
-        output = Layout.dense(
-            output.dtype, tuple(shape[axis] for axis in order[: len(shape) - len(sink.axes)])
-        )
+        kept = tuple(shape[axis] for axis in order[: len(shape) - len(sink.axes)])
+        output = output if sink.unfinished else Layout.dense(output.dtype, kept)
     else:
         output = output.permute(order)
     params: dict[str, Any] = {"links": _links(steps, inputs)}
@@ -166,6 +167,8 @@ def signature(
         params["reduced"] = len(sink.axes)
     if sink.op is not None:
         params["op"] = sink.op
+    if sink.unfinished:
+        params["unfinished"] = True
     return Signature(sink.kind, (*operands, Operand("output", WRITE, aliases[-1], output)), params).pack()
 
 

@@ -36,6 +36,12 @@ def all_reduce(driver: Driver, site: str, tensors: Any, op: Any = "sum", after: 
     return _submit(driver, site, "all_reduce", parts, layout.nbytes, after, op=_reduction(name, op, layout))
 
 
+def merge_totals(driver: Driver, site: str, totals: Sequence[DenseTensor], op: str) -> Token[None]:
+    """An all-reduce of the partial states of a reduction, a row each."""
+    parts = [[(tensor, READ | WRITE)] for tensor in totals]
+    return _submit(driver, site, "all_reduce", parts, totals[0]._layout.nbytes, (), op=op, totals=True)
+
+
 def broadcast(driver: Driver, site: str, tensors: Any, root: Any = 0, after: Any = ()) -> Token[None]:
     name = op_of(site)
     tensors, root = _one_a_worker(name, "tensors", tensors), checks.integer(name, "root", root)

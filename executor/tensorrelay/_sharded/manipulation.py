@@ -4,20 +4,25 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from tensorrelay._arrays import functions as fn
 from tensorrelay._arrays import library, manipulation, ordering, reductions
 from tensorrelay._arrays.axes import axes_of, axis_of
 from tensorrelay._core import views
 from tensorrelay._core.site import op_of
 from tensorrelay._core.tensor import DenseTensor
-from tensorrelay._ops import checks, collectives
+from tensorrelay._ops import checks, collectives, memory
 from tensorrelay._sharded import placing
 from tensorrelay._sharded.align import is_split, line_up, undivided
 from tensorrelay._sharded.keys import viewed
 from tensorrelay._sharded.linalg import everywhere
+from tensorrelay._sharded.reductions import partial
 from tensorrelay._sharded.split import Split, along, misfit
 from tensorrelay._sharded.tensor import ShardedTensor
+from tensorrelay_workers.protocol.dtypes import FLOATS
 from tensorrelay_workers.protocol.errors import UsageError
 from tensorrelay_workers.protocol.layout import Shape, resized
+
+_SMALL = 2.0**-64
 
 
 def permute_dims(site: str, x: ShardedTensor, axes: Any) -> ShardedTensor:
@@ -151,14 +156,34 @@ def cumulative_sum(
         x.axis,
         reductions.result_dtype("sum", x.dtype.name) if dtype is None else checks.dtype(op, dtype),
     )
-    wide = library.accumulator(name)
-    sums = [ordering.accumulated(site, part.astype(name), axis, wide, True) for part in x.shards]
-    totals = everywhere(
-        site, ShardedTensor([each[(*[slice(None)] * axis, slice(-1, None))] for each in sums], axis)
-    )
-    parts = []
-    for at, (own, every) in enumerate(zip(sums, totals.shards, strict=True)):
-        earlier = reductions.sum(every[along(axis, 0, at)], axis, wide, keepdims=True)
-        first = 0 if include_initial and not at else 1
-        parts.append((own[along(axis, first, own.shape[axis])] + earlier).astype(name))
+    carries = [None, *_carries(site, x, axis, name)]
+    parts = [
+        ordering.accumulated(site, part, axis, name, include_initial and carry is None, carry)
+        for part, carry in zip(x._shards, carries, strict=True)
+    ]
     return ShardedTensor(parts, axis)
+
+
+def _carries(site: str, x: ShardedTensor, axis: int, dtype: str) -> list[DenseTensor]:
+    """For each shard but the first, the running sum that one worker would have reached at its start."""
+    wide = library.accumulator(dtype)
+    wide = "float64" if wide in FLOATS else wide
+
+    def sums_before(parts: Sequence[DenseTensor]) -> list[DenseTensor]:
+        sums = [partial(site, "sum", part, (axis,), True, dtype, wide) for part in parts]
+        last = x._shards[-1]
+        sums.append(memory.create(x._driver, site, None, resized(last.shape, axis, 0), wide, last.worker))
+        copies = everywhere(site, ShardedTensor(sums, axis))._shards
+        return [copies[at][along(axis, 0, at)].sum(axis, wide, keepdims=True) for at in range(1, len(copies))]
+
+    if len(x._shards) == 1:
+        return []
+    carries = sums_before(x._shards[:-1])
+    if dtype != "float64":
+        return carries
+    # A shard's own sum may overflow although no running sum does.
+    scaled = sums_before([part.astype(dtype, copy=False) * _SMALL for part in x._shards[:-1]])
+    return [
+        fn.where(fn.isfinite(carry), carry, spare / _SMALL)
+        for carry, spare in zip(carries, scaled, strict=True)
+    ]

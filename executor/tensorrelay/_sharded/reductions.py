@@ -14,7 +14,7 @@ from tensorrelay._ops import collectives
 from tensorrelay._sharded.align import line_up, undivided
 from tensorrelay._sharded.tensor import ShardedTensor
 from tensorrelay_workers.protocol.dtypes import FLOATS
-from tensorrelay_workers.protocol.layout import Shape
+from tensorrelay_workers.protocol.layout import Layout, Shape
 
 _NOWHERE = np.iinfo(np.int64).max
 
@@ -56,34 +56,41 @@ def reduce(site: str, x: ShardedTensor, op: str, axes: Shape, keepdims: bool, **
         wide = x.astype(library.accumulator(result), copy=False)
         grown = fn.exp(wide - dense.max(wide, axes, keepdims=True)) if count else wide
         return (grown / dense.sum(grown, axes, keepdims=True)).astype(result, copy=False)
-    if op in ("sum", "prod"):
-        return _total(site, x, op, axes, keepdims, dtype, result).astype(result, copy=False)
-    if op == "mean":
-        return (_total(site, x, "sum", axes, keepdims, dtype, result) / count).astype(result, copy=False)
-    mean = _total(site, x, "sum", axes, True, dtype, result) / count
-    squares = _total(site, fn.square(x - mean), "sum", axes, keepdims, "float64", "float64")
-    variance = squares / max(count - options["correction"], 0)
-    return (fn.sqrt(variance) if op == "std" else variance).astype(result, copy=False)
+    if result not in FLOATS:
+        return combined(
+            site, [partial(site, op, part, axes, keepdims, dtype, result) for part in x.shards], op
+        )
+    if op in ("sum", "mean") and result != "float64":
+        # The total of narrower floats is one float64, which a plain all-reduce adds up.
+        sums = [partial(site, "sum", part, axes, keepdims, dtype, "float64") for part in x.shards]
+        total = combined(site, sums, "sum")
+        return (total / count if op == "mean" else total).astype(result)
+    answers = Layout.dense(result, dense.reduced_shape(x.shape, axes, keepdims))
+    divisor = max(count - float(options["correction"] or 0), 0.0)
+    totals = [_totals(site, op, part, axes, dtype) for part in x.shards]
+    if len(totals) > 1 and answers.size:
+        collectives.merge_totals(x._driver, site, totals, op)
+    return ShardedTensor([dense.finished(site, op, each, answers, count, divisor) for each in totals], None)
 
 
-def _total(site: str, x: ShardedTensor, op: str, axes: Shape, keepdims: bool, dtype: str, result: str) -> Any:
-    """Floats stay in float64 until the end, so that the number of workers seldom shows in the rounding."""
-    result = "float64" if result in FLOATS else result
-    parts = [_partial(site, op, part, axes, keepdims, dtype, result) for part in x.shards]
-    return combined(site, parts, op)
+def _totals(site: str, op: str, part: DenseTensor, axes: Shape, dtype: str) -> DenseTensor:
+    """A shard's partial state: what one worker's kernel would keep for these values."""
+    totals = dense.totals(site, op, part, axes, dtype)
+    part._buffer.driver.fusion.hasten(part.worker)
+    return totals
 
 
-def _partial(site: str, op: str, part: DenseTensor, axes: Shape, keepdims: bool, *dtypes: Any) -> DenseTensor:
+def partial(site: str, op: str, part: DenseTensor, axes: Shape, keepdims: bool, *dtypes: Any) -> DenseTensor:
     dtype, result = dtypes or (None, None)
     with part._buffer.driver.lock:
-        partial: DenseTensor = dense.reduce(site, op, part, axes, keepdims, dtype, None, result)
+        own: DenseTensor = dense.reduce(site, op, part, axes, keepdims, dtype, None, result)
         part._buffer.driver.fusion.hasten(part.worker)
-    return partial
+    return own
 
 
 def _extreme(site: str, op: str, part: DenseTensor, axes: Shape, keepdims: bool) -> Any:
     if op in ("any", "all") or all(part.shape[axis] for axis in axes):
-        return _partial(site, op, part, axes, keepdims)
+        return partial(site, op, part, axes, keepdims)
     dtype = part.dtype.name
     if dtype in FLOATS:
         high = 448.0 if dtype == "float8_e4m3fn" else math.inf  # That format has no infinity.

@@ -11,6 +11,7 @@ from tensorrelay_workers.backends.cuda import kernels
 from tensorrelay_workers.backends.cuda.compiler import Nvrtc
 from tensorrelay_workers.kernels.ir import OPS
 from tensorrelay_workers.kernels.source import KernelSource
+from tensorrelay_workers.protocol.chain import TOTAL_WORDS
 from tensorrelay_workers.protocol.dtypes import DTYPES
 from tensorrelay_workers.protocol.errors import CompileError
 from tensorrelay_workers.protocol.signature import READ, WRITE
@@ -53,6 +54,21 @@ def reduction(op, dtype, output):
     return describe(kind, tensors, links=(("input", dtype, (), ()),), reduced=1, **params)
 
 
+def unfinished(op):
+    tensors = {
+        "input": (array("float64", 4, 64), READ),
+        "output": (array("uint64", 4, TOTAL_WORDS[op]), WRITE),
+    }
+    return describe(
+        "reduce", tensors, links=(("input", "float64", (), ()),), reduced=1, op=op, unfinished=True
+    )
+
+
+def totals(op):
+    tensors = {"input": (array("uint64", 4, TOTAL_WORDS[op]), READ), "output": (array("float32", 4), WRITE)}
+    return describe("totals", tensors, op=op)
+
+
 def sparse(kind, index, values, dense, *, halo=False):
     tensors = {
         "indptr": (array(index, 5), READ),
@@ -75,6 +91,9 @@ SIGNATURES = {
     "reduce std": reduction("std", "float16", "float16"),
     "reduce max": reduction("max", "int8", "int8"),
     "reduce argmin": reduction("argmin", "float32", "int64"),
+    "reduce checksum": reduction("checksum", "uint64", "uint64"),
+    "reduce sum unfinished": unfinished("sum"),
+    "totals std": totals("std"),
     "softmax": reduction("softmax", "float32", "float32"),
     **{f"add {dtype}": tensor_op("add", dtype) for dtype in DTYPES},
     **{f"{op} strided": tensor_op(op, "float32", 2) for op in ("mul", "min", "max", "sqrt", "not")},

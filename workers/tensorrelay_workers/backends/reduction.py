@@ -49,10 +49,11 @@ def prepare(backend: Backend, signature: Signature, plan: Callable[[Problem], Pl
 def _problem(signature: Signature) -> Problem:
     *inputs, output = layouts = [operand.layout for operand in signature.operands]
     links = chain.parse(signature.params["links"])
-    formula = Formula(links, signature.params.get("op", signature.kind), output.dtype)
+    op, unfinished = signature.params.get("op", signature.kind), signature.params.get("unfinished", False)
+    formula = Formula(links, op, "float64" if unfinished else output.dtype, unfinished)
     shape = layouts[0].shape
     split = len(shape) - signature.params["reduced"]
-    last = output.strides
+    last = row_major(shape[:split]) if unfinished else output.strides
     if signature.kind == "reduce":
         gone = shape[split:]
         last += row_major(gone) if kernel.REDUCTIONS[formula.op].locates else (0,) * len(gone)

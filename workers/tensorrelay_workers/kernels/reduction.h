@@ -28,25 +28,38 @@ GATHER {
 FINISH(folded) { return t.all; }
 
 #elif defined(SUM)
-/* Only a run is summed as `summed`. Runs add up in float64, with what rounding loses if that matters. */
-#define FIELDS(X) X(f64, sum) X(f64, lost)
+/* Only a run is summed as `summed`. Runs add up in float64, with what rounding loses if that matters.
+
+   One shard's sum may overflow where the whole does not. So a total that leaves its worker also has
+   `scaled`, the sum over 2^64, which then stands in. */
+#ifdef TRAVELS
+#define IF_TRAVELS(...) __VA_ARGS__
+#else
+#define IF_TRAVELS(...)
+#endif
+#define FIELDS(X) X(f64, sum) X(f64, lost) IF_TRAVELS(X(f64, scaled))
 typedef struct { FIELDS(MEMBER) } total;
-INLINE total nothing(void) GIVE(0, 0)
+INLINE total nothing(void) GIVE(0, 0, IF_TRAVELS(0))
 INLINE total merge(total a, total b) {
     const f64 sum = a.sum + b.sum, of_b = sum - a.sum;
-    GIVE(sum, sizeof(summed) < 8 ? a.lost : a.lost + b.lost + ((a.sum - (sum - of_b)) + (b.sum - of_b)))
+    GIVE(sum, sizeof(summed) < 8 ? a.lost : a.lost + b.lost + ((a.sum - (sum - of_b)) + (b.sum - of_b)),
+         IF_TRAVELS(a.scaled + b.scaled))
 }
 GATHER {
     summed even = (summed)x[0], odd = (summed)-0.0;
+    IF_TRAVELS(f64 scaled = even * 0x1p-64;)
     FROM(1) {
         if (i % 2) odd += (summed)x[i * pitch];
         else even += (summed)x[i * pitch];
+        IF_TRAVELS(scaled += (f64)x[i * pitch] * 0x1p-64;)
     }
-    GIVE((f64)(even + odd), -0.0)
+    GIVE((f64)(even + odd), -0.0, IF_TRAVELS(scaled))
 }
+INLINE f64 answer(f64 sum, f64 count) { return ANSWER; }
 FINISH(f64) {
     const f64 sum = sizeof(summed) == 8 && t.lost - t.lost == 0 ? t.sum + t.lost : t.sum;
-    return ANSWER;
+    IF_TRAVELS(if (sum - sum != 0) return answer(t.scaled, count) * 0x1p64;)
+    return answer(sum, count);
 }
 
 #elif defined(PRODUCT)
@@ -126,6 +139,25 @@ GATHER {
 }
 FINISH(i64) { return t.position; }
 
+#elif defined(CHECKSUM)
+/* Of unsigned integers. Each is mixed with its position by steps that can be undone, so no single change,
+   and hardly any other, leaves the sum as it was. */
+#define FIELDS(X) X(u64, sum)
+typedef struct { FIELDS(MEMBER) } total;
+INLINE total nothing(void) GIVE(0)
+INLINE total merge(total a, total b) GIVE(a.sum + b.sum)
+GATHER {
+    const u64 start = (u64)position * 0x9e3779b97f4a7c15ull, stride = (u64)step * 0x9e3779b97f4a7c15ull;
+    u64 sum = 0;
+    FROM(0) {
+        u64 mixed = (u64)x[i * pitch] + start + (u64)i * stride;
+        mixed = (mixed ^ mixed >> 32) * 0xd6e8feb86659fd93ull;
+        sum += mixed ^ mixed >> 32;
+    }
+    GIVE(sum)
+}
+FINISH(u64) { return t.sum; }
+
 #elif defined(SOFTMAX)
 /* The sum is that of exp(x - top). `top` is never minus infinity, so such values count for nothing, and
    never NaN, which the sum passes on. */
@@ -144,4 +176,13 @@ GATHER {
     FROM(0) sum += exponential(x[i * pitch] - top);
     GIVE(top, (f64)sum)
 }
+#endif
+
+/* What the output gets for a total: the total itself, or its answer. */
+#ifdef UNFINISHED
+typedef total result;
+#define OUTCOME(t, count, divisor) (t)
+#else
+typedef ANSWER_STORAGE result;
+#define OUTCOME(t, count, divisor) stored(finish(t, count, divisor))
 #endif

@@ -9,6 +9,7 @@ reduction.h has the arithmetic, which both dialects share. A back end brings the
     SCALARS(a)              declares the scalars, from the struct at `a`
     ELEMENT(read)           the chain's `value`, where `read(position)` is an input's element
     BARE                    whether the values are simply the elements of the one input
+    LOCATES                 whether `gather` needs the positions of its values
     stored(answer)          the output's element, a `result`
 """
 
@@ -39,6 +40,8 @@ class Formula(NamedTuple):
     op: str
     """A row of REDUCTIONS."""
     output: str
+    unfinished: bool = False
+    """Whether it stores its totals, for other workers' to be merged with, rather than their answers."""
 
 
 class _Total(NamedTuple):
@@ -138,6 +141,7 @@ REDUCTIONS = {
     "any": Reduction(functools.partial(_truth, "bit_or", 0)),
     "all": Reduction(functools.partial(_truth, "bit_and", 1)),
     "softmax": Reduction(_softmax),
+    "checksum": Reduction(lambda value, output: _Total("CHECKSUM", "uint64"), locates=True),
 }
 
 
@@ -155,13 +159,21 @@ def cost(formula: Formula) -> int:
 
 
 @functools.lru_cache(maxsize=1024)
-def source(formula: Formula, dialect: Dialect, loops: str) -> KernelSource:
+def totals_source(op: str, output: str, dialect: Dialect) -> KernelSource:
+    """The kernel that merges and finishes the totals of an unfinished reduction."""
+    loops = render.packaged_text(__package__, "totals.h")
+    return source(Formula((Link(INPUT, "float64"),), op, output), dialect, loops, f"totals_{op}")
+
+
+@functools.lru_cache(maxsize=1024)
+def source(formula: Formula, dialect: Dialect, loops: str, of_totals: str = "") -> KernelSource:
+    """`of_totals` is the kernel's name if its inputs are totals rather than values."""
     last, scalars = chain.build(formula.links)
     value = ir.cast(last, ir.arithmetic_type(last.dtype), quiet=True)
     total = REDUCTIONS[formula.op].total(value.dtype, formula.output)
     stored = ir.cast(ir.Load(0, total.answer), formula.output, quiet=True)
     functions = {"element": value, "stored": stored, **dict(total.functions)}
-    name = "softmax" if formula.op == "softmax" else f"reduce_{formula.op}"
+    name = of_totals or ("softmax" if formula.op == "softmax" else f"reduce_{formula.op}")
     inputs = sum(link.op == INPUT for link in formula.links)
     leaves = render.leaves(value)
     loads = [leaf for leaf in leaves if isinstance(leaf, ir.Load)]
@@ -170,6 +182,10 @@ def source(formula: Formula, dialect: Dialect, loops: str) -> KernelSource:
     members = "".join(f"{kind} {each}; " for kind, each in numbers)
     macros = {
         total.family: "",
+        **({"UNFINISHED": ""} if formula.unfinished else {}),
+        **({"TRAVELS": ""} if formula.unfinished or of_totals else {}),
+        "ANSWER_STORAGE": STORAGE[formula.output],
+        "LOCATES": int(REDUCTIONS[formula.op].locates),
         "NAME": name,
         "RUN": RUN,
         "UNROLLED": '_Pragma("unroll")' if dialect.threaded else f'_Pragma("GCC unroll {RUN}")',
@@ -185,7 +201,7 @@ def source(formula: Formula, dialect: Dialect, loops: str) -> KernelSource:
         render.prelude(dialect, *functions.values()),
         *(render.function(each, root, dialect) for each, root in functions.items()),
         *(f"#define {macro} {text}\n" for macro, text in macros.items()),
-        f"typedef {STORAGE[value.dtype]} value;\ntypedef {STORAGE[formula.output]} result;\n",
+        f"typedef {STORAGE[value.dtype]} value;\n",
         total.definitions,
         render.packaged_text(__package__, "reduction.h"),
         loops,

@@ -12,6 +12,9 @@ MAX_OPS = 96
 
 REDUCTIONS = ("sum", "prod", "mean", "var", "std", "min", "max", "argmin", "argmax", "any", "all")
 
+TOTAL_WORDS = {"sum": 3, "mean": 3, "prod": 2, "var": 4, "std": 4}
+"""The float reductions whose partial state, their *total*, can leave a kernel: as this many uint64 words."""
+
 
 class Link(NamedTuple):
     """One value of a chain. Each is rounded to its dtype, exactly as if it were stored."""

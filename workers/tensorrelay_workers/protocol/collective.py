@@ -4,7 +4,7 @@ A part's args start with the collective's id. Its params are `pattern`, `members
 (its own position among them), `small` (whether the data rides on the tree), `near` (whether it is cut for
 shared memory), and by pattern:
 
-all_reduce      tensor; `op`.
+all_reduce      tensor; `op`, and `totals` if the tensor holds the totals of that reduction, which are merged.
 reduce_scatter  input, output; `op`, `axis`, and `extents`, those of each rank's output along it.
 broadcast       tensor; `root`, a rank.
 all_gather      input, output; `axis`, and `extents`, those of each rank's input along it.

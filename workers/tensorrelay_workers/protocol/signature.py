@@ -30,7 +30,11 @@ reduce      the inputs of a chain, all broadcast to (*kept, *reduced), then outp
             own; params `links`, `op` and `reduced`, the number of axes that go; scalars: those of the chain,
             then for var and std the divisor, a float. `op` is one of chain.REDUCTIONS, over the last link's
             values. A position counts through the reduced axes in C order. Only sum, prod, mean, var, std,
-            any and all are given nothing to reduce.
+            any and all are given nothing to reduce. With the param `unfinished`, the output is the
+            contiguous uint64 totals of one of chain.TOTAL_WORDS, a row each, and the divisor is ignored.
+            The op may also be `checksum`, of unsigned integers into uint64.
+totals      two such outputs, then a third that gets them merged, and may be one of them; or one, then the
+            contiguous float answers (*kept), with the scalars (count, divisor); params `op`.
 softmax     as `reduce`, with no `op`, but the output has the inputs' shape and the last link's float dtype.
 spmm        indptr, indices, values of a CSR matrix with m rows, by_column (count, n), by_row (m, n), [halo];
             params `first`, `low` and `skip` (see kernels/sparse.h) and `canonical`, which says that each

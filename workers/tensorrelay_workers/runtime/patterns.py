@@ -182,7 +182,10 @@ def _all_reduce(plan: Schedule) -> None:
     elif plan.params["small"]:
         plan.copy(tensor, _total(plan, tensor))
     else:
-        boxes = list(tensor.chunks(min(_chunk_bytes(plan), -(-tensor.layout.nbytes // plan.size))))
+        nbytes = min(_chunk_bytes(plan), -(-tensor.layout.nbytes // plan.size))
+        if plan.params.get("totals"):  # No chunk may cut one.
+            nbytes = max(nbytes, tensor.layout.shape[-1] * tensor.layout.itemsize)
+        boxes = list(tensor.chunks(nbytes))
         chunks = [boxes[rank :: plan.size] for rank in range(plan.size)]
         room = _room(plan, chunks)
         with _streaming(plan):

@@ -149,6 +149,9 @@ class Schedule:
             self._compute("copy", ("src", "dst"), (src, dst))
 
     def combine(self, dst: Region, first: Region, second: Region) -> None:
+        if self.params.get("totals"):
+            self._compute("totals", ("input", "input", "output"), (first, second, dst), op=self.params["op"])
+            return
         dtype = dst.layout.dtype
         result = Link(COMBINERS[self.params["op"]], dtype, (0, 1), (dtype, dtype))
         links = (Link(INPUT, dtype), Link(INPUT, dtype), result)

@@ -16,7 +16,7 @@ ABSORB(absorb_one, 1)
 static void sweep(const struct args *a, struct job *job, lanes *all) {
     const i64 width = job->width, step = a->row.stride[OUTPUT];
     i64 offsets[MAX_LANES];
-#ifdef POSITION
+#if LOCATES
     const i64 sideways = a->folded ? a->column.stride[OUTPUT] : 0;
     EACH(j, width) offsets[j] = j * sideways;
     for (i64 known = 1; known < a->depth; known *= 2) {
@@ -54,5 +54,5 @@ static void work(const struct args *a, struct job *job) {
     result *RESTRICT out = (result *)a->first[OUTPUT] + job->origin[OUTPUT];
     const i64 outputs = job->outputs, stride = a->column.stride[OUTPUT];
     const f64 count = (f64)a->values, divisor = a->divisor;
-    ROLLED for (i64 j = 0; j < outputs; j++) out[j * stride] = stored(finish(get(&all, j), count, divisor));
+    ROLLED for (i64 j = 0; j < outputs; j++) out[j * stride] = OUTCOME(get(&all, j), count, divisor);
 }

@@ -8,7 +8,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from tensorrelay_workers.backends import custom, elementwise, library
+from tensorrelay_workers.backends import custom, elementwise, library, totals
 from tensorrelay_workers.backends.base import Backend, Block, Plan, Recorder
 from tensorrelay_workers.backends.cuda import matmul, reduction, sparse, topk
 from tensorrelay_workers.backends.cuda.compiler import Nvrtc
@@ -104,6 +104,8 @@ class CudaBackend(Backend):
             return matmul.prepare(self, self._device, self._cublas, signature)
         if signature.kind in ("reduce", "softmax"):
             return reduction.prepare(self, self._device, signature)
+        if signature.kind == "totals":
+            return totals.prepare(signature, render.CUDA, self._launcher)
         if signature.kind in ("spmm", "sddmm"):
             return sparse.prepare(self, self._device, self._cusparse, signature)
         if signature.kind == "topk":

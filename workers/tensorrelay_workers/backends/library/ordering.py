@@ -6,17 +6,21 @@ from tensorrelay_workers.backends.library.base import ALL, Array, Library
 from tensorrelay_workers.protocol.dtypes import FLOATS, HIGHEST_NUMBER
 
 
-def cumulative_sum(library: Library, x: Array, out: Array, *, axis: int) -> None:
-    """`out` has 32 or 64 bits. If it is the longer by one along the axis, it starts with zeros."""
+def cumulative_sum(library: Library, x: Array, out: Array, carry: Array = None, *, axis: int) -> None:
+    """`out` has 32 or 64 bits. If it is the longer by one along the axis, it starts with zeros.
+
+    `carry` is the sum of what came before `x`. It has the dtype of `out`, and size 1 along the axis.
+    """
     before = (ALL,) * axis
     if out.shape[axis] > x.shape[axis]:
         out[(*before, slice(1))].fill(0)
         out = out[(*before, slice(1, None))]
     for piece in library.pieces(x.shape):
         terms, start = x[piece].astype(out.dtype), piece[axis].start
-        if start:
+        if start or carry is not None:
+            so_far, last = (out, start - 1) if start else (carry, 0)
             leading = terms[(*before, slice(1))]
-            leading += out[(*piece[:axis], slice(start - 1, start), *piece[axis + 1 :])]
+            leading += so_far[(*piece[:axis], slice(last, last + 1), *piece[axis + 1 :])]
         if terms.shape[axis] > 1:
             # CuPy has its fast scan only for no axis.
             terms = library.xp.cumsum(terms, None if terms.ndim == 1 else axis, out.dtype)

@@ -125,7 +125,7 @@ extern "C" __global__ __launch_bounds__(THREADS) void NAME(const Args a) {
             }
         }
 #else
-        if (live && lane == 0) out[origin.of[OUTPUT]] = stored(finish(t, (f64)a.count, a.divisor));
+        if (live && lane == 0) out[origin.of[OUTPUT]] = OUTCOME(t, (f64)a.count, a.divisor);
 #endif
     }
 }
