@@ -153,6 +153,22 @@ def test_cpu_and_gpu_workers_share_one_group_and_every_kind_of_op():
     assert "cupy" not in sys.modules
 
 
+def compute_replicas_on_mixed_workers():
+    x = mixed().replicate(np.random.default_rng(0).standard_normal((9, 1000), "float32"))
+    results = {
+        "functions": tr.sin(x * 100) + tr.tanh(x),
+        "in place": abs(x).__ipow__(0.3),
+        "product": x @ x.T,
+        "sum": x.sum(axis=1),
+        "softmax": tr.softmax(x),
+    }
+    return [name for name, y in results.items() if len({np.asarray(copy).tobytes() for copy in y.shards}) > 1]
+
+
+def test_cpu_and_gpu_workers_hold_the_same_bits_of_a_replicated_tensor(child):
+    assert child.run(compute_replicas_on_mixed_workers) == []
+
+
 def run_on_mixed_workers(job):
     ex = mixed()
     if job == "heat":

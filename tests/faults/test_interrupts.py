@@ -1,5 +1,6 @@
 """Ctrl-C may land anywhere in a call. The op then happens whole or not at all, and nothing hangs."""
 
+import contextlib
 import itertools
 import sys
 import traceback
@@ -7,11 +8,13 @@ import traceback
 import numpy as np
 import pytest
 
+import tensorrelay as tr
 from tensorrelay._core import lane
 from tensorrelay._core.tensor import CONVERTING
 from tensorrelay._ops import transfer
 from tensorrelay_workers.protocol import payload
 from tests.faults.simulation import simulated
+from tests.support.interpreter import interpreted
 
 LIMITS = {lane: {"BATCH": 1, "MAX_NAMES": 5}, transfer: {"INLINE_BYTES": 0}, payload: {"INLINE_BYTES": 0}}
 
@@ -89,3 +92,20 @@ def test_an_interrupted_call_leaves_the_executor_sound(name, lockstep):
                 break
         assert at > 20
         assert not CONVERTING.get()
+
+
+@pytest.mark.parametrize("axis", [0, None])
+@pytest.mark.parametrize("write", [lambda ex, x: ex.memset(x, 2), lambda ex, x: x.__iadd__(1)])
+def test_an_interrupted_write_reaches_every_shard_or_none_or_poisons_the_tensor(axis, write):
+    with interpreted(0, 2) as (ex, network):
+        network.flakiness = 0
+        for at in itertools.count():
+            x = ex.replicate([1]) if axis is None else ex.shard([1, 1])
+            interrupted = interrupt(lambda: write(ex, x), at)  # noqa: B023
+            with contextlib.suppress(tr.OpCancelledError):
+                assert [int(shard[0]) for shard in x.shards] in (
+                    [[1, 1], [2, 2]] if interrupted else [[2, 2]]
+                )
+            if not interrupted:
+                break
+        assert at > 20

@@ -29,6 +29,59 @@ def test_a_tensor_that_is_not_listed_is_read_only_on_the_cpu(cpu_ex):
     assert cpu_ex.call(lambda array: np.from_dlpack(array).tolist(), x).result() == [5, 2]
 
 
+def bump(array):
+    """Writes a read-only array, as `np.add.at`, SciPy's `overwrite_a` and any write on a GPU do."""
+    if isinstance(array, np.ndarray):
+        np.add.at(array, [3], 5)
+    else:
+        array[3:4] += 5
+
+
+def test_a_stencil_sees_a_write_that_was_not_listed(ex):
+    u = ex.shard(np.zeros(8), halo=1)
+    assert not np.asarray(u[:-2] + u[2:]).any()
+    ex.call(bump, u.shards[0])
+    assert np.asarray(u[:-2] + u[2:]).tolist() == [0, 5, 0, 5, 0, 0]
+
+
+def test_a_write_that_was_not_listed_keeps_its_place_in_the_program(ex, gate):
+    x, (early, let_early_go), (late, let_late_go) = ex.zeros(4), gate(), gate()
+    pending, element, held = x + 1, x[3], ex.read(x, after=early)
+    ex.call(bump, x)
+    ex.call(bump, x, after=late)
+    last = ex.read(x)
+    ex.call(int).result(60)  # Whatever could pass the held ops has done so by now.
+    let_early_go()
+    let_late_go()
+    assert [held.result(60)[3], float(pending[3]), float(element), last.result(60)[3]] == [0, 1, 0, 10]
+
+
+def test_a_function_that_fails_poisons_only_what_it_lists(ex):
+    x, w = ex.ones(4), ex.replicate(np.ones(4))
+    with pytest.raises(tr.OpError, match="ZeroDivision"):
+        ex.call(lambda *_: 1 / 0, x, w.shards[0]).result()
+    assert np.asarray(x + w).tolist() == [2] * 4
+
+
+@pytest.mark.parametrize(("dtype", "size"), [("float64", 4), ("float32", 5), ("float64", 300_000)])
+def test_a_function_that_changes_one_copy_of_a_replicated_tensor_unlisted_fails(ex, dtype, size):
+    w = ex.replicate(np.ones(size, dtype))
+    assert ex.call(len, w.shards[1]).result() == size
+    with pytest.raises(tr.OpError, match="changed one copy of a replicated tensor"):
+        ex.call(bump, w.shards[1]).result()
+    with pytest.raises(tr.OpError, match="changed one copy"):
+        np.asarray(ex.zeros(size, shard=0) + w)
+    ex.recover(w)
+    assert [float(copy.sum()) for copy in w.shards] == [size, size]
+
+
+def test_a_copy_that_is_only_reordered_or_negated_is_noticed_too(cpu_ex):
+    for change in lambda a: np.negative.at(a, [0, 1]), lambda a: np.add.at(a, [0, 1], [1, -1]):
+        w = cpu_ex.replicate([1.0, 2.0])
+        with pytest.raises(tr.OpError, match="changed one copy"):
+            cpu_ex.call(change, w.shards[0]).result()
+
+
 @pytest.mark.parametrize("size", [4, 100_000])
 def test_a_returned_tensor_is_copied_before_the_next_op_and_arrives_as_numpy(ex, size):
     x = ex.create_dn_tensor(np.ones(size))

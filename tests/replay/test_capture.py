@@ -1,6 +1,5 @@
 """What the driver makes of a capture, on a simulated cluster."""
 
-import asyncio
 import threading
 
 import numpy as np
@@ -70,14 +69,14 @@ def test_a_tensor_made_in_the_capture_starts_each_turn_afresh(ex):
     np.testing.assert_array_equal(total, [0, 3, 3])
 
 
-def test_rebinding_a_captured_input_is_an_error_that_says_so(ex):
+def test_dropping_a_captured_input_is_an_error_that_says_so(ex):
     r, p = ex.ones(3), ex.ones(3)
     with (
-        pytest.raises(tr.UsageError, match=r"add at .*test_capture.py.*rebound.*p\[\.\.\.\] ="),
+        pytest.raises(tr.UsageError, match=r"add at .*test_capture.py.*dropped.*p\[\.\.\.\] ="),
         ex.capture(),
     ):
-        p = r + p
-    p = ex.ones(3)
+        p, r = r + 1, None
+    r, p = ex.ones(3), ex.ones(3)
     with ex.capture() as graph:
         p[...] = r + p
     r = ex.zeros(3)
@@ -236,31 +235,13 @@ def test_another_threads_ops_run_and_are_not_captured(ex):
     np.testing.assert_array_equal([np.asarray(x), np.asarray(y)], [[22] * 3, [1] * 3])
 
 
-def test_a_task_that_is_started_within_a_capture_is_not_captured(ex):
-    x, y = ex.zeros(3), ex.zeros(3)
-
-    async def other():
-        ex.memset(y, 7)
-
-    async def main():
-        with ex.capture() as graph:
-            ex.memset(x, 1)
-            await asyncio.create_task(other())
-        return graph
-
-    graph = asyncio.run(main())
-    np.testing.assert_array_equal([np.asarray(x), np.asarray(y)], [[0] * 3, [7] * 3])
-    graph.replay()
-    np.testing.assert_array_equal(x, [1, 1, 1])
-
-
 @pytest.mark.parametrize(("source", "first", "expected"), [(1, "Pack", [4, 1]), (0, "Receive", [1, 1])])
 def test_a_send_goes_ahead_of_a_receive_unless_it_needs_it(sim, source, first, expected):
     ex, network = sim
     here, there = ex.create_dn_tensor([1, 2]), ex.create_dn_tensor([3, 4], on=1)
     with ex.capture() as graph:
-        ex.memcpy(there[0], here[0])
-        ex.memcpy(here[1], there[source])
+        ex.memcpy(there[0, ...], here[0, ...])
+        ex.memcpy(here[1, ...], there[source, ...])
     graph.replay().result()
     assert [int(here[1]), int(there[0])] == expected
     (recording,) = network.workers[1].worker.store.recordings.values()

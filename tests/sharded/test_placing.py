@@ -2,9 +2,11 @@
 
 import itertools
 import pickle
+import threading
 
 import numpy as np
 import pytest
+import ray
 
 import tensorrelay as tr
 from tensorrelay._ops import collectives
@@ -174,3 +176,14 @@ def test_a_destroy_waits_for_its_after_and_frees_the_halo(three):
     resolve(None)
     token.result()
     assert ex.stats().result().live_bytes == 0
+
+
+@pytest.mark.parametrize("place", [lambda ex, *a, **k: ex.shard(*a, 1, halo=1, **k), tr.Executor.replicate])
+async def test_a_lent_array_is_not_copied_in_the_call(cpu_ex, place, monkeypatch):
+    host, put, threads = np.arange(200_000.0).reshape(2, -1), ray.put, set()
+    monkeypatch.setattr("ray.put", lambda value: threads.add(threading.current_thread()) or put(value))
+    x = place(cpu_ex, host, copy=False)
+    await x.token
+    assert threads
+    assert threading.current_thread() not in threads
+    np.testing.assert_array_equal(await cpu_ex.read(x), host)

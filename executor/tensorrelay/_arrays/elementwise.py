@@ -8,7 +8,7 @@ import numpy as np
 from tensorrelay import _sharded
 from tensorrelay._arrays import promotion
 from tensorrelay._arrays.promotion import SCALARS, Overflow, Unsupported
-from tensorrelay._core import chains, views
+from tensorrelay._core import chains, replicas, views
 from tensorrelay._core.driver import Driver
 from tensorrelay._core.handle import Buffer
 from tensorrelay._core.lane import LIMIT, Lane
@@ -167,6 +167,22 @@ def astype(site: str, x: Any, dtype: Any, *, copy: bool = True) -> Any:
     return _defer(site, casting(name), (x,), (x,), Layout.dense(name, layout.shape))
 
 
+def element(site: str, view: DenseTensor) -> DenseTensor:
+    """The value that a 0-d view has now. As a pending result, it is copied before its source changes."""
+    value: DenseTensor = astype(site, view, view._layout.dtype)
+    value._buffer.is_element = True
+    return value
+
+
+def rebound(site: str, op: str, value: Any, other: Any) -> Any:
+    """`value += other` for an element. As with NumPy's scalars, that is `value = value + other`."""
+    result = operator(site, op, value, other)
+    if result is not NotImplemented and not result.shape:
+        for part in result._shards if isinstance(result, ShardedTensor) else (result,):
+            part._buffer.is_element = True
+    return result
+
+
 def casting(dtype: str) -> chains.Rule:
     return chains.rule("astype", dtype, (dtype,))
 
@@ -191,6 +207,7 @@ def assign(site: str, dst: DenseTensor | ShardedTensor, value: Any) -> None:
     value = beside(site, dst, value) if isinstance(value, ShardedTensor) else value
     op, driver, layout = op_of(site), dst._buffer.driver, dst._layout
     checks.require_writable(op, "the target", layout)
+    dst._refuse_if_element(op)
     if not isinstance(value, DenseTensor):
         if value is None:
             raise Unsupported(f"{op}: takes a tensor, a number or a host array, got None")
@@ -218,6 +235,8 @@ def _stage(site: str, dst: DenseTensor, given: list[DenseTensor]) -> None:
         # Python ends `x[key] += y` by assigning the view to itself.
         if source != (dst._buffer, layout):
             driver.fusion.stage(site, casting(layout.dtype), source, layout, chains.STORE, dst)
+            if dst._buffer.replicas:
+                replicas.written(site, (dst,))
             given.clear()
             driver.collect_garbage()
 
@@ -242,6 +261,7 @@ def store(site: str, dst: Any, product: Any) -> None:
 def _store(site: str, dst: DenseTensor, given: list[DenseTensor]) -> None:
     op, layout, made = op_of(site), dst._layout, given[0]._layout
     checks.require_writable(op, "the target", layout)
+    dst._refuse_if_element(op)
     if made.shape != layout.shape and not checks.broadcasts(made.shape, layout.shape):
         raise UsageError(f"{op}: the result is {made.shape}, which does not fit in place in {layout.shape}")
     if made.dtype != layout.dtype and not np.can_cast(DTYPES[made.dtype], DTYPES[layout.dtype], "same_kind"):
@@ -254,7 +274,7 @@ def _store(site: str, dst: DenseTensor, given: list[DenseTensor]) -> None:
         admit(buffer.driver, site, (dst, given[0]))
         buffer.driver.collect_garbage()
         pending = buffer.node is not None and fresh.node is not None and buffer.capture is fresh.capture
-        if pending and buffer.handles == 1 and made == layout:
+        if pending and buffer.handles == 1 and made == layout and not buffer.replicas:
             # Nothing else can see the old values, so the handle moves on and the chain goes on.
             dst._buffer, given[0]._buffer = fresh, buffer
             return

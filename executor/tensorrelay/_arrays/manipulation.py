@@ -74,7 +74,7 @@ def expand_dims(x: Any, /, axis: int | tuple[int, ...] = 0) -> Any:
     return x[expanding("expand_dims", checks.tensor("expand_dims", "x", x).ndim, axis)]
 
 
-def expanding(op: str, rank: int, axis: Any) -> tuple[slice | None, ...]:
+def expanding(op: str, rank: int, axis: Any) -> tuple[Any, ...]:
     """The key that adds these axes."""
     given = [
         checks.integer(op, "axis", each) for each in (axis if isinstance(axis, tuple | list) else [axis])
@@ -85,7 +85,7 @@ def expanding(op: str, rank: int, axis: Any) -> tuple[slice | None, ...]:
         raise UsageError(
             f"{op}: axis is {axis}, but the result has axes {-rank} to {rank - 1}, and each can be new once"
         )
-    return tuple(None if at in places else slice(None) for at in range(rank))
+    return (*(None if at in places else slice(None) for at in range(rank)), ...)
 
 
 @or_sharded("manipulation")
@@ -94,13 +94,13 @@ def squeeze(x: Any, /, axis: int | tuple[int, ...] | None = None) -> Any:
     return x[squeezing(checks.tensor("squeeze", "x", x).shape, axis)]
 
 
-def squeezing(shape: Shape, axis: Any) -> tuple[int | slice, ...]:
-    """The key that drops these axes."""
+def squeezing(shape: Shape, axis: Any) -> tuple[Any, ...]:
+    """The key of the view without these axes."""
     gone = [at for at in axes_of("squeeze", axis, shape) if axis is not None or shape[at] == 1]
     for at in gone:
         if shape[at] != 1:
             raise UsageError(f"squeeze: x is {shape}, and axis {at} has size {shape[at]} rather than 1")
-    return tuple(0 if at in gone else slice(None) for at in range(len(shape)))
+    return (*(0 if at in gone else slice(None) for at in range(len(shape))), ...)
 
 
 @or_sharded("manipulation")

@@ -95,7 +95,8 @@ class RayTransport:
             for at, (peer, call) in enumerate(zip(peers, calls, strict=True)):
                 if isinstance(answer := self._await(call, peer.info.index), str):
                     raise UsageError(f"Executor: {peer.name} cannot use its device: {answer}")
-                peers[at] = peer._replace(address=Address(peer.actor, answer))
+                door, numerics = answer
+                peers[at] = peer._replace(address=Address(peer.actor, door), numerics=numerics)
         except BaseException as error:
             for actor in actors:
                 self._kill(actor)

@@ -1,12 +1,12 @@
-"""The ops that one task or thread submits within `ex.capture()`, written down instead of run."""
+"""The ops that are submitted within `ex.capture()`, written down instead of run."""
 
 import asyncio
 import functools
 import sys
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar, copy_context
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeVar
 
 from tensorrelay._core.handle import Buffer, Handle
 from tensorrelay._core.site import op_of
@@ -16,6 +16,7 @@ from tensorrelay_workers.protocol.signature import WRITE, Signature
 
 if TYPE_CHECKING:
     from tensorrelay._core.driver import Driver
+    from tensorrelay._core.replicas import Replicas
 
 NO_FILES = "a replay touches no file. Do it before or after the capture"
 _READS = "it reads a value, and captured ops have not run. Read after the replay; to branch, use tr.where"
@@ -27,6 +28,11 @@ _REFUSED = {
     "object": _PYTHON,
     "file": NO_FILES,
 }
+
+_Result = TypeVar("_Result")
+_WITHIN: ContextVar[tuple[object, ...]] = ContextVar("captures", default=())
+"""The keys of the captures that this context is in. A task that a block starts inherits them."""
+_PAUSED: ContextVar[bool] = ContextVar("paused", default=False)
 
 unpacked = functools.lru_cache(1024)(Signature.unpack)
 
@@ -78,33 +84,48 @@ class Capture:
         """What its ops were to wait for outside it, and so every replay does."""
         self.constants: list[Handle] = []
         self.written: dict[Buffer, Captured] = {}
-        self._owner = _task() or threading.get_ident()
+        self.replica_steps: list[Callable[[], None]] = []
+        """What its ops do to replicated tensors: see replicas.py."""
+        self.replicated: dict[Buffer, set[Replicas]] = {}
+        """The buffers of those steps, each with the groups of copies that it was in."""
+        self.tasks: dict[Any, str] = {}
+        """The other tasks whose ops it took, each with the site of one."""
+        self._task = _task()
+        self._keys = (object(),) if self._task else (object(), threading.get_ident())
+        """Outside a task it is also its thread's, and so takes in any event loop that the block runs."""
 
     def open(self) -> None:
         self.driver.refuse_in_capture(self.site, "captures do not nest. Capture the ops themselves")
         self.driver.fusion.flush()
-        self.driver.captures[self._owner] = self
+        _WITHIN.set((*_WITHIN.get(), self._keys[0]))
+        self.driver.captures.update(dict.fromkeys(self._keys, self))
 
     def close(self) -> None:
         """Needs no lock, so that Ctrl-C has no wait to land in. What is pending still comes here."""
-        self.driver.captures.pop(self._owner, None)
+        for key in self._keys:
+            self.driver.captures.pop(key, None)
+        _WITHIN.set(tuple(key for key in _WITHIN.get() if key is not self._keys[0]))
 
     def forget(self) -> None:
         """Tensors that were made in it point at it, and must not keep what it wrote down."""
-        self.entries, self.constants, self.written = [], [], {}
+        self.entries, self.constants, self.written, self.tasks, self._task = [], [], {}, {}, None
 
-    @contextmanager
-    def paused(self) -> Iterator[None]:
-        """For ops that make what stays the same from turn to turn."""
-        captures = self.driver.captures
-        try:
-            del captures[self._owner]
-            yield
-        finally:
-            captures[self._owner] = self
+    def note_task(self, site: str) -> None:
+        if (task := _task()) is not self._task and task is not None:
+            self.tasks[task] = site
+
+    def require_tasks_ended(self) -> None:
+        """The rest of such a task's ops would run once, while its first ones ran in every replay."""
+        for task, site in self.tasks.items():
+            if not (task.done() if isinstance(task, asyncio.Future) else task.coro.cr_frame is None):
+                raise UsageError(
+                    f"capture: {site} came from a task that the block started and that is still running. "
+                    "Await the task within the block, or start it outside"
+                )
 
     def follow(self, site: str, after: Any) -> Captured:
         """Each worker replays in program order, so `after=` among captured ops adds nothing."""
+        self.note_task(site)
         for item in self.driver.dependencies(site, after):
             if not (isinstance(item, Token) and item._done and item._failure is None):
                 self.after[item] = None
@@ -126,7 +147,18 @@ class Capture:
 
 
 def current(captures: dict[object, Capture]) -> Capture | None:
-    return captures.get(_task()) or captures.get(threading.get_ident())
+    if not _PAUSED.get():
+        for key in (*_WITHIN.get(), threading.get_ident()):
+            if (capture := captures.get(key)) is not None:
+                return capture
+    return None
+
+
+def outside(calls: Callable[[], _Result]) -> _Result:
+    """Runs ops at once, for a tensor that stays the same in every iteration."""
+    context = copy_context()  # Not even Ctrl-C can leave that in force.
+    context.run(_PAUSED.set, True)
+    return context.run(calls)
 
 
 def refusal(site: str, why: str) -> UsageError:
@@ -134,7 +166,6 @@ def refusal(site: str, why: str) -> UsageError:
 
 
 def _task() -> object:
-    """Not a context variable, which a task that is started within the capture would inherit."""
     if (loop := asyncio._get_running_loop()) is not None:
         return asyncio.current_task(loop)
     trio = sys.modules.get("trio")

@@ -58,6 +58,11 @@ class Crew:
     def share_a_node(self, workers: Sequence[int]) -> bool:
         return len({self.infos[worker].node for worker in workers}) == 1
 
+    def round_alike(self, workers: Sequence[int]) -> bool:
+        """Nothing is known yet of a replacement that is still starting."""
+        peers = [self.lanes[worker].peer for worker in workers]
+        return len({peer and peer.numerics for peer in peers}) == 1
+
     def attend(self) -> None:
         """A worker whose part or send is done may find its mail undeliverable, and needs a call to say so.
 

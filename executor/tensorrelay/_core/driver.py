@@ -13,7 +13,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-from tensorrelay._core import capture, explain
+from tensorrelay._core import capture, explain, replicas
 from tensorrelay._core.capture import Capture, Captured
 from tensorrelay._core.credits import Credits
 from tensorrelay._core.crew import Crew
@@ -47,7 +47,7 @@ class Driver(Ledger):
         self.garbage: deque[Buffer] = deque()
         """One entry for each handle that has ended."""
         self.captures: dict[object, Capture] = {}
-        """Those that are open, by task or thread."""
+        """Those that are open, under each of their keys."""
         self.traced: dict[int, tuple[str, float]] | None = None
         """While a trace is on: the site of each op, and when it was submitted."""
         self.questions = Questions(self)
@@ -112,13 +112,20 @@ class Driver(Ledger):
             for handle in handles:
                 buffer = handle._buffer
                 buffers.append(buffer.id)
-                if buffer.lane is not lane or handle._ended or buffer.capture:
+                if buffer.lane is not lane or handle._ended or buffer.capture or buffer.is_element:
                     usable = False
-            lost = None if usable else self.check(site, worker, handles)
+            lost = None
+            if not usable:
+                lost = self.check(site, worker, handles)
+                for handle in writes:
+                    handle._refuse_if_element(op_of(site))
             if self.captures and (recording := self.capture()) is not None:
                 recording.follow(site, after)
                 self.fusion.before(handles, writes)
-                return recording.add(site, signature, [handle._buffer for handle in handles], args)
+                captured = recording.add(site, signature, [handle._buffer for handle in handles], args)
+                if any(handle._buffer.replicas for handle in writes):
+                    replicas.written(site, writes)
+                return captured
             follows: Sequence[int] = ()
             signals: Sequence[Gate] = ()
             if type(after) is not tuple or after:
@@ -137,8 +144,13 @@ class Driver(Ledger):
                 token = self.append(lane, lane.pack(instruction), site, weight)
                 if lost is not None:
                     self.abort(token, lost)
+                replicated = False
                 for handle in writes:
                     handle._buffer.token = token
+                    if handle._buffer.replicas:
+                        replicated = True
+                if replicated:
+                    replicas.written(site, writes)
                 if gates or signals:
                     connect(self, token, gates, signals)
             except BaseException:
@@ -167,6 +179,7 @@ class Driver(Ledger):
                 or self.garbage
                 or self.captures
                 or output.readers
+                or output.replicas
                 or self.fusion.staged
                 or lane.submitted - lane.settled >= LIMIT
             ):

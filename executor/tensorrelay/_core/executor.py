@@ -150,7 +150,7 @@ class Executor(Creating, Distributing, Sparse):
     def memset(self, dst: Tensor, value: float, *, after: Any = ()) -> Token[None]:
         """Sets every element to `value`."""
         if isinstance(dst, ShardedTensor):
-            return placing.each_shard(here("memset"), dst, memory.memset, value, after=after)
+            return placing.memset(here("memset"), dst, value, after)
         return memory.memset(self._driver, here("memset"), dst, value, after)
 
     def recover(self, tensor: Tensor | SparseMatrix | WorkerObject, *, after: Any = ()) -> Token[None]:
@@ -158,7 +158,7 @@ class Executor(Creating, Distributing, Sparse):
         if isinstance(tensor, SparseMatrix):
             return sparse_memory.recover(self._driver, here("recover"), tensor, after)
         if isinstance(tensor, ShardedTensor):
-            return placing.each_shard(here("recover"), tensor, memory.recover, after=after)
+            return placing.recover(here("recover"), tensor, after)
         return memory.recover(self._driver, here("recover"), tensor, after)
 
     def tensor_op(
@@ -200,7 +200,7 @@ class Executor(Creating, Distributing, Sparse):
         """
         tensors = {"lhs": lhs, "rhs": rhs, "out": out, "lhs_scale": lhs_scale, "rhs_scale": rhs_scale}
         if ShardedTensor in map(type, tensors.values()):
-            return linalg.matmul_into(here("matmul"), [*tensors.values()], alpha, beta, after)
+            return linalg.matmul_into(here("matmul"), *tensors.values(), alpha=alpha, beta=beta, after=after)
         return matmul.matmul(self._driver, here("matmul"), tensors, alpha, beta, after)
 
     def topk(
@@ -265,7 +265,7 @@ class Executor(Creating, Distributing, Sparse):
         return call.create_object(self._driver, here("create_object"), factory, args, kwargs, on, after)
 
     def capture(self) -> Graph:
-        """`with ex.capture() as graph:` records the ops of this task or thread, without running them."""
+        """`with ex.capture() as graph:` records the block's ops without running them."""
         return Graph(self._driver, here("capture"))
 
     def trace(self, path: str | os.PathLike[str]) -> Trace:

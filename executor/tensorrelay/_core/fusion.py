@@ -75,8 +75,9 @@ class Fusion:
 
     def _node(self, site: str, rule: Rule, sources: Sequence[Source], output: Buffer, layout: Layout) -> Node:
         node = Node(site, rule, sources, output, layout, 1)
-        if self._driver.captures:
-            node.capture = self._driver.capture()
+        if self._driver.captures and (capture := self._driver.capture()) is not None:
+            node.capture = capture
+            capture.note_task(site)
         for buffer, view in sources:
             if buffer is not None and (operand := buffer.node) is not None:
                 whole = view is operand.layout or view == operand.layout

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from tensorrelay._core.capture import Capture
     from tensorrelay._core.chains import Node
     from tensorrelay._core.driver import Driver
+    from tensorrelay._core.replicas import Replicas
 
 COLLECTED = "the garbage collector"
 
@@ -18,7 +19,21 @@ COLLECTED = "the garbage collector"
 class Buffer:
     """Its id is never reused, so an old handle cannot reach a new tensor, on a replacement or anywhere."""
 
-    __slots__ = ("capture", "driver", "freed", "handles", "id", "lane", "node", "pins", "readers", "token")
+    __slots__ = (
+        "calls",
+        "capture",
+        "driver",
+        "freed",
+        "handles",
+        "id",
+        "is_element",
+        "lane",
+        "node",
+        "pins",
+        "readers",
+        "replicas",
+        "token",
+    )
 
     token: Token[Any]
 
@@ -36,6 +51,11 @@ class Buffer:
         """The op that is to fill it, while that is pending."""
         self.readers: dict[Node, None] = {}
         """The pending ops that read it. They keep it alive, as handles do."""
+        self.is_element = False
+        """Whether it holds the value of `x[i]`, which nothing may write."""
+        self.replicas: tuple[Replicas, ...] = ()
+        self.calls = 0
+        """How many of the user's functions have been given it, any of which may have written it."""
 
 
 class Handle:
@@ -69,6 +89,13 @@ class Handle:
     def _require_alive(self, op: str) -> None:
         if self._ended:
             raise UsageError(f"{op}: {self!r} was ended by {self._ended}. Destroy it after its last use")
+
+    def _refuse_if_element(self, op: str) -> None:
+        if self._buffer.is_element and self._layout.size:
+            raise UsageError(
+                f"{op}: cannot write to an element such as x[3]: as in NumPy, that is a value, and writing "
+                "it would not change x. Write to the view x[3, ...], or assign x[3] = value"
+            )
 
     def _end(self, by: str) -> None:
         """Only enqueues, so it may run anywhere, in the middle of the driver's own work too."""

@@ -43,6 +43,8 @@ def _binary(op: str) -> tuple[Binary, Binary, Binary]:
         return _arrays.elementwise.operator(here(op), op, other, self)
 
     def in_place(self: Any, other: Any) -> Any:
+        if self._is_element and not self.shape:
+            return _arrays.elementwise.rebound(here(op), op, self, other)
         return _arrays.elementwise.update(here(op), op, self, self, other)
 
     return _forward(op), reflected, in_place

@@ -58,13 +58,16 @@ class DenseTensor(Handle, Operators):
         return self._view("T", self._layout.permute(tuple(reversed(range(len(self.shape))))))
 
     def __getitem__(self, key: Any) -> "DenseTensor":
-        """A view, or with integer arrays in the key a copy."""
-        if (layout := views.sliced(self._layout, key)) is not None:
-            return self._view("indexing", layout)
-        if is_advanced(key):
+        """A view; or with an integer for every axis, the element's value; or with integer arrays, a copy."""
+        layout = views.sliced(self._layout, key)
+        if layout is None and is_advanced(key):
             copy: DenseTensor = _arrays.indexing.getitem(here("indexing"), self, key)
+            copy._buffer.is_element = not (copy.shape or has_ellipsis(key))
             return copy
-        return self._view("indexing", views.indexed(self._layout, key))
+        view = self._view("indexing", layout or views.indexed(self._layout, key))
+        if view._layout.shape or has_ellipsis(key):
+            return view
+        return _arrays.elementwise.element(here("indexing"), view)
 
     def __setitem__(self, key: Any, value: Any) -> None:
         layout = views.sliced(self._layout, key)
@@ -109,6 +112,10 @@ class DenseTensor(Handle, Operators):
             return "pending"
         return "queued" if not token._done else token._failure.error.__name__ if token._failure else "ready"
 
+    @property
+    def _is_element(self) -> bool:
+        return self._buffer.is_element
+
     def _view(self, op: str, layout: Layout) -> "DenseTensor":
         with self._buffer.driver.lock:
             if self._ended:
@@ -121,9 +128,13 @@ class DenseTensor(Handle, Operators):
         return memory.create(self._buffer.driver, site, self, on=worker)
 
 
+def has_ellipsis(key: Any) -> bool:
+    return key is ... or (isinstance(key, tuple) and any(item is ... for item in key))
+
+
 def is_advanced(key: Any) -> bool:
     items = key if isinstance(key, tuple) else (key,)
-    # A 0-d host array is an integer, and gives a view.
+    # A 0-d host array is an integer.
     return any(
         isinstance(item, Operators | list | tuple | range) or (isinstance(item, np.ndarray) and item.ndim)
         for item in items

@@ -23,6 +23,8 @@ class Peer(NamedTuple):
     """Which worker and where, for messages."""
     address: Any = None
     """By which other workers' links reach it, once it is open."""
+    numerics: str = ""
+    """Equal for two workers that round every op alike."""
 
 
 def loss(origin: int, name: str, cause: str) -> Failure:

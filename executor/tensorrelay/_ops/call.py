@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from tensorrelay._core import replicas
 from tensorrelay._core.driver import Driver
 from tensorrelay._core.gates import Gate
 from tensorrelay._core.handle import Handle, WorkerObject
@@ -47,11 +48,7 @@ class _Invocation:
 
         written = {id(handle) for handle in writes}
         operands = [
-            (
-                "tensor" if isinstance(handle, DenseTensor) else "object",
-                READ | WRITE * (id(handle) in written),
-                handle._layout,
-            )
+            (_role(handle, writes), READ | WRITE * (id(handle) in written), handle._layout)
             for handle in self.handles
         ]
         handles = self.handles
@@ -59,6 +56,10 @@ class _Invocation:
             operands, handles, writes = [*operands, ("made", WRITE, OBJECT)], [*handles, made], [made]
         signature = checks.signature("call" if made is None else "object", operands, checks.aliases(handles))
         with driver.lock:
+            # Nothing can stop a function from writing any of its arguments.
+            driver.fusion.before(self.handles, self.handles)
+            for handle in self.handles:
+                handle._buffer.calls += 1
             token = driver.submit(
                 site, worker, signature, handles, writes, args, after, self._gates, weight, False
             )
@@ -108,6 +109,13 @@ class _Invocation:
         return self.handles[0].worker if self.handles else 0
 
 
+def _role(handle: Handle, writes: list[Handle]) -> str:
+    if not isinstance(handle, DenseTensor):
+        return "object"
+    is_listed = any(handle._buffer is each._buffer for each in writes)
+    return "replica" if replicas.is_copy(handle) and not is_listed else "tensor"
+
+
 def call(
     driver: Driver, site: str, function: Any, args: Any, kwargs: Any, writes: Any, on: Any, after: Any
 ) -> Token[Any]:
@@ -118,6 +126,7 @@ def call(
     for handle in written:
         if not isinstance(handle, Handle):
             raise UsageError(f"call: writes lists tensors and objects, got {type(handle).__name__}")
+        handle._refuse_if_element("call")
         if not (passed := [other for other in invocation.handles if checks.is_within(other, handle)]):
             raise UsageError(f"call: writes lists {handle!r}, which is not among the arguments")
         listed += passed

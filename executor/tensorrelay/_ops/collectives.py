@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from tensorrelay._arrays.axes import axis_of
+from tensorrelay._core import replicas
 from tensorrelay._core.driver import Driver
 from tensorrelay._core.lane import BYTES_A_UNIT
 from tensorrelay._core.site import op_of
@@ -33,7 +34,9 @@ def all_reduce(driver: Driver, site: str, tensors: Any, op: Any = "sum", after: 
     tensors = _one_a_worker(name, "tensors", tensors)
     layout = _alike(name, "tensors", tensors)
     parts = [[(tensor, READ | WRITE)] for tensor in tensors]
-    return _submit(driver, site, "all_reduce", parts, layout.nbytes, after, op=_reduction(name, op, layout))
+    token = _submit(driver, site, "all_reduce", parts, layout.nbytes, after, op=_reduction(name, op, layout))
+    replicas.overwritten(tensors)
+    return token
 
 
 def merge_totals(driver: Driver, site: str, totals: Sequence[DenseTensor], op: str) -> Token[None]:
@@ -49,7 +52,11 @@ def broadcast(driver: Driver, site: str, tensors: Any, root: Any = 0, after: Any
     if not 0 <= root < len(tensors):
         raise UsageError(f"{name}: root is a position in the list, from 0 to {len(tensors) - 1}, got {root}")
     parts = [[(tensor, READ if rank == root else WRITE)] for rank, tensor in enumerate(tensors)]
-    return _submit(driver, site, "broadcast", parts, layout.nbytes, after, root=root)
+    with driver.lock:
+        token = _submit(driver, site, "broadcast", parts, layout.nbytes, after, root=root)
+        replicas.copied(tensors[root], tensors)
+        replicas.overwritten(tensors)
+    return token
 
 
 def all_gather(
@@ -59,7 +66,9 @@ def all_gather(
     outputs, inputs, parts = _paired(name, outputs, inputs)
     whole = _alike(name, "outputs", outputs)
     axis, extents = _cuts(name, "inputs", inputs, "outputs", whole, axis)
-    return _submit(driver, site, "all_gather", parts, whole.nbytes, after, axis=axis, extents=extents)
+    token = _submit(driver, site, "all_gather", parts, whole.nbytes, after, axis=axis, extents=extents)
+    replicas.overwritten(outputs)
+    return token
 
 
 def reduce_scatter(

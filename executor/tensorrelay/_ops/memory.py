@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorrelay._core import views
+from tensorrelay._core import replicas, views
 from tensorrelay._core.driver import Driver
 from tensorrelay._core.handle import COLLECTED, Handle
 from tensorrelay._core.site import op_of
@@ -14,6 +14,7 @@ from tensorrelay._core.token import Token
 from tensorrelay._ops import checks, dispatch, transfer
 from tensorrelay_workers.protocol.dtypes import DTYPES, FLOATS, INTEGERS
 from tensorrelay_workers.protocol.errors import UsageError
+from tensorrelay_workers.protocol.failure import Failure
 from tensorrelay_workers.protocol.layout import Layout
 from tensorrelay_workers.protocol.signature import WRITE
 
@@ -114,7 +115,12 @@ def memcpy(driver: Driver, site: str, dst: Any, src: Any, after: Any) -> Token[N
     if not isinstance(src, DenseTensor):
         src = checks.host_array("memcpy", src)
     require_alike(dst, src)
-    return (transfer.copy if isinstance(src, DenseTensor) else transfer.upload)(driver, site, dst, src, after)
+    if not isinstance(src, DenseTensor):
+        return transfer.upload(driver, site, dst, src, after)
+    with driver.lock:
+        token = transfer.copy(driver, site, dst, src, after)
+        replicas.copied(src, (dst,))
+    return token
 
 
 def require_alike(dst: Any, src: Any) -> None:
@@ -151,7 +157,18 @@ def recover(driver: Driver, site: str, handle: Any, after: Any) -> Token[None]:
     whole = _whole("recover", handle)
     driver.refuse_in_capture(site, "a replay fails as a whole. Recover its tensors afterwards")
     signature = _writing("recover" if isinstance(handle, DenseTensor) else "wait", whole)
-    return driver.submit(site, None, signature, (handle,), (handle,), None, after)
+    with driver.lock:
+        token = driver.submit(site, None, signature, (handle,), (handle,), None, after)
+        replicas.unchanged(handle)
+    return token
+
+
+def poison(driver: Driver, site: str, tensor: DenseTensor) -> None:
+    """Leaves a tensor as a cancelled op would: Ctrl-C came in the middle of a call that writes it."""
+    if not (driver.closed or driver.capture() or tensor._buffer.capture or tensor._is_element):
+        signature = _writing("wait", _whole("wait", tensor))
+        token = driver.submit(site, None, signature, (tensor,), (tensor,), gates=(None,), may_wait=False)
+        driver.abort(token, Failure.cancelled(token._id, site, "was interrupted"))
 
 
 def destroy(driver: Driver, site: str, handle: Any, after: Any) -> Token[None]:

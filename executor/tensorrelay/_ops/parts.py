@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from tensorrelay._core.driver import Driver
 from tensorrelay._core.group import Group
 from tensorrelay._core.handle import Handle
+from tensorrelay._core.site import op_of
 from tensorrelay._core.token import Token
 
 
@@ -22,6 +23,9 @@ def submit(
 ) -> Token[Any]:
     members = [part.handles[0].worker for part in parts]
     after = driver.dependencies(site, after)
+    for part in parts:
+        for handle in part.writes:
+            handle._refuse_if_element(op_of(site))
     with driver.lock, driver.turn(site, *(handle for part in parts for handle in part.handles)):
         if (capture := driver.capture()) is not None:
             number, capture.collectives = capture.collectives, capture.collectives + 1

@@ -1,8 +1,10 @@
 """A graph of captured ops, and its replay: one collective, whose parts loop among themselves."""
 
+import sys
 from types import TracebackType
 from typing import Any, NoReturn, Self
 
+from tensorrelay._core import replicas
 from tensorrelay._core.capture import Capture
 from tensorrelay._core.driver import Driver
 from tensorrelay._core.site import here
@@ -10,6 +12,7 @@ from tensorrelay._core.tensor import DenseTensor
 from tensorrelay._core.token import Token
 from tensorrelay._ops import checks, joins, lowering, parts
 from tensorrelay._ops.lowering import Lowered
+from tensorrelay._ops.rebinding import Bindings
 from tensorrelay._sharded.tensor import ShardedTensor
 from tensorrelay_workers.protocol.errors import UsageError
 from tensorrelay_workers.protocol.layout import Layout
@@ -28,13 +31,15 @@ class Graph:
         self._site = site
         self._capture: Capture | None = None
         self._lowered: Lowered | None = None
+        self._bindings: Bindings | None = None
 
     def __enter__(self) -> Self:
+        bindings = Bindings(sys._getframe(1))
         with self._driver.lock:
             self._driver.check(self._site, 0, ())
             if self._capture is not None:
                 raise UsageError("capture: a graph is captured once. Call ex.capture() again")
-            self._capture = Capture(self._driver, self._site)
+            self._capture, self._bindings = Capture(self._driver, self._site), bindings
             self._capture.open()
         return self
 
@@ -42,11 +47,15 @@ class Graph:
         self, kind: type[BaseException] | None, _: BaseException | None, __: TracebackType | None
     ) -> None:
         assert self._capture is not None
+        assert self._bindings is not None
         self._capture.close()
+        bindings, self._bindings = self._bindings, None
         with self._driver.lock:
             try:
                 self._driver.fusion.flush()
                 if kind is None:
+                    self._capture.require_tasks_ended()
+                    bindings.require_unchanged(self._capture)
                     lowered = lowering.lower(self._capture)
                     _require_inputs("capture", lowered)
                     self._lowered = lowered
@@ -81,11 +90,14 @@ class Graph:
                 handles = [lowering.whole(buffer) for buffer in share.buffers]
                 writes = [handles[at] for at in share.written]
                 rows.append(parts.Part(share.signature, handles, writes, (times, watched.get(worker))))
+            written = [handle._buffer for row in rows for handle in row.writes]
+            undo = replicas.replay(capture, written, times)
             try:
                 for buffer in made:
                     buffer.capture = None
                 return parts.submit(driver, site, rows, after)
             except BaseException:
+                undo()
                 for buffer in made:
                     buffer.capture = capture
                 raise
@@ -123,7 +135,7 @@ def _watched(lowered: Lowered, until: Any) -> dict[int, Until]:
         return {}
     if not isinstance(until, DenseTensor | ShardedTensor) or until.shape:
         raise UsageError(f"replay: until must be a 0-d tensor, got {until!r:.120}")
-    for tensor in until.shards if isinstance(until, ShardedTensor) else (until,):
+    for tensor in until._shards if isinstance(until, ShardedTensor) else (until,):
         tensor._require_alive("replay")
         for share in lowered.shares:
             for at in share.written:
@@ -131,5 +143,5 @@ def _watched(lowered: Lowered, until: Any) -> dict[int, Until]:
                     return {tensor.worker: Until(at, tensor._layout)}
     raise UsageError(
         f"replay: no captured op writes until, {until!r}, so it could never stop the replay. "
-        "Compute it, or assign to it, within the capture"
+        "Compute it, or assign to it, within the capture. An element of such a tensor is flags[0, ...]"
     )

@@ -36,7 +36,7 @@ def product(
         wanted = "a vector. For a matrix, use spmm" if op == "spmv" else "a matrix. For a vector, use spmv"
         raise UsageError(f"{op}: {in_role} is {b.shape}, but must be {wanted}")
     _require_shape(op, {"a": a, in_role: b, out_role: c}, flips)
-    for each in (c,) if a._split is None else c.shards:
+    for each in (c,) if a._split is None else c._shards:
         checks.require_writable(op, out_role, each._layout)
     call = _call(driver, site, "spmm", (a, b, c), out_role, scalars, after)
     source = Lines(b, int(flips[1]))

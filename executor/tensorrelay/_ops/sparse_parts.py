@@ -4,6 +4,7 @@ import functools
 from typing import Any, NamedTuple
 
 from tensorrelay._arrays import indexing, ordering
+from tensorrelay._core.capture import outside
 from tensorrelay._core.driver import Driver
 from tensorrelay._core.sparse import Part, Rows, Transposed
 from tensorrelay._core.tensor import DenseTensor
@@ -94,8 +95,8 @@ def transposed(site: str, part: Part, columns: int) -> Rows:
             indptr, indices, order = _transposed_pattern(site, rows, columns)
         else:
             # The values may change between replays. The pattern cannot.
-            with capture.driver.lock, capture.paused():
-                indptr, indices = transposed(site, part, columns)[:2]
+            with capture.driver.lock:
+                indptr, indices = outside(lambda: transposed(site, part, columns))[:2]
             assert part.transposed is not None
             order = part.transposed.order
             capture.constants += indptr, indices, order

@@ -10,6 +10,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from tensorrelay._core.capture import outside
 from tensorrelay._core.credits import Transfer
 from tensorrelay._core.driver import Driver
 from tensorrelay._core.gates import Gate
@@ -50,9 +51,9 @@ def upload(driver: Driver, site: str, dst: DenseTensor, host: NDArray[Any], afte
     """Takes the values as they are now."""
     driver.check(site, dst.worker, (dst,))
     if (capture := driver.capture()) is not None:
-        with capture.paused():
-            frozen = DenseTensor(driver.new_buffer(dst.worker), Layout.dense(dst._layout.dtype, dst.shape))
-            upload(driver, site, frozen, host, ())
+        layout = Layout.dense(dst._layout.dtype, dst.shape)
+        frozen = DenseTensor(outside(lambda: driver.new_buffer(dst.worker)), layout)
+        outside(lambda: upload(driver, site, frozen, host, ()))
         capture.constants.append(frozen)
         return copy(driver, site, dst, frozen, after)
     driver.wait_for_room(dst.worker)

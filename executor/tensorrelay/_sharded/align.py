@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 import numpy as np
 
 from tensorrelay import _sharded
+from tensorrelay._core import replicas
 from tensorrelay._core.site import op_of
 from tensorrelay._core.tensor import DenseTensor
-from tensorrelay._ops import checks
+from tensorrelay._ops import checks, collectives, memory
 from tensorrelay._sharded.split import Split, along, misfit
 from tensorrelay._sharded.tensor import ShardedTensor
 from tensorrelay_workers.protocol.errors import UsageError
@@ -21,13 +22,15 @@ if TYPE_CHECKING:
 Operand = tuple[Any, int | None]
 """A value, and its axis that runs along the op's split one. With None, each worker needs all of it."""
 
+_Tensor = TypeVar("_Tensor")
 _Op = TypeVar("_Op", bound=Callable[..., Any])
 
 
-def undivided(function: _Op) -> _Op:
+def undivided(function: _Op, *, target: int | None = None, reads_first: bool = True) -> _Op:
     """Makes an op of many calls one step in the program's order, or two threads could make replicas differ.
 
-    The op's first argument is its site.
+    The op's first argument is its site. `target` is the position, after that, of the tensor that it writes.
+    Unless it `reads_first`, the copies of its first tensor may differ.
     """
 
     @functools.wraps(function)
@@ -37,9 +40,51 @@ def undivided(function: _Op) -> _Op:
         for shard in (shard for tensor in tensors for shard in tensor._shards):
             if shard._ended or shard._buffer.driver is not driver:
                 driver.check(site, shard.worker, (shard,))
-        return driver.as_one(range(len(driver.lanes)), lambda: function(site, *args, **kwargs))
+
+        def step() -> Any:
+            for tensor in tensors if reads_first else tensors[1:]:
+                require_equal(site, tensor)
+            try:
+                return function(site, *args, **kwargs)
+            except (KeyboardInterrupt, SystemExit):
+                if target is not None and isinstance(args[target], ShardedTensor):
+                    # Some shards may have been written and others not.
+                    for shard in args[target]._shards:
+                        memory.poison(driver, site, shard)
+                raise
+
+        return driver.as_one(range(len(driver.lanes)), step)
 
     return cast(_Op, run)
+
+
+def overwriting(function: _Op) -> _Op:
+    """`undivided`, for an op that writes its first tensor without reading it."""
+    return undivided(function, target=0, reads_first=False)
+
+
+def require_equal(site: str, x: ShardedTensor) -> None:
+    if x._axis is None:
+        replicas.require_equal(site, x._shards)
+
+
+def overwritten(x: ShardedTensor) -> None:
+    """Every element of `x` has been written."""
+    if x._axis is None:
+        replicas.overwritten(x._shards)
+
+
+def agreed(site: str, x: _Tensor, *, unordered: bool = False) -> _Tensor:
+    """A result whose last bits depend on the device. If its copies could differ, all take the first's values.
+
+    `unordered` says that a GPU computes it in no fixed order, so that two of one kind may differ too.
+    """
+    if isinstance(x, ShardedTensor) and x._axis is None and x.size:
+        crew, workers = x._driver.crew, x._split.workers
+        on_gpus = len(workers) > 1 and crew.infos[workers[0]].device == "cuda"
+        if (unordered and on_gpus) or not crew.round_alike(workers):
+            collectives.broadcast(x._driver, site, x._shards)
+    return x
 
 
 def _flattened(args: Sequence[Any]) -> list[Any]:
@@ -154,7 +199,7 @@ def _parts(
         if (pieces := _cut(value, split)) is not None:
             return pieces
         if _is_near(value, split, split_ones):
-            return _sharded.placing.moved(site, value, axis, split).shards
+            return _sharded.placing.moved(site, value, axis, split)._shards
         raise misfit(
             op,
             value,

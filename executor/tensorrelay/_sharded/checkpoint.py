@@ -19,6 +19,7 @@ from tensorrelay._core.tensor import DenseTensor
 from tensorrelay._core.token import Token
 from tensorrelay._ops import checks, files, joins
 from tensorrelay._sharded import placing
+from tensorrelay._sharded.align import require_equal
 from tensorrelay._sharded.checkpoint_order import Commit, Turn
 from tensorrelay._sharded.files import corners
 from tensorrelay._sharded.placing import Tensor
@@ -40,7 +41,7 @@ def save(driver: Driver, site: str, path: Any, tensors: Any, after: Any) -> Toke
         raise UsageError(f'save: expected a dict such as {{"name": tensor}}, got {type(tensors).__name__}')
     tensors = dict(tensors)
     forms = {name: _form(name, tensor) for name, tensor in tensors.items()}
-    handles = [part for tensor in tensors.values() for part in _sharded(tensor).shards]
+    handles = [part for tensor in tensors.values() for part in _sharded(tensor)._shards]
     driver.check(site, 0, ())
     for handle in handles:
         driver.check(site, handle.worker, (handle,))
@@ -58,9 +59,11 @@ def save(driver: Driver, site: str, path: Any, tensors: Any, after: Any) -> Toke
     save_id, numbers = uuid.uuid4().hex, itertools.count()
     writes: dict[str, list[Token[Any]]] = {name: [] for name in tensors}
     with driver.lock, driver.turn(site, *handles):
+        for tensor in tensors.values():
+            require_equal(site, _sharded(tensor))
         ops = [] if tensors else [joins.wait(driver, site, after)]
         for name, tensor in tensors.items():
-            for part in _sharded(tensor).shards:
+            for part in _sharded(tensor)._shards:
                 if writes[name] and forms[name].placement == "replicated":
                     # It writes nothing, but a replica that is spoiled or lost fails the save.
                     signature = checks.signature("wait", [("replica", READ, part._layout)])
@@ -145,10 +148,10 @@ def restore(driver: Driver, site: str, path: Any) -> dict[str, Any]:
         forms = pending.forms if pending else {name: entry.form for name, entry in entries.items()}
         tensors = {name: _blank(driver, site, form) for name, form in forms.items()}
         parts = {name: _sharded(tensor) for name, tensor in tensors.items()}
-        with driver.lock, driver.turn(site, *(shard for x in parts.values() for shard in x.shards)):
+        with driver.lock, driver.turn(site, *(shard for x in parts.values() for shard in x._shards)):
             gated = []
             for name, x in parts.items():
-                tokens = [files.submit(site, shard, WRITE, None) for shard in x.shards]
+                tokens = [files.submit(site, shard, WRITE, None) for shard in x._shards]
                 files.when_ended(driver, tokens, partial(files.absorb, driver, tokens))
                 gated += [(name, *pair) for pair in zip(tokens, corners(x), strict=True)]
                 loads += tokens

@@ -27,10 +27,10 @@ def load(driver: Driver, site: str, path: str | os.PathLike[str], axis: Any, hal
     if dtype not in DTYPES:
         raise UsageError(f"{op}: {file.label}: holds {dtype}, and a tensor is one of {', '.join(DTYPES)}")
     out = placing.blank(driver, site, dtype, shape, *placing.spread(driver, op, shape, axis), halo)
-    with driver.lock, driver.turn(site, *out.shards):
+    with driver.lock, driver.turn(site, *out._shards):
         tokens = [
             files.submit(site, shard, WRITE, partial(tensors.load, file, corner))
-            for shard, corner in zip(out.shards, corners(out), strict=True)
+            for shard, corner in zip(out._shards, corners(out), strict=True)
         ]
         files.when_ended(driver, tokens, partial(files.absorb, driver, tokens))
     return out
@@ -38,5 +38,5 @@ def load(driver: Driver, site: str, path: str | os.PathLike[str], axis: Any, hal
 
 def corners(x: ShardedTensor) -> list[Shape]:
     """Where each shard starts in the whole."""
-    starts = [0] * len(x.shards) if x.axis is None else x._split.bounds[:-1]
+    starts = [0] * len(x._shards) if x.axis is None else x._split.bounds[:-1]
     return [tuple(start * (axis == x.axis) for axis in range(len(x.shape))) for start in starts]

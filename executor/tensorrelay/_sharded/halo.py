@@ -17,7 +17,7 @@ class Halo:
         self.reach = reach(split, width)
         self._padded = padded
         self._exchanged: list[Any] = []
-        """The state after the last exchange. Any write since then has replaced one of its tokens."""
+        """The state after the last exchange. Any write since then has replaced a token, or was a `call`."""
         self._moves = []
         for target, (first, last) in zip(padded, self.reach, strict=True):
             for source, (origin, _), (start, stop) in zip(padded, self.reach, split.spans, strict=True):
@@ -33,7 +33,10 @@ class Halo:
 
     def _state(self) -> list[Any]:
         # A graph cannot count on an exchange from outside it, nor anything else on one of the graph's.
-        return [self._padded[0]._buffer.driver.capture(), *(each.token for each in self._padded)]
+        return [
+            self._padded[0]._buffer.driver.capture(),
+            *((each.token, each._buffer.calls) for each in self._padded),
+        ]
 
 
 def reach(split: Split, width: int) -> list[tuple[int, int]]:

@@ -1,6 +1,7 @@
 """Reading, writing and counting through integer arrays, across workers."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from tensorrelay._arrays.axes import axis_of
 from tensorrelay._core.site import op_of
 from tensorrelay._core.tensor import DenseTensor
 from tensorrelay._ops import checks
-from tensorrelay._sharded.align import broadcast_axis, hosted, is_split, line_up, shape_of, undivided
+from tensorrelay._sharded.align import agreed, broadcast_axis, hosted, is_split, line_up, shape_of, undivided
 from tensorrelay._sharded.reductions import combined, reaching
 from tensorrelay._sharded.split import along, misfit
 from tensorrelay._sharded.tensor import ShardedTensor
@@ -24,7 +25,7 @@ _ALL = slice(None)
 
 def index_of(op: str, value: Any, *, masks: bool = False) -> Any:
     if isinstance(value, ShardedTensor):
-        keys.index_of(op, value.shards[0], masks=masks)
+        keys.index_of(op, value._shards[0], masks=masks)
         return value
     return keys.index_of(op, value, masks=masks)
 
@@ -115,7 +116,7 @@ def _gathered(
     return combined(site, parts, "sum")
 
 
-@undivided
+@partial(undivided, target=0)
 def scatter_add(site: str, x: Any, indices: Any, values: Any, axis: Any = 0) -> Any:
     scatter(site, x, indices, values, axis_of(op_of(site), axis, x.shape), adds=True)
     return x
@@ -157,6 +158,8 @@ def scatter(site: str, x: Any, indices: Any, values: Any, axis: int, *, adds: bo
     if own != axis:
         for row in rows:
             write(*row)
+        if adds and x.dtype.name in FLOATS:
+            agreed(site, x, unordered=True)
         return
     for (part, index, given), (start, stop) in zip(rows, x._split.spans, strict=True):
         # What belongs to other shards goes to one more position, which is then dropped.
@@ -188,4 +191,7 @@ def bincount(site: str, x: Any, weights: Any = None, minlength: Any = None) -> S
         raise UsageError(f"{op}: x is {x.shape} and weights is {shape_of(weights)}; they must agree")
     axis = 0 if is_split(x) or is_split(weights) else None
     parts = [indexing.counted(site, a, b, minlength) for a, b in line_up(site, [(x, axis), (weights, axis)])]
-    return ShardedTensor(parts, None) if axis is None else combined(site, parts, "sum")
+    if axis is not None:
+        return combined(site, parts, "sum")
+    counts = ShardedTensor(parts, None)
+    return counts if weights is None else agreed(site, counts, unordered=True)

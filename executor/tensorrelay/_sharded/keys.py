@@ -1,6 +1,7 @@
 """`x[key]` on a sharded tensor: views, and the keys with an array in them."""
 
 from collections.abc import Callable
+from functools import partial
 from types import EllipsisType
 from typing import Any
 
@@ -10,9 +11,9 @@ from tensorrelay._arrays import elementwise, indexing, keys
 from tensorrelay._arrays import functions as fn
 from tensorrelay._core import views
 from tensorrelay._core.site import op_of
-from tensorrelay._core.tensor import DenseTensor, is_advanced
+from tensorrelay._core.tensor import DenseTensor, has_ellipsis, is_advanced
 from tensorrelay._ops import checks
-from tensorrelay._sharded.align import is_split, line_up, undivided
+from tensorrelay._sharded.align import is_split, line_up, overwriting, require_equal, undivided
 from tensorrelay._sharded.indexing import index_of, scatter
 from tensorrelay._sharded.split import misfit
 from tensorrelay._sharded.tensor import ShardedTensor
@@ -24,7 +25,7 @@ _ALL = slice(None)
 def viewed(x: ShardedTensor, view: Callable[[DenseTensor], DenseTensor], axis: int | None) -> ShardedTensor:
     """A view that leaves the split axis whole, and has it at `axis`."""
     margins = x._margins and x._margins._replace(wide=tuple(map(view, x._margins.wide)))
-    return ShardedTensor([*map(view, x.shards)], axis, margins, x._slack)
+    return ShardedTensor([*map(view, x._shards)], axis, margins, x._slack)
 
 
 def _spelt_out(key: Any, rank: int) -> list[Any]:
@@ -36,21 +37,24 @@ def _spelt_out(key: Any, rank: int) -> list[Any]:
 
 
 def _basic(x: ShardedTensor, key: Any) -> Any:
+    """Always a view."""
+    if not has_ellipsis(key):
+        key = (*key, ...) if isinstance(key, tuple) else (key, ...)
     if x.axis is None:
-        return ShardedTensor([part[key] for part in x.shards], None)
+        return ShardedTensor([part[key] for part in x._shards], None)
     views.indexed(x._outline, key)  # It raises for a bad key.
     items = _spelt_out(key, x.ndim)
     at = [at for at, item in enumerate(items) if item is not None][x.axis]
     before, behind, picked = items[:at], items[at + 1 :], range(x.shape[x.axis])[items[at]]
     if isinstance(picked, int):
         part, start = next(
-            (part, span[0]) for part, span in zip(x.shards, x._split.spans, strict=True) if picked < span[1]
+            (part, span[0]) for part, span in zip(x._shards, x._split.spans, strict=True) if picked < span[1]
         )
-        return part[(*before, picked - start, *behind)]
+        return part[(*before, picked - start, *behind, ...)]
 
     parts = [
         part[(*before, _within(picked, *span), *behind)]
-        for part, span in zip(x.shards, x._split.spans, strict=True)
+        for part, span in zip(x._shards, x._split.spans, strict=True)
     ]
     margins = None
     if x._margins is not None and picked.step == 1:
@@ -105,15 +109,25 @@ def _replicas(site: str, x: ShardedTensor, key: Any, value: Any = None) -> list[
     return line_up(site, [(each, None) for each in (x, value, *items)], x)
 
 
-@undivided
+@partial(undivided, reads_first=False)
 def getitem(site: str, x: ShardedTensor, key: Any) -> Any:
     if not is_advanced(key):
-        return _basic(x, key)
+        view = _basic(x, key)
+        if view.shape or has_ellipsis(key):
+            return view
+        if isinstance(view, DenseTensor):
+            return elementwise.element(site, view)
+        require_equal(site, x)
+        return ShardedTensor([elementwise.element(site, part) for part in view._shards], None)
+    require_equal(site, x)
     if _is_local(x, key):
         return ShardedTensor([part[tuple(items)] for part, _, *items in _replicas(site, x, key)], None)
     view, index, axis = _one_array(site, x, key)
     if index.dtype != bool:
-        return indexing.take(view, index, axis)
+        taken = indexing.take(view, index, axis)
+        for part in taken._shards if isinstance(taken, ShardedTensor) else (taken,):
+            part._buffer.is_element = not (taken.shape or has_ellipsis(key))
+        return taken
     if not isinstance(index, np.ndarray):
         raise keys.unknown_shape(op_of(site))
     if index.ndim > 1:
@@ -121,7 +135,7 @@ def getitem(site: str, x: ShardedTensor, key: Any) -> Any:
     return indexing.take(view, np.flatnonzero(index), axis)
 
 
-@undivided
+@overwriting
 def setitem(site: str, x: ShardedTensor, key: Any, value: Any) -> None:
     if not is_advanced(key):
         view = _basic(x, key)

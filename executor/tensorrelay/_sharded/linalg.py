@@ -1,5 +1,6 @@
 """Matrix products and top-k across workers."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from tensorrelay._core.driver import Driver
 from tensorrelay._core.token import Token
 from tensorrelay._ops import checks, joins, matmul, topk
 from tensorrelay._sharded import placing
-from tensorrelay._sharded.align import Operand, is_split, line_up, undivided
+from tensorrelay._sharded.align import Operand, agreed, is_split, line_up, undivided
 from tensorrelay._sharded.reductions import combined, reaching
 from tensorrelay._sharded.split import Split, misfit
 from tensorrelay._sharded.tensor import ShardedTensor
@@ -76,7 +77,8 @@ def product(site: str, lhs: Any, rhs: Any, dtype: str, shape: Shape) -> Any:
     for a, b in rows:
         parts.append(library.result(site, a, dtype, matmul.product_shape(a.shape, b.shape)))
         matmul.matmul(a._buffer.driver, site, {"lhs": a, "rhs": b, "out": parts[-1]}, 1, 0, ())
-    return ShardedTensor(parts, axis)
+    result = ShardedTensor(parts, axis)
+    return agreed(site, result) if dtype in FLOATS else result
 
 
 def _summed(
@@ -93,8 +95,8 @@ def _summed(
     return combined(site, parts, "sum")
 
 
-@undivided
-def matmul_into(site: str, given: list[Any], alpha: Any, beta: Any, after: Any) -> Token[None]:
+@partial(undivided, target=2)
+def matmul_into(site: str, *given: Any, alpha: Any, beta: Any, after: Any) -> Token[None]:
     """`Executor.matmul`. `given` holds lhs, rhs, out and the two scales."""
     roles = ("lhs", "rhs", "out", "lhs_scale", "rhs_scale")
     tensors = {
@@ -109,9 +111,10 @@ def matmul_into(site: str, given: list[Any], alpha: Any, beta: Any, after: Any) 
         if label is not None and isinstance(out, ShardedTensor) and not is_split(out):
             raise misfit("matmul", out, "the product is split", f"{operands[2][1]}")
         rows = [dict(zip(tensors, row, strict=True)) for row in line_up(site, operands, target)]
-        return joins.together(
-            driver, site, [matmul.matmul(driver, site, row, alpha, beta, after) for row in rows]
-        )
+        tokens = [matmul.matmul(driver, site, row, alpha, beta, after) for row in rows]
+        if out.dtype.name in FLOATS:
+            agreed(site, out)
+        return joins.together(driver, site, tokens)
 
     beta = checks.scalar("matmul", "beta", beta, out.dtype.name)
     del tensors["out"], operands[2]
@@ -130,7 +133,7 @@ def best(site: str, x: ShardedTensor, k: Any, axis: Any, largest: bool, after: A
     topk.signature(x._outline, k, axis, bool(largest))
     axis, after = axis_of("topk", axis, x.shape), driver.dependencies(site, after)
     found = [
-        topk.topk(driver, site, part, min(k, part.shape[axis]), axis, largest, after) for part in x.shards
+        topk.topk(driver, site, part, min(k, part.shape[axis]), axis, largest, after) for part in x._shards
     ]
     values = ShardedTensor([pair[0] for pair in found], x.axis)
     if axis != x.axis:
@@ -140,10 +143,10 @@ def best(site: str, x: ShardedTensor, k: Any, axis: Any, largest: bool, after: A
     )
     # The candidates lie in the order of their shards, so a tie still goes to the lowest index.
     candidates, places = (everywhere(site, each) for each in (values, indices))
-    chosen = [topk.topk(driver, site, part, k, axis, largest, ()) for part in candidates.shards]
+    chosen = [topk.topk(driver, site, part, k, axis, largest, ()) for part in candidates._shards]
     picked = [
         indexing.taken_along(site, part, pair[1], axis)
-        for part, pair in zip(places.shards, chosen, strict=True)
+        for part, pair in zip(places._shards, chosen, strict=True)
     ]
     return ShardedTensor([pair[0] for pair in chosen], None), ShardedTensor(picked, None)
 

@@ -12,7 +12,7 @@ from tensorrelay._core.site import op_of
 from tensorrelay._core.tensor import DenseTensor
 from tensorrelay._ops import checks, collectives, memory
 from tensorrelay._sharded import placing
-from tensorrelay._sharded.align import is_split, line_up, undivided
+from tensorrelay._sharded.align import agreed, is_split, line_up, undivided
 from tensorrelay._sharded.keys import viewed
 from tensorrelay._sharded.linalg import everywhere
 from tensorrelay._sharded.reductions import partial
@@ -46,14 +46,14 @@ def broadcast_to(site: str, x: ShardedTensor, shape: Any) -> ShardedTensor:
     op = op_of(site)
     wanted = views.extents(op, shape)
     if x.axis is None:
-        return ShardedTensor([manipulation.broadcast_to(part, wanted) for part in x.shards], None)
+        return ShardedTensor([manipulation.broadcast_to(part, wanted) for part in x._shards], None)
     if not checks.broadcasts(x.shape, wanted):
         raise UsageError(f"{op}: x is {x.shape}, which does not broadcast to {wanted}")
     axis = x.axis + len(wanted) - x.ndim
     if wanted[axis] != x.shape[x.axis]:
         raise misfit(op, x, "it would repeat along its split axis", "None")
     shapes = [resized(wanted, axis, stop - start) for start, stop in x._split.spans]
-    return ShardedTensor([*map(manipulation.broadcast_to, x.shards, shapes)], axis)
+    return ShardedTensor([*map(manipulation.broadcast_to, x._shards, shapes)], axis)
 
 
 @undivided
@@ -61,11 +61,11 @@ def reshape(site: str, x: ShardedTensor, shape: Any, *, copy: bool | None = None
     op = op_of(site)
     wanted = views.solved(op, x._outline, shape)
     if x.axis is None:
-        return ShardedTensor([manipulation.reshaped(site, part, wanted, copy) for part in x.shards], None)
+        return ShardedTensor([manipulation.reshaped(site, part, wanted, copy) for part in x._shards], None)
     if cut := _recut(x.shape, x.axis, x._split, wanted):
         axis, lengths = cut
         shapes = [resized(wanted, axis, length) for length in lengths]
-        pairs = zip(x.shards, shapes, strict=True)
+        pairs = zip(x._shards, shapes, strict=True)
         return ShardedTensor([manipulation.reshaped(site, *pair, copy) for pair in pairs], axis)
     workers = range(len(x._driver.lanes))
     helps = (at for at in range(x.ndim) if _recut(x.shape, at, Split.even(x.shape[at], workers), wanted))
@@ -113,7 +113,7 @@ def concat(site: str, arrays: Sequence[Any], axis: Any = 0) -> ShardedTensor:
         moves += placing.moves(out[along(axis, start, start + each.shape[axis])], source)
         start += each.shape[axis]
     if moves:
-        collectives.exchange(driver, site, moves, (), filled=out.shards)
+        collectives.exchange(driver, site, moves, (), filled=out._shards)
     return out
 
 
@@ -131,7 +131,7 @@ def _ordered(site: str, x: ShardedTensor, function: Any, axis: Any, options: Any
     if x.axis is not None and x.axis in axes_of(op, axis, x.shape):
         other = None if axis is None else next((at for at in range(x.ndim) if at != x.axis), None)
         raise misfit(op, x, "each line that is sorted must be on one worker", f"{other}")
-    return ShardedTensor([function(part, axis, **options) for part in x.shards], x.axis)
+    return ShardedTensor([function(part, axis, **options) for part in x._shards], x.axis)
 
 
 def sort(site: str, x: ShardedTensor, axis: Any = -1, **options: Any) -> ShardedTensor:
@@ -139,7 +139,8 @@ def sort(site: str, x: ShardedTensor, axis: Any = -1, **options: Any) -> Sharded
 
 
 def argsort(site: str, x: ShardedTensor, axis: Any = -1, **options: Any) -> ShardedTensor:
-    return _ordered(site, x, ordering.argsort, axis, options)
+    order = _ordered(site, x, ordering.argsort, axis, options)
+    return order if options.get("stable", True) else agreed(site, order)
 
 
 @undivided
@@ -149,9 +150,10 @@ def cumulative_sum(
     op = op_of(site)
     ordering.require_axis(op, x.shape, axis)
     if x.axis is None or (axis is not None and axis_of(op, axis, x.shape) != x.axis):
-        return ShardedTensor(
-            [ordering.accumulated(site, part, axis, dtype, include_initial) for part in x.shards], x.axis
+        sums = ShardedTensor(
+            [ordering.accumulated(site, part, axis, dtype, include_initial) for part in x._shards], x.axis
         )
+        return agreed(site, sums, unordered=True) if sums.dtype.name in FLOATS else sums
     axis, name = (
         x.axis,
         reductions.result_dtype("sum", x.dtype.name) if dtype is None else checks.dtype(op, dtype),

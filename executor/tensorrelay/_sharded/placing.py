@@ -10,14 +10,14 @@ from numpy.typing import NDArray
 
 from tensorrelay._arrays import library
 from tensorrelay._arrays.axes import axis_of
-from tensorrelay._core import views
+from tensorrelay._core import replicas, views
 from tensorrelay._core.driver import Driver
 from tensorrelay._core.site import op_of
 from tensorrelay._core.tensor import DenseTensor
 from tensorrelay._core.token import Token
 from tensorrelay._ops import checks, collectives, joins, memory, transfer
 from tensorrelay._sharded import halo
-from tensorrelay._sharded.align import undivided
+from tensorrelay._sharded.align import overwriting, overwritten, undivided
 from tensorrelay._sharded.split import Split, along
 from tensorrelay._sharded.tensor import ShardedTensor
 from tensorrelay_workers.protocol.errors import UsageError
@@ -72,7 +72,7 @@ def blank(
     return ShardedTensor(margins.cut(axis, split) or (), axis, margins)
 
 
-def shard(driver: Driver, site: str, data: Any, axis: Any, width: Any) -> Any:
+def shard(driver: Driver, site: str, data: Any, axis: Any, width: Any, copy: bool = True) -> Any:
     """`Executor.shard`, and with no axis `replicate`."""
     op = op_of(site)
     if isinstance(data, str | os.PathLike):
@@ -91,7 +91,7 @@ def shard(driver: Driver, site: str, data: Any, axis: Any, width: Any) -> Any:
     if isinstance(data, Tensor):
         transfer_into(site, out, data, ())
     else:
-        _upload(site, out, data, ())
+        _upload(site, out, data, (), copy=copy)
     return out
 
 
@@ -123,6 +123,9 @@ def from_shards(driver: Driver, site: str, parts: Any, axis: Any) -> ShardedTens
             )
     if len({part.worker for part in shards}) < len(shards):
         raise UsageError(f"{op}: two parts are on one worker. Join them with tr.concat, or move one with .to")
+    if axis is None:
+        with driver.lock:
+            replicas.declare(shards)
     return ShardedTensor(shards, axis)
 
 
@@ -146,7 +149,7 @@ def moved(site: str, x: ShardedTensor, axis: int | None, split: Split, width: An
 
 
 def blank_like(site: str, x: ShardedTensor, dtype: str) -> ShardedTensor:
-    x.shards[0]._require_alive(op_of(site))
+    x._shards[0]._require_alive(op_of(site))
     width = x._margins.halo.width if x._margins else 0
     return blank(x._driver, site, dtype, x.shape, x.axis, x._split, width)
 
@@ -159,7 +162,7 @@ def copy(site: str, x: ShardedTensor) -> ShardedTensor:
 
 def gather(site: str, x: ShardedTensor, worker: Any) -> DenseTensor:
     split = Split((checks.worker(x._driver, op_of(site), worker),))
-    return moved(site, x, None, split).shards[0]
+    return moved(site, x, None, split)._shards[0]
 
 
 def memcpy(driver: Driver, site: str, dst: Any, src: Any, after: Any) -> Token[None]:
@@ -168,48 +171,57 @@ def memcpy(driver: Driver, site: str, dst: Any, src: Any, after: Any) -> Token[N
     )
     src = src if isinstance(src, Tensor) else checks.host_array("memcpy", src)
     memory.require_alike(dst, src)
-    driver.check(site, dst.shards[0].worker, dst.shards[:1])
-    return (transfer_into if isinstance(src, Tensor) else undivided(_upload))(site, dst, src, after)
+    driver.check(site, dst._shards[0].worker, dst._shards[:1])
+    return _overwrite(site, dst, src, after)
 
 
-def _upload(site: str, dst: ShardedTensor, host: NDArray[Any], after: Any) -> Token[None]:
-    driver = dst._driver
+@overwriting
+def _overwrite(site: str, dst: ShardedTensor, src: Any, after: Any) -> Token[None]:
+    token = (transfer_into if isinstance(src, Tensor) else _upload)(site, dst, src, after)
+    overwritten(dst)
+    return token
+
+
+def _upload(
+    site: str, dst: ShardedTensor, host: NDArray[Any], after: Any, *, copy: bool = True
+) -> Token[None]:
+    driver, upload = dst._driver, transfer.upload if copy else transfer.lend
     if dst.axis is None and host.nbytes > INLINE_BYTES:
-        transfer.upload(driver, site, dst.shards[0], host, after)
-        return collectives.broadcast(driver, site, dst.shards, 0, ())
+        upload(driver, site, dst._shards[0], host, after)
+        return collectives.broadcast(driver, site, dst._shards, 0, ())
     after = driver.dependencies(site, after)
-    tokens = [transfer.upload(driver, site, part, host[box], after) for part, box in _boxes(dst)]
+    tokens = [upload(driver, site, part, host[box], after) for part, box in _boxes(dst)]
     return joins.together(driver, site, tokens)
 
 
 def _boxes(x: ShardedTensor) -> list[tuple[DenseTensor, Any]]:
     """Each shard, with the key of what it holds."""
     if x.axis is None:
-        return [(part, ...) for part in x.shards]
-    return [(part, along(x.axis, *span)) for part, span in zip(x.shards, x._split.spans, strict=True)]
+        return [(part, ...) for part in x._shards]
+    return [(part, along(x.axis, *span)) for part, span in zip(x._shards, x._split.spans, strict=True)]
 
 
-@undivided
+@overwriting
 def transfer_into(site: str, dst: ShardedTensor, src: Any, after: Any) -> Token[None]:
     """Copies between any two layouts, from worker to worker."""
     driver = dst._driver
     src = ShardedTensor([src], None) if isinstance(src, DenseTensor) else src
     after = driver.dependencies(site, after)
-    if dst.axis is None and len(dst.shards) > 1 and dst.size:
+    if dst.axis is None and len(dst._shards) > 1 and dst.size:
         if src.axis is not None and sorted(src._split.workers) == sorted(dst._split.workers):
             outputs = [dst._on(worker) for worker in src._split.workers]
-            return collectives.all_gather(driver, site, outputs, src.shards, src.axis, after)
+            return collectives.all_gather(driver, site, outputs, src._shards, src.axis, after)
         if src.axis is not None or not set(dst._split.workers) <= set(src._split.workers):
             root = next(
                 (at for at, worker in enumerate(dst._split.workers) if worker in src._split.workers), 0
             )
-            transfer_into(site, ShardedTensor(dst.shards[root : root + 1], None), src, after)
-            return collectives.broadcast(driver, site, dst.shards, root, ())
+            transfer_into(site, ShardedTensor(dst._shards[root : root + 1], None), src, after)
+            return collectives.broadcast(driver, site, dst._shards, root, ())
     pairs = moves(dst, src)
     if all(to.worker == of.worker for to, of in pairs):
         tokens = [transfer.copy(driver, site, *pair, after) for pair in pairs]
         return joins.together(driver, site, tokens) if tokens else joins.wait(driver, site, after)
-    return collectives.exchange(driver, site, pairs, after, filled=dst.shards)
+    return collectives.exchange(driver, site, pairs, after, filled=dst._shards)
 
 
 def moves(dst: ShardedTensor, src: ShardedTensor) -> list[tuple[DenseTensor, DenseTensor]]:
@@ -218,10 +230,10 @@ def moves(dst: ShardedTensor, src: ShardedTensor) -> list[tuple[DenseTensor, Den
     for target, box in _boxes(dst):
         if src.axis is None:
             local = src._on(target.worker)
-            pairs.append((target, (src.shards[0] if local is None else local)[box]))
+            pairs.append((target, (src._shards[0] if local is None else local)[box]))
             continue
         first, last = (box[-1].start, box[-1].stop) if dst.axis == src.axis else (0, src.shape[src.axis])
-        for source, (start, stop) in zip(src.shards, src._split.spans, strict=True):
+        for source, (start, stop) in zip(src._shards, src._split.spans, strict=True):
             low, high = max(first, start), min(last, stop)
             if low < high:
                 piece = (
@@ -233,24 +245,36 @@ def moves(dst: ShardedTensor, src: ShardedTensor) -> list[tuple[DenseTensor, Den
     return [pair for pair in pairs if pair[0].size]
 
 
-@undivided
-def each_shard(
-    site: str, x: ShardedTensor, op: Callable[..., Token[Any]], *args: Any, after: Any
-) -> Token[None]:
+@overwriting
+def memset(site: str, x: ShardedTensor, value: Any, after: Any) -> Token[None]:
     driver = x._driver
     after = driver.dependencies(site, after)
-    return joins.together(driver, site, [op(driver, site, part, *args, after) for part in x.shards])
+    tokens = [memory.memset(driver, site, part, value, after) for part in x._shards]
+    overwritten(x)
+    return joins.together(driver, site, tokens)
+
+
+@overwriting
+def recover(site: str, x: ShardedTensor, after: Any) -> Token[None]:
+    """An op may have failed on only some copies of a replicated tensor, so all take the first's values."""
+    driver = x._driver
+    after = driver.dependencies(site, after)
+    tokens = [memory.recover(driver, site, part, after) for part in x._shards]
+    if x.axis is None and len(x._shards) > 1 and not any(part._buffer.lane.lost for part in x._shards):
+        wholes = map(DenseTensor, [part._buffer for part in x._shards], replicas.extent(x._shards))
+        tokens.append(collectives.broadcast(driver, site, [*wholes]))
+    return joins.together(driver, site, tokens)
 
 
 @undivided
 def read(site: str, x: ShardedTensor, after: Any) -> Token[NDArray[Any]]:
     driver = x._driver
     if x.axis is None:
-        return transfer.read(driver, site, x.shards[0], after)
+        return transfer.read(driver, site, x._shards[0], after)
     after, axis = driver.dependencies(site, after), x.axis
 
     with driver.turn(site):
-        parts = [transfer.read(driver, site, part, after) for part in x.shards]
+        parts = [transfer.read(driver, site, part, after) for part in x._shards]
         return joins.assembled(driver, site, parts, lambda arrays: np.concatenate(arrays, axis))
 
 
@@ -258,6 +282,6 @@ def destroy(site: str, x: ShardedTensor, after: Any) -> Token[None]:
     """Not undivided: a destroy under the driver's lock is taken for a finaliser's."""
     driver = x._driver
     after = driver.dependencies(site, after)
-    tokens = [memory.destroy(driver, site, part, after) for part in x.shards]
+    tokens = [memory.destroy(driver, site, part, after) for part in x._shards]
     x._margins = None
     return joins.together(driver, site, tokens)

@@ -11,7 +11,7 @@ from tensorrelay._arrays import functions as fn
 from tensorrelay._arrays import reductions as dense
 from tensorrelay._core.tensor import DenseTensor
 from tensorrelay._ops import collectives
-from tensorrelay._sharded.align import line_up, undivided
+from tensorrelay._sharded.align import agreed, line_up, undivided
 from tensorrelay._sharded.tensor import ShardedTensor
 from tensorrelay_workers.protocol.dtypes import FLOATS
 from tensorrelay_workers.protocol.layout import Layout, Shape
@@ -43,12 +43,13 @@ def reduce(site: str, x: ShardedTensor, op: str, axes: Shape, keepdims: bool, **
         axis = x.axis
         if axis is not None and not keepdims and op != "softmax":
             axis -= sum(at < axis for at in axes)
-        return ShardedTensor(parts, axis, slack=x._slack)
+        total = ShardedTensor(parts, axis, slack=x._slack)
+        return agreed(site, total) if options["result"] in FLOATS else total
 
     dtype, result = options["dtype"] or x.dtype.name, options["result"]
     count = math.prod(x.shape[axis] for axis in axes)
     if op in ("min", "max", "any", "all"):
-        parts = [_extreme(site, op, part, axes, keepdims) for part in x.shards]
+        parts = [_extreme(site, op, part, axes, keepdims) for part in x._shards]
         return combined(site, parts, "min" if op in ("min", "all") else "max")
     if op in ("argmin", "argmax"):
         return _position(site, x, op, axes, keepdims)
@@ -58,16 +59,16 @@ def reduce(site: str, x: ShardedTensor, op: str, axes: Shape, keepdims: bool, **
         return (grown / dense.sum(grown, axes, keepdims=True)).astype(result, copy=False)
     if result not in FLOATS:
         return combined(
-            site, [partial(site, op, part, axes, keepdims, dtype, result) for part in x.shards], op
+            site, [partial(site, op, part, axes, keepdims, dtype, result) for part in x._shards], op
         )
     if op in ("sum", "mean") and result != "float64":
         # The total of narrower floats is one float64, which a plain all-reduce adds up.
-        sums = [partial(site, "sum", part, axes, keepdims, dtype, "float64") for part in x.shards]
+        sums = [partial(site, "sum", part, axes, keepdims, dtype, "float64") for part in x._shards]
         total = combined(site, sums, "sum")
         return (total / count if op == "mean" else total).astype(result)
     answers = Layout.dense(result, dense.reduced_shape(x.shape, axes, keepdims))
     divisor = max(count - float(options["correction"] or 0), 0.0)
-    totals = [_totals(site, op, part, axes, dtype) for part in x.shards]
+    totals = [_totals(site, op, part, axes, dtype) for part in x._shards]
     if len(totals) > 1 and answers.size:
         collectives.merge_totals(x._driver, site, totals, op)
     return ShardedTensor([dense.finished(site, op, each, answers, count, divisor) for each in totals], None)
@@ -106,11 +107,11 @@ def _extreme(site: str, op: str, part: DenseTensor, axes: Shape, keepdims: bool)
 def _position(site: str, x: ShardedTensor, op: str, axes: Shape, keepdims: bool) -> ShardedTensor:
     """The best value first; then the lowest position among the shards that have it."""
     assert x.axis is not None
-    own = [_extreme(site, op[3:], part, axes, keepdims) for part in x.shards]
+    own = [_extreme(site, op[3:], part, axes, keepdims) for part in x._shards]
     best = combined(site, [each.copy() for each in own], op[3:])
     inner = math.prod(x.shape[axis] for axis in axes if axis > x.axis)
     candidates = []
-    for part, mine, winner, (start, stop) in zip(x.shards, own, best.shards, x._split.spans, strict=True):
+    for part, mine, winner, (start, stop) in zip(x._shards, own, best._shards, x._split.spans, strict=True):
         if start == stop:
             candidates.append(creation.like(site, mine, _NOWHERE, "int64"))
             continue

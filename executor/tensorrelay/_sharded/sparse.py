@@ -1,5 +1,6 @@
 """Sparse matrices that are split by rows. A worker fetches only the range of columns that its rows touch."""
 
+import functools
 from typing import Any
 
 from tensorrelay._arrays import library
@@ -35,11 +36,11 @@ def submit(
     return run(call.site, call, matrix, by_column.tensor, by_column.axis, by_row.tensor, by_row.axis)
 
 
-@undivided
+@functools.partial(undivided, target=4)
 def _direct(
     site: str, call: Call, matrix: SparseMatrix, x: ShardedTensor, x_axis: int, y: ShardedTensor, y_axis: int
 ) -> Token[None]:
-    if y.axis is None and call.kind == "spmm" and len(y.shards) > 1:
+    if y.axis is None and call.kind == "spmm" and len(y._shards) > 1:
         raise misfit(op_of(site), y, "the output is split like the matrix's rows", "0")
     rows, windows = _like_rows(site, matrix, y, y_axis), _windows(site, matrix, x, x_axis)
     tokens = [
@@ -49,7 +50,7 @@ def _direct(
     return joins.together(call.driver, site, tokens)
 
 
-@undivided
+@functools.partial(undivided, target=4)
 def _transposed(
     site: str, call: Call, matrix: SparseMatrix, x: ShardedTensor, x_axis: int, y: ShardedTensor, _: int
 ) -> Token[None]:
@@ -70,8 +71,8 @@ def _transposed(
     def blank(like: DenseTensor, shape: tuple[int, ...]) -> DenseTensor:
         return library.blank(driver, site, like.worker, like._layout.dtype, shape)
 
-    sums = [blank(each, each.shape) if beta else each for each in y.shards]
-    partials = sums if y.axis is None else [blank(each, y.shape) for each in y.shards]
+    sums = [blank(each, each.shape) if beta else each for each in y._shards]
+    partials = sums if y.axis is None else [blank(each, y.shape) for each in y._shards]
     tokens, own = [], call._replace(scalars=(alpha, type(beta)(0)))
     for partial in partials:
         rows = sparse_parts.transposed(site, matrix._parts[partial.worker], matrix.shape[1])
@@ -81,7 +82,7 @@ def _transposed(
     else:
         tokens.append(collectives.reduce_scatter(driver, site, sums, partials))
     if beta:
-        pairs = zip(sums, y.shards, strict=True)
+        pairs = zip(sums, y._shards, strict=True)
         tokens += [
             tensor_op.tensor_op(driver, site, "add", new, old, old, 1, beta, 0, ()) for new, old in pairs
         ]
@@ -91,7 +92,7 @@ def _transposed(
 def _require_everywhere(site: str, matrix: SparseMatrix, x: ShardedTensor, axis: int) -> None:
     if x.axis not in (None, axis):
         raise misfit(op_of(site), x, f"a sparse op takes it replicated or split along axis {axis}", f"{axis}")
-    if len(x.shards) != len(matrix._parts):
+    if len(x._shards) != len(matrix._parts):
         raise misfit(op_of(site), x, "the matrix is on every worker", f"{x.axis}")
 
 
@@ -101,21 +102,21 @@ def _like_rows(site: str, matrix: SparseMatrix, x: ShardedTensor, axis: int) -> 
     assert split is not None
     _require_everywhere(site, matrix, x, axis)
     if x.axis is None:
-        copies = sorted(x.shards, key=lambda each: each.worker)
+        copies = sorted(x._shards, key=lambda each: each.worker)
         return [each[along(axis, *span)] for each, span in zip(copies, split.spans, strict=True)]
     if x._split != split:
         problem = f"the matrix's rows are split at {split.bounds} on workers {split.workers}"
         raise misfit(op_of(site), x, problem, f"{axis}")
-    return list(x.shards)
+    return list(x._shards)
 
 
 def _windows(site: str, matrix: SparseMatrix, x: ShardedTensor, axis: int) -> list[tuple[Lines, Window]]:
     """For each part of the matrix, the lines of `x` that go with the columns it touches."""
     _require_everywhere(site, matrix, x, axis)
     if x.axis is None:
-        return [(Lines(each, axis), Window()) for each in sorted(x.shards, key=lambda each: each.worker)]
+        return [(Lines(each, axis), Window()) for each in sorted(x._shards, key=lambda each: each.worker)]
 
-    held = {each.worker: (each, *span) for each, span in zip(x.shards, x._split.spans, strict=True)}
+    held = {each.worker: (each, *span) for each, span in zip(x._shards, x._split.spans, strict=True)}
     windows, moves, fetched = [], [], []
     for worker, part in enumerate(matrix._parts):
         (own, first, last), low, high = held[worker], part.touched.start, part.touched.stop

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import numpy as np
 
 from tensorrelay import _arrays, _sharded
+from tensorrelay._core import replicas
 from tensorrelay._core.driver import Driver
 from tensorrelay._core.operators import Operators
 from tensorrelay._core.site import here
@@ -53,6 +54,9 @@ class ShardedTensor(Operators):
     @property
     def shards(self) -> tuple[DenseTensor, ...]:
         """In order along `axis`. They share its memory."""
+        if self._axis is None:
+            with self._driver.lock:
+                replicas.expose(self._shards)
         return self._shards
 
     @property
@@ -132,6 +136,10 @@ class ShardedTensor(Operators):
     @property
     def _driver(self) -> Driver:
         return self._shards[0]._buffer.driver
+
+    @property
+    def _is_element(self) -> bool:
+        return self._shards[0]._is_element
 
     def _on(self, worker: int) -> DenseTensor | None:
         workers = self._split.workers

@@ -44,8 +44,8 @@ class WorkerActor:
         self._last_words: SimpleQueue[str] = SimpleQueue()
         self._host = RayHost({"op": 1, "fence": 1, "load": 2, "compile": COMPILE_THREADS}, self._crashed)
 
-    def open(self, index: int, lost: Failure, executor: str) -> Door | str | None:
-        """Gives its door, if it has one, or the reason why the device cannot be used."""
+    def open(self, index: int, lost: Failure, executor: str) -> tuple[Door | None, str] | str:
+        """Gives its door, if it has one, and its back end's numerics; or why the device cannot be used."""
         device, threads, memory_limit, cache = self._settings
         node, counters = ray.get_runtime_context().get_node_id(), Counters()
         try:
@@ -60,7 +60,7 @@ class WorkerActor:
         post_worker(executor, index, device, memory_limit, self._worker.figures)
         # Ray's and NumPy's modules are most of the heap, and every full collection would walk them.
         gc.freeze()
-        return door
+        return door, backend.numerics
 
     def exchange(self, message: Message) -> Message | None:
         answer: SimpleQueue[Message | None] = SimpleQueue()

@@ -123,6 +123,8 @@ class Backend(ABC):
     name: str
     """What `ex.workers` shows: `cpu` or `cuda`."""
     compiler: Compiler
+    numerics: str
+    """Equal for two back ends that round every op alike."""
     asynchronous = False
     """Whether work goes on after the call that started it returns, until a fence is passed."""
 

@@ -10,8 +10,9 @@ from tensorrelay_workers.backends.staging import with_staging
 from tensorrelay_workers.kernels import chain
 from tensorrelay_workers.kernels import reduction as kernel
 from tensorrelay_workers.kernels.reduction import Formula
-from tensorrelay_workers.protocol.layout import row_major
-from tensorrelay_workers.protocol.signature import Signature
+from tensorrelay_workers.protocol.chain import INPUT, Link
+from tensorrelay_workers.protocol.layout import Layout, row_major
+from tensorrelay_workers.protocol.signature import READ, WRITE, Operand, Signature
 
 
 class Dim(NamedTuple):
@@ -38,6 +39,17 @@ def size(dims: Sequence[Dim]) -> int:
 
 def words(dims: Sequence[Dim]) -> list[int]:
     return [word for dim in dims for word in (dim.extent, *dim.strides)]
+
+
+def checksum(layout: Layout, output: Layout) -> Signature:
+    """The op that sums the bytes from a tensor's first element to its last, in the widest words that fit."""
+    first, last, capacity = (at * layout.itemsize for at in (*layout.span, layout.capacity))
+    size = next(size for size in (8, 4, 2, 1) if not (first % size or last % size))
+    words = Layout(f"uint{8 * size}", ((last - first) // size,), (1,), first // size, capacity // size)
+    operands = Operand("input", READ, 0, words), Operand("output", WRITE, 1, output)
+    return Signature(
+        "reduce", operands, {"links": (Link(INPUT, words.dtype),), "op": "checksum", "reduced": 1}
+    )
 
 
 def prepare(backend: Backend, signature: Signature, plan: Callable[[Problem], Plan]) -> Plan:

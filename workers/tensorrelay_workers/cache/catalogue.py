@@ -7,8 +7,10 @@ import itertools
 from collections.abc import Collection, Iterable, Iterator
 
 from tensorrelay_workers.backends.base import Backend
+from tensorrelay_workers.backends.reduction import checksum
 from tensorrelay_workers.kernels.ir import OPS
 from tensorrelay_workers.kernels.source import KernelSource
+from tensorrelay_workers.protocol.chain import INPUT, Link
 from tensorrelay_workers.protocol.dtypes import DTYPES, FLOATS
 from tensorrelay_workers.protocol.layout import Layout
 from tensorrelay_workers.protocol.signature import READ, WRITE, Operand, Signature
@@ -28,7 +30,9 @@ def sources(backend: Backend, families: Collection[str], dtypes: Collection[str]
 
 
 def _signatures(family: str, dtype: str) -> Iterable[Signature]:
-    if family in ("copy", "fill"):
+    if family == "copy":
+        return (*_moves(family, dtype), *_implied(dtype))
+    if family == "fill":
         return _moves(family, dtype)
     if family in ("matmul", "topk"):
         return () if dtype == "bool" else _matmuls(dtype) if family == "matmul" else _topks(dtype)
@@ -52,6 +56,15 @@ def _moves(kind: str, dtype: str) -> Iterator[Signature]:
         for dst in whole, padded, spaced:
             inputs = [Operand("src", READ, 0, other)] if kind == "copy" else []
             yield Signature(kind, (*inputs, Operand("dst", WRITE, len(inputs), dst)), {})
+
+
+def _implied(dtype: str) -> Iterator[Signature]:
+    """What runs for a program that computes nothing: taking an element, and guarding a replica in a call."""
+    one = Layout.dense(dtype, ())
+    operands = Operand("input", READ, 0, one), Operand("output", WRITE, 1, one)
+    yield Signature("chain", operands, {"links": (Link(INPUT, dtype),)})
+    for length in 1, 2, 4, 8:
+        yield checksum(Layout.dense(dtype, (length,)), Layout.dense("uint64", ()))
 
 
 def _tensor_ops(op: str, dtype: str) -> Iterator[Signature]:

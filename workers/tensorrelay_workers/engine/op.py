@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
+from tensorrelay_workers.protocol.errors import UsageError
 from tensorrelay_workers.protocol.failure import Failure
 from tensorrelay_workers.protocol.signature import READ, WRITE, Signature
 
@@ -17,6 +18,16 @@ Job = Callable[[], Any]
 
 COVER = 4
 """Beside READ and WRITE in a claim: the write replaces the whole buffer."""
+ALONE = 8
+"""Beside READ in a claim: it is ordered as a write, but its failure poisons nothing."""
+
+
+class UnlistedWriteError(UsageError):
+    """An op wrote buffers that it claimed only to read. Its failure poisons them."""
+
+    def __init__(self, message: str, buffers: Sequence[int] = ()) -> None:
+        super().__init__(message)
+        self.buffers = buffers
 
 
 class Step:
@@ -42,7 +53,12 @@ class Step:
 
     def __init__(self, signature: Signature, cost: float, *, slow: bool) -> None:
         self.kind = "replay" if signature.params.get("pattern") == "replay" else signature.kind
-        self.access = tuple(operand.access | COVER * operand.covers for operand in signature.operands)
+        # A user's function may write what it has not listed: NumPy's `at` ignores the read-only flag.
+        read = READ | ALONE * (signature.kind in ("call", "object"))
+        self.access = tuple(
+            read if operand.access == READ else operand.access | COVER * operand.covers
+            for operand in signature.operands
+        )
         self.sizes = tuple(item.layout.capacity * item.layout.itemsize for item in signature.operands)
         """The bytes of each operand's whole buffer."""
         self.cost = cost

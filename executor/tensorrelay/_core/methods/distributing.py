@@ -17,16 +17,18 @@ from tensorrelay._sharded.tensor import ShardedTensor
 
 
 class Distributing(Family):
-    def shard(self, data: Any, axis: int = 0, *, halo: int = 0) -> Any:
+    def shard(self, data: Any, axis: int = 0, *, halo: int = 0, copy: bool = True) -> Any:
         """Splits an array, a tensor, a file or a SciPy matrix evenly over the workers.
 
         From a path, each worker reads only its part. See `ShardedTensor.reshard` for `halo`.
+        With `copy=False` an array is lent until the tensor's token is done, and the call does not block.
         """
-        return placing.shard(self._driver, here("shard"), data, checks.integer("shard", "axis", axis), halo)
+        axis = checks.integer("shard", "axis", axis)
+        return placing.shard(self._driver, here("shard"), data, axis, halo, copy)
 
-    def replicate(self, data: Any) -> ShardedTensor:
-        """Puts a copy of an array, a tensor or a file on every worker."""
-        copies: ShardedTensor = placing.shard(self._driver, here("replicate"), data, None, 0)
+    def replicate(self, data: Any, *, copy: bool = True) -> ShardedTensor:
+        """Puts a copy of an array, a tensor or a file on every worker. `copy` is as for `shard`."""
+        copies: ShardedTensor = placing.shard(self._driver, here("replicate"), data, None, 0, copy)
         return copies
 
     def from_shards(self, parts: Sequence[DenseTensor], axis: int | None = 0) -> ShardedTensor:

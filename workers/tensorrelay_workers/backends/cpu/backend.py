@@ -49,6 +49,12 @@ class CpuBackend(Backend):
         self._spares = Spares()
         # This raises the count as well as lowering it: Ray starts workers with OMP_NUM_THREADS=1.
         threadpoolctl.threadpool_limits(threads, user_api="blas")
+        blas = [
+            (each["version"], each.get("architecture"), each["num_threads"])
+            for each in threadpoolctl.threadpool_info()
+            if each["user_api"] == "blas"
+        ]
+        self.numerics = f"{self.compiler.target} NumPy {np.__version__} {blas}"
 
     def _allocate(self, nbytes: int) -> Block | None:
         if nbytes >= memory.MAPPED and (spare := self._spares.take(nbytes)):

@@ -39,6 +39,8 @@ class CudaBackend(Backend):
         super().__init__(memory_limit)
         self.compiler = Nvrtc(toolkit.cupy, f"sm_{toolkit.arch}")
         self._device = device = Device(toolkit)
+        # The number of multiprocessors decides how a reduction is shared out, and which kernel cuBLAS picks.
+        self.numerics = f"{self.compiler.target} x{device.multiprocessors} {self.compiler.version}"
         self._memory = Memory(self._device)
         self._transfers = Transfers(self._device, self.compiler)
         self._cublas = Cublas(self._device)

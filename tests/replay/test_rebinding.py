@@ -1,0 +1,182 @@
+"""A block that leaves another tensor where it took one from is refused: a replay would not be the loop."""
+
+import collections
+import contextlib
+import dataclasses
+import functools
+import gc
+import textwrap
+import types
+
+import numpy as np
+import pytest
+
+import tensorrelay as tr
+from tests.support.interpreter import interpreted
+
+
+@pytest.fixture
+def ex():
+    with interpreted(workers=2) as (ex, network):
+        network.flakiness = 0
+        yield ex
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    u: object
+    v: object
+
+    def swap(self):
+        self.u, self.v = self.v, self.u
+
+
+def stepper(u, v):
+    while True:
+        v[...] = u + 1
+        u, v = v, u
+        yield
+
+
+def counter(x):
+    def step():
+        nonlocal x
+        x = x * 2
+
+    return step
+
+
+NAMES = {
+    "np": np,
+    "tr": tr,
+    "collections": collections,
+    "functools": functools,
+    "types": types,
+    "Slotted": Slotted,
+    "stepper": stepper,
+    "counter": counter,
+}
+
+# What comes before the block, the block, and the place that the error names.
+REBINDINGS = {
+    "swap": ("", "v[...] = u + 1; u, v = v, u", "u|v"),
+    "kept under another name": ("", "old = u; u = u * 2", "u"),
+    "held elsewhere": ("held = [u]", "u = u * 2", "u"),
+    "another view": ("u = u[:, None]", "v += u.sum(); u = u[::-1]", "u"),
+    "an element": ("t = u[0]; held = t", "t += 1", "t"),
+    "only on one branch": ("held = u", "\nif len(v) > 9: u = v\nu = u + 1", "u"),
+    "in a handler": ("held = u", "\ntry: 1 / 0\nexcept ZeroDivisionError: u = u + 1", "u"),
+    "attributes": ("s = types.SimpleNamespace(u=u, v=v)", "s.v[...] = s.u; s.u, s.v = s.v, s.u", r"s\.u"),
+    "slots": ("s = Slotted(u, v)", "s.v[...] = s.u + 1; s.swap()", r"s\.u"),
+    "a bound method": ("swap = Slotted(u, v).swap", "v[...] = u + 1; swap()", r"swap\.__self__\.u"),
+    "a class": ("S = type('S', (), {'u': u, '__module__': __name__})", "S.u = S.u * 2", r"S\.u"),
+    "a list": ("s = [u, v]", "s[1][...] = s[0]; s.reverse()", r"s\[0\]"),
+    "a long list": ("s = [0.5] * 100 + [u]", "s[100] = s[100] * 2", r"s\[100\]"),
+    "a history": ("s = [u]", "s.append(s[-1] * 2)", r"s\[-1\]"),
+    "a dict": ("s = {'a': {('b', 1): u}}", "s['a']['b', 1] = s['a']['b', 1] * 2", r"s\['a'\]\[\('b', 1\)\]"),
+    "a new tuple": ("s = (u, v)", "s = (s[0] + s[1], s[1])", r"s\[0\]"),
+    "a deque": ("s = collections.deque([u, v])", "s[1][...] = s[0]; s.rotate()", r"s\[0\]"),
+    "an array of objects": ("s = np.empty(1, object); s[0] = u", "s[0] = s[0] * 2", r"s\[0\]"),
+    "a closure": ("step = counter(u)", "step()", "step's variable x"),
+    "a partial": ("step = functools.partial(counter(u))", "step()", r"step\.func's variable x"),
+    "a generator": ("steps = stepper(u, v)", "next(steps)", "steps's variable [uv]"),
+    "a number": ("total = 0", "total += u.sum()", "total"),
+    "a number in an attribute": ("s = Slotted(0.0, v)", "s.u = s.u + u.sum()", r"s\.u"),
+    "a host array": ("total = np.zeros(4)", "total = total + v", "total"),
+}
+
+# Each ends with `u` as 4 after two iterations.
+HARMLESS = {
+    "there and back": ("", "\nfor _ in range(2): v[...] = u + 0.75; u, v = v, u"),
+    "a result of a warm-up": ("y = u * 2", "y = u * 2; u[...] = y"),
+    "an alias that is set first": ("y = u", "y = u * 2; u[...] = y"),
+    "the variable of an inner loop": ("\nfor t in v, u: pass", "\nfor t in u, v: t *= 2"),
+    "objects in an inner loop": ("s = [Slotted(u, 0), Slotted(v, 0)]; t = s[0]", "\nfor t in s: t.u *= 2"),
+    "the same view again": ("", "u = u[...]; u *= 2"),
+    "a placeholder": ("s = Slotted(0.0, None)", "s.u = s.v = u * 2; u[...] = s.u"),
+    "a list that keeps tensors": ("s = [u]", "s.append(u.sum()); u *= 2"),
+    "tensors that it does not use": ("w = v + 1", "u *= 2; v, w = w, v"),
+}
+
+
+def run(ex, scope, make, before, block):
+    """Runs the program as a script or as a function's body, and gives `u` after two iterations."""
+    program = f"{before}\nwith ex.capture() as graph:\n{textwrap.indent(block.strip(), '    ')}\n"
+    program += "graph.replay(times=2)\nfound.append(np.asarray(u))"
+    if scope == "function":
+        program = f"def main(u, v):\n{textwrap.indent(program, '    ')}\nmain(*given)"
+    else:
+        program = f"u, v = given\n{program}"
+    names = NAMES | {
+        "__name__": __name__,
+        "ex": ex,
+        "found": [],
+        "given": (make(np.ones(4)), make(np.ones(4))),
+    }
+    exec(program, names)
+    return names["found"][0]
+
+
+@pytest.mark.parametrize("scope", ["script", "function"])
+@pytest.mark.parametrize("name", REBINDINGS)
+def test_a_rebinding_is_refused_by_name(ex, scope, name):
+    before, block, place = REBINDINGS[name]
+    for make in ex.create_dn_tensor, ex.replicate:
+        with pytest.raises(tr.UsageError, match=rf"`({place})` is rebound.*[Ww]rite into"):
+            run(ex, scope, make, before, block)
+
+
+@pytest.mark.parametrize("scope", ["script", "function"])
+@pytest.mark.parametrize("name", HARMLESS)
+def test_what_a_loop_would_not_carry_is_not_refused(ex, scope, name):
+    for make in ex.create_dn_tensor, ex.shard:
+        assert run(ex, scope, make, *HARMLESS[name]).tolist() == [4] * 4
+
+
+def test_a_global_that_a_function_rebinds_is_refused(ex):
+    before = "held = u\ndef step():\n    global u\n    u = u * 2"
+    with pytest.raises(tr.UsageError, match="`u` is rebound"):
+        run(ex, "script", ex.shard, before, "step()")
+
+
+@contextlib.contextmanager
+def captured(ex):
+    with ex.capture() as graph:
+        yield graph
+
+
+def test_a_block_is_seen_through_other_context_managers(ex):
+    x = held = ex.ones(3)
+    with pytest.raises(tr.UsageError, match="`x` is rebound"), captured(ex):
+        x = x * 2
+    x = held
+    with pytest.raises(tr.UsageError, match="`x` is rebound"), contextlib.ExitStack() as stack:  # noqa: PT012
+        stack.enter_context(ex.capture())
+        x = x * 2
+
+
+def test_looking_runs_none_of_the_users_code(ex):
+    class Touchy(dict):
+        def __getattribute__(self, name):
+            raise AssertionError(name)
+
+        def __iter__(self):
+            raise AssertionError
+
+    touchy, x = Touchy(a=1), ex.ones(3)
+    with ex.capture() as graph:
+        x *= 2
+    graph.replay(times=2)
+    assert (np.asarray(x).tolist(), len(touchy)) == ([4] * 3, 1)
+
+
+def test_looking_keeps_no_tensor_alive(ex):
+    x, spare = ex.ones(1000), [ex.ones(1000)]
+    gc.disable()
+    try:
+        with ex.capture() as graph:
+            x += 1
+        del x, spare, graph
+        assert ex.stats().result().live_bytes == 0
+    finally:
+        gc.enable()
