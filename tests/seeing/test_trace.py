@@ -166,3 +166,8 @@ def test_a_bad_path_or_a_second_trace_is_refused_before_the_block(cpu_ex, tmp_pa
             pytest.fail("the block ran")
     with cpu_ex.trace(tmp_path / "a"), pytest.raises(tr.UsageError, match="already"):
         cpu_ex.trace(tmp_path / "b").__enter__()
+
+
+def test_a_disk_that_fills_under_a_trace_is_named(cpu_ex):
+    with pytest.raises(tr.UsageError, match="the disk is full"), cpu_ex.trace("/dev/full"):
+        cpu_ex.ones(3)

@@ -1,5 +1,6 @@
 """The scope of a trace."""
 
+import errno
 import json
 import os
 import time
@@ -140,6 +141,9 @@ class Trace:
             with self._path.open(mode) as file:
                 file.write(text)
         except (OSError, ValueError) as error:
-            raise UsageError(
-                f"trace: cannot write {self._path}: {getattr(error, 'strerror', error)}"
-            ) from None
+            cause = getattr(error, "strerror", error)
+            if getattr(error, "errno", None) == errno.ENOSPC:
+                cause = f"the disk is full ({cause})"
+                if mode == "w" and self._path.is_file():
+                    self._path.unlink()  # Perfetto cannot open a part of one.
+            raise UsageError(f"trace: cannot write {self._path}: {cause}") from None
