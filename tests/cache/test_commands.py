@@ -126,7 +126,8 @@ def signatures_of(work, ex):
 def ordinary_work(ex):
     random = np.random.default_rng(0)
     for metric, int8, dim in ("l2", False, 384), ("cosine", True, 384), ("ip", True, 50):
-        index = SearchIndex(ex, random.standard_normal((3001, dim), np.float32), metric=metric, int8=int8)
+        corpus = random.standard_normal((3001, dim), np.float32) + 3 * (metric == "ip")
+        index = SearchIndex(ex, corpus, metric=metric, int8=int8)
         for queries in 1, 7, 100:
             index.search(random.standard_normal((queries, dim), np.float32))
     a, b, out = (ex.create_dn_tensor(shape=(6, 6), dtype="float32") for _ in range(3))

@@ -15,7 +15,7 @@ from tensorrelay.bench._search import TOP, best_rows
 from tensorrelay.jobs import SearchIndex, _kmeans, _seeded
 from tensorrelay.jobs._heat import Heat
 from tensorrelay.jobs._inputs import scipy
-from tensorrelay.jobs._kmeans import Rows
+from tensorrelay.jobs._lloyd import Rows
 from tensorrelay.jobs._resume import Run
 from tensorrelay.jobs._solve import Solve
 

@@ -14,8 +14,6 @@ from tensorrelay.jobs._placing import Placing, Workers
 from tensorrelay.jobs._resume import Folder, Progress, Run
 from tensorrelay.jobs._table import Columns
 
-__all__ = ["Clustering", "KMeans", "Rows", "kmeans"]
-
 _SAMPLE, _SAMPLE_PER_CLUSTER = 1 << 15, 16
 _FAR_ROWS, _FAR_SHARE, _SEEDINGS = 1024, 0.25, 4
 """The start is drawn again if that many rows hold that share of its inertia, up to that many draws."""
