@@ -64,6 +64,7 @@ def test_saves_and_restores_of_one_folder_keep_program_order(tmp_path, seed):
 def test_a_spoiled_shard_or_replica_fails_the_save_and_keeps_the_last(two, tmp_path, name):
     two.save(tmp_path, state(two, 1))
     tensors = state(two, 2)
+    two.memset(tensors[name].shards[0], 2)
     spoil(two, tensors[name].shards[1])
     saved, other = two.save(tmp_path, {name: tensors[name]}), two.restore(tmp_path)
     for token in (saved, other[name].token):

@@ -90,6 +90,14 @@ def test_a_pivot_keeps_its_value_while_its_row_is_divided(ex):
         assert np.asarray(x).tolist() == [1, 2, 3, 4]
 
 
+def test_an_element_that_is_read_after_a_write_to_its_tensor_has_the_old_value(place):
+    x, kept = place(HOST), place(HOST) * 2
+    first = x[0]
+    assert float(first) == 2
+    x[...] = kept
+    assert (float(first), float(x[0]), float(place(HOST)[1])) == (2, 4, 4)
+
+
 def test_an_integer_element_takes_a_fraction_as_numpys_does(place):
     x = place([1, 2])
     x[1] += 1.75

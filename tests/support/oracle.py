@@ -130,7 +130,9 @@ def check_nothing_is_stranded(program):
             or not all(token.done() for token in followed)
             or (entry.replays and any(other.replays is entry.replays for other in pending))
             or any(
-                other.writes & (entry.reads | entry.writes) or other.reads & entry.writes for other in pending
+                (other.writes | other.lent) & (entry.reads | entry.writes)
+                or other.reads & (entry.writes | entry.lent)
+                for other in pending
             )
         ), f"{where} waits for nothing"
         pending.append(entry)

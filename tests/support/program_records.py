@@ -29,6 +29,8 @@ class Entry:
     after: list
     reads: set = field(default_factory=set)
     writes: set = field(default_factory=set)
+    lent: set = field(default_factory=set)
+    """The buffers that a function was given, which it is ordered as a writer of."""
     covers: set = field(default_factory=set)
     returns: bool = False
     raises: bool = False

@@ -221,7 +221,7 @@ class Program(JointMoves):
             y.of,
         )
         entry = self._record(token, lambda m: bump(first(m), second(m), False), after, [x, y], [x])
-        entry.returns, entry.raises = True, fail
+        entry.returns, entry.raises, entry.lent = True, fail, {x.buffer, y.buffer}
 
     def read(self):
         self._read(self._view(self._shape()))

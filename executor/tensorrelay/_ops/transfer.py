@@ -89,13 +89,25 @@ def adopt(driver: Driver, site: str, dst: DenseTensor, ref: Any, after: Any) -> 
 
 def read(driver: Driver, site: str, src: DenseTensor, after: Any) -> Token[NDArray[Any]]:
     with driver.lock, driver.turn(site, src):
-        nbytes = src._layout.nbytes
+        src, nbytes = _in_place(driver, src), src._layout.nbytes
         gates = (None,) if nbytes > INLINE_BYTES else ()
         signature, weight = _half("export", src._layout, bool(gates)), _weight(nbytes)
         token = driver.submit(site, None, signature, (src,), (), None, after, gates, weight, may_wait=False)
         if gates:
             _meter(driver, token, (src.worker, "host"), nbytes, lambda: driver.open(token, 0, None))
     return token
+
+
+def _in_place(driver: Driver, tensor: DenseTensor) -> DenseTensor:
+    """An element that has not had to be copied yet is read where it lies, with no kernel and no memory."""
+    buffer = tensor._buffer
+    if buffer.is_element and not tensor.shape:
+        driver.fusion.unstage(tensor.worker)  # That may be a write to its source.
+        if buffer.node is not None and buffer.node.rule.op == "astype":
+            ((source, layout),) = buffer.node.sources
+            assert source is not None
+            return DenseTensor(source, layout)
+    return tensor
 
 
 def copy(driver: Driver, site: str, dst: DenseTensor, src: DenseTensor, after: Any) -> Token[None]:
