@@ -120,3 +120,11 @@ def test_topk_is_best_first_with_ties_to_the_lowest_index(ex, axis, largest):
     np.testing.assert_array_equal(
         ex.read(values).result(), np.take_along_axis(a, expected, axis), strict=True
     )
+
+
+@pytest.mark.parametrize(("dtype", "value", "k"), [("int8", -128, 131_072), ("uint8", 255, 40_000)])
+@pytest.mark.parametrize("into", ["float64", "int64"])
+def test_a_long_product_of_8_bit_integers_does_not_wrap_in_a_wider_output(ex, dtype, value, k, into):
+    x, out = ex.create_dn_tensor(np.full((1, k), value, dtype)), ex.zeros((1, 1), dtype=into)
+    ex.matmul(x, x.T, out)
+    assert ex.read(out).result().item() == k * value * value

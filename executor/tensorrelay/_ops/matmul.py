@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from typing import Any
 
 import numpy as np
@@ -10,10 +11,12 @@ from tensorrelay._core import views
 from tensorrelay._core.driver import Driver
 from tensorrelay._core.token import Token
 from tensorrelay._ops import checks, dispatch
-from tensorrelay_workers.protocol.dtypes import FLOATS
+from tensorrelay_workers.protocol.dtypes import DTYPES, FLOATS
 from tensorrelay_workers.protocol.errors import UsageError
 from tensorrelay_workers.protocol.layout import Layout, Shape
 from tensorrelay_workers.protocol.signature import READ, WRITE
+
+_LARGEST = {"int8": 128, "uint8": 255}
 
 
 def matmul(
@@ -39,7 +42,9 @@ def matmul(
 @functools.lru_cache(checks.CHECKED)
 def signature(layouts: tuple[tuple[str, Layout], ...], aliases: tuple[int, ...], reads_out: bool) -> bytes:
     (_, lhs), (_, rhs), (_, out), *scales = layouts
-    accumulator = _accumulator(lhs.dtype, rhs.dtype, out.dtype, scaled=bool(scales))
+    accumulator = _accumulator(
+        lhs.dtype, rhs.dtype, out.dtype, math.prod(lhs.shape[-1:]), scaled=bool(scales)
+    )
     shapes = f"lhs is {lhs.shape} and rhs is {rhs.shape}"
     if not lhs.shape or not rhs.shape:
         raise UsageError(f"matmul: {shapes}; both need a dimension. Scale with * instead")
@@ -79,7 +84,7 @@ def product_shape(lhs: Shape, rhs: Shape) -> Shape:
     return (*reversed([other if one == 1 else one for one, other in pairs]), *lhs[-2:-1], *rhs[1:][-1:])
 
 
-def _accumulator(lhs: str, rhs: str, out: str, *, scaled: bool) -> str:
+def _accumulator(lhs: str, rhs: str, out: str, k: int, *, scaled: bool) -> str:
     if "bool" in (lhs, rhs, out):
         raise UsageError("matmul: bool tensors are not supported; use int8")
     integers = lhs not in FLOATS and rhs not in FLOATS
@@ -87,7 +92,11 @@ def _accumulator(lhs: str, rhs: str, out: str, *, scaled: bool) -> str:
         product = "a scaled product" if integers else f"{lhs} by {rhs}"
         raise UsageError(f"matmul: out is {out}, which cannot hold {product}. Use a float dtype for out")
     if integers:
-        return "int32" if {lhs, rhs} <= {"int8", "uint8"} else "int64"
+        if not (lhs in _LARGEST and rhs in _LARGEST):
+            return "int64"
+        # Wrapping at 32 bits is right only for an integer output that is no wider.
+        wraps_alike = out not in FLOATS and DTYPES[out].itemsize <= 4
+        return "int32" if wraps_alike or k * _LARGEST[lhs] * _LARGEST[rhs] < 1 << 31 else "int64"
     return "float64" if "float64" in (lhs, rhs, out) else "float32"
 
 

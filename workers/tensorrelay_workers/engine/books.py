@@ -5,7 +5,7 @@ waits on each of its buffers separately, so one that is cancelled steps out of e
 holds nobody behind a dependency that was only its own.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 
 from tensorrelay_workers.engine.op import COVER, Op
 from tensorrelay_workers.protocol.failure import Failure, earliest
@@ -71,11 +71,11 @@ class Books:
             if failure and mode & READ:
                 self._taint(op, failure)
 
-    def leave(self, op: Op, failure: Failure | None, altered: Collection[int] = ()) -> None:
-        """The op is over, whether or not its turns had come. It wrote `altered` without claiming to."""
+    def leave(self, op: Op, failure: Failure | None) -> None:
+        """The op is over, whether or not its turns had come."""
         for turn in op.turns:
             del turn.ops[op.id]
-            if failure and (turn.mode & WRITE or turn.buffer in altered):
+            if failure and turn.mode & WRITE:
                 turn.failure = failure
                 if failure.urgent:
                     self._foretell(turn, failure)

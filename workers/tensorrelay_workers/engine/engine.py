@@ -2,12 +2,12 @@
 
 import heapq
 from collections import deque
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
 
 from tensorrelay_workers.engine.held import Held
-from tensorrelay_workers.engine.op import Op, Step, UnlistedWriteError
+from tensorrelay_workers.engine.op import Op, Step
 from tensorrelay_workers.engine.roles import Actions, Parts
 from tensorrelay_workers.engine.waits import lacks
 from tensorrelay_workers.protocol.failure import Failure
@@ -84,15 +84,14 @@ class Engine(Held):
     def finished(self, op: Op, result: Any, error: BaseException | None) -> None:
         self.running = None
         failure = None if error is None else self._actions.explain(error, op.id, op.site)
-        altered = error.buffers if isinstance(error, UnlistedWriteError) else ()
         if (instruction := self._unbooked) is not None:
             self._unbooked = None
             if failure is not None:
-                self._admit(op.id, instruction, op.step, failure, altered)
+                self._admit(op.id, instruction, op.step, failure)
             else:
                 self._announce(op.id, result)
         elif not op.step.joint:
-            self._end(op, result, failure, altered)
+            self._end(op, result, failure)
             self._unwind()
         elif failure is None:
             self.wake(op)
@@ -232,12 +231,7 @@ class Engine(Held):
             self.outcomes.failed.append((op_id, failure))
 
     def _admit(
-        self,
-        op_id: int,
-        instruction: Instruction,
-        step: Step,
-        failure: Failure | None = None,
-        altered: Collection[int] = (),
+        self, op_id: int, instruction: Instruction, step: Step, failure: Failure | None = None
     ) -> None:
         _, buffers, args, after, gates, site = instruction
         op = self._held[op_id] = Op(op_id, step, buffers, args, gates, self._names[site])
@@ -249,7 +243,7 @@ class Engine(Held):
         elif step.mailed:
             self._lookahead.receives[op.id] = op
         if failure := failure or self._doomed.get(op_id):
-            self._end(op, None, failure, altered)
+            self._end(op, None, failure)
         else:
             for other in list(self._held)[:-1] if step.drains else after:
                 if other in self._held:

@@ -2,7 +2,6 @@
 
 import heapq
 from collections import deque
-from collections.abc import Collection
 from functools import partial
 from typing import Any
 
@@ -150,7 +149,7 @@ class Held:
         op.failure = failure
         self.outcomes.stalled.append((op.collective, failure))
 
-    def _end(self, op: Op, result: Any, failure: Failure | None, altered: Collection[int] = ()) -> None:
+    def _end(self, op: Op, result: Any, failure: Failure | None) -> None:
         del self._held[op.id]
         if op.step.joint:
             self._under_way.pop(op.id, None)
@@ -165,7 +164,7 @@ class Held:
         else:
             self._announce(op.id, result)
         self.room.release(op)
-        self._books.leave(op, failure, altered)
+        self._books.leave(op, failure)
         for follower in op.followers:
             if follower.id in self._held:
                 if failure is not None and not follower.step.drains:

@@ -14,7 +14,7 @@ fill        dst; scalars (bits,): the element's bytes read as a little-endian un
 matmul      lhs (*batch, m, k), rhs (*batch, k, n), out (*batch, m, n), [lhs_scale] (*batch, m),
             [rhs_scale] (*batch, n); params `accumulator`; scalars (alpha, beta).
             Everything is already broadcast, by zero strides. The accumulator is int32 (two 8-bit
-            integer operands), int64 (other integers), float64 (any float64 tensor) or float32.
+            integer operands whose sum fits), int64 (other integers), float64 (any float64 tensor) or float32.
             An integer `out` has integer operands, no scales and int scalars, and wraps.
 topk        x (*rows, n), values (*rows, k), indices (*rows, k) of int64; params `largest`.
             Best first, ties to the lowest index, NaN above everything. Outputs have buffers of their own.

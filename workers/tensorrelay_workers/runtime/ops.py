@@ -147,7 +147,7 @@ class Ops:
         function, arguments = (gates[parcel] if isinstance(parcel, int) else parcel for parcel in parcels)
         resolved: dict[int, Any] = {}
         for position, (operand, buffer) in enumerate(zip(signature.operands, buffers, strict=True)):
-            if operand.role in ("tensor", "replica"):
+            if operand.role == "tensor":
                 with self._store.holding((operand,), (buffer,)) as (block,):
                     writable = bool(operand.access & WRITE)
                     resolved[position] = self._backend.array(block, operand.layout, writable=writable)

@@ -18,7 +18,7 @@ from tensorrelay_workers.protocol.messages import Batch, Control, Message, Repor
 from tensorrelay_workers.protocol.payload import Holds, Plain, Stored, ship
 from tensorrelay_workers.protocol.questions import Question
 from tensorrelay_workers.protocol.signature import Signature
-from tensorrelay_workers.runtime import checksums, edges, ops
+from tensorrelay_workers.runtime import edges, ops
 from tensorrelay_workers.runtime.parts import Parts
 from tensorrelay_workers.runtime.post import Post
 from tensorrelay_workers.runtime.store import Store
@@ -96,9 +96,8 @@ class Worker:
         if signature.kind in edges.KINDS:
             self._provide(step, edges.KINDS[signature.kind](signature, self._host, self.store, self.post))
             return step
-        builtin = self._ops.builtin.get(signature.kind)
-        if builtin and not checksums.is_guarded(signature):
-            self._provide(step, partial(builtin, signature))
+        if signature.kind in self._ops.builtin:
+            self._provide(step, partial(self._ops.builtin[signature.kind], signature))
             return step
 
         began = self._host.now()
@@ -117,8 +116,6 @@ class Worker:
         try:
             if step.joint:
                 plan, runner = self.parts.prepare(signature, step)
-            elif builtin:
-                plan, runner = checksums.guard(self.store, signature, partial(builtin, signature))
             else:
                 plan, runner = self._backend.prepare(signature), partial(self._ops.launcher, signature)
             if (programs := self._loader.programs(plan.kernels)) is None:
