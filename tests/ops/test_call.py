@@ -64,12 +64,14 @@ def test_a_function_that_fails_poisons_only_what_it_lists(ex):
 
 
 @pytest.mark.parametrize(("dtype", "size"), [("float64", 4), ("float32", 5), ("float64", 300_000)])
-def test_a_function_that_changes_one_copy_of_a_replicated_tensor_unlisted_fails(ex, dtype, size):
+def test_a_function_that_changes_one_copy_of_a_replicated_tensor_unlisted_fails_its_next_use(ex, dtype, size):
     w = ex.replicate(np.ones(size, dtype))
     assert ex.call(len, w.shards[1]).result() == size
-    with pytest.raises(tr.OpError, match="changed one copy of a replicated tensor"):
-        ex.call(bump, w.shards[1]).result()
-    with pytest.raises(tr.OpError, match="changed one copy"):
+    assert float(w.sum()) == size
+    ex.call(bump, w.shards[1])
+    with pytest.raises(
+        tr.OpError, match=r"copies of a replicated tensor differ since call at .*test_call.py"
+    ):
         np.asarray(ex.zeros(size, shard=0) + w)
     ex.recover(w)
     assert [float(copy.sum()) for copy in w.shards] == [size, size]
@@ -78,8 +80,9 @@ def test_a_function_that_changes_one_copy_of_a_replicated_tensor_unlisted_fails(
 def test_a_copy_that_is_only_reordered_or_negated_is_noticed_too(cpu_ex):
     for change in lambda a: np.negative.at(a, [0, 1]), lambda a: np.add.at(a, [0, 1], [1, -1]):
         w = cpu_ex.replicate([1.0, 2.0])
-        with pytest.raises(tr.OpError, match="changed one copy"):
-            cpu_ex.call(change, w.shards[0]).result()
+        cpu_ex.call(change, w.shards[0])
+        with pytest.raises(tr.OpError, match="differ since call"):
+            cpu_ex.read(w).result()
 
 
 @pytest.mark.parametrize("size", [4, 100_000])

@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import gc
 import textwrap
+import threading
 import types
 
 import numpy as np
@@ -38,12 +39,26 @@ def stepper(u, v):
         yield
 
 
-def counter(x):
+def delegating(u, v):
+    yield from stepper(u, v)
+
+
+def counter(x, factor=2):
     def step():
         nonlocal x
-        x = x * 2
+        x = x * factor
 
     return step
+
+
+class Installed:
+    __module__ = "numpy"
+
+    def __init__(self, it):
+        self.it = it
+
+    def add(self, amount):
+        self.it += amount
 
 
 NAMES = {
@@ -55,6 +70,9 @@ NAMES = {
     "Slotted": Slotted,
     "stepper": stepper,
     "counter": counter,
+    "delegating": delegating,
+    "nest": Installed,
+    "threading": threading,
 }
 
 # What comes before the block, the block, and the place that the error names.
@@ -83,6 +101,23 @@ REBINDINGS = {
     "a number": ("total = 0", "total += u.sum()", "total"),
     "a number in an attribute": ("s = Slotted(0.0, v)", "s.u = s.u + u.sum()", r"s\.u"),
     "a host array": ("total = np.zeros(4)", "total = total + v", "total"),
+    "a host list": ("total = [0.0] * 4", "total = v + total", "total"),
+    "a moving average": ("m = 1.0", "m = 0.5 * m + 0.5 * u", "m"),
+    "a counter": ("s = collections.defaultdict(float)", "s['loss'] += u.sum()", r"s\['loss'\]"),
+    "a list of totals": ("s, i = [0, 0], 1", "s[i] += u.sum()", r"s\[1\]"),
+    "a lazy attribute": ("s = Slotted(None, v)", "s.u = u + 0 if s.u is None else s.u + u", r"s\.u"),
+    "a lazy item": ("s = {}", "s['m'] = s.get('m', 0) + u", r"s\['m'\]"),
+    "a number in a closure": ("step = counter(1, u)", "step()", "step's variable x"),
+    "a wrapped generator": ("steps = enumerate(delegating(u, v)); next(steps)", "next(steps)", "steps.*[uv]"),
+    "a thread's own": ("s = threading.local(); s.u = u", "s.u = s.u * 2", "s.*u.*"),
+    "a cached object": ("s = functools.cache(lambda: Slotted(u, v)); s()", "s().u = s().u * 2", r"s.*\.u"),
+    "among much data": ("s = [{'id': [i]} for i in range(99)] + [[u]]", "s[99][0] = u * 2", r"s\[99\]\[0\]"),
+    "objects of an installed package": (
+        "s = nest(nest(nest(u)))",
+        "t = s.it.it; t.it = t.it * 2",
+        r"s(\.it)+",
+    ),
+    "a method of such an object": ("s = nest(0)", "s.add(u.sum())", r"s\.it"),
 }
 
 # Each ends with `u` as 4 after two iterations.
@@ -94,7 +129,11 @@ HARMLESS = {
     "objects in an inner loop": ("s = [Slotted(u, 0), Slotted(v, 0)]; t = s[0]", "\nfor t in s: t.u *= 2"),
     "the same view again": ("", "u = u[...]; u *= 2"),
     "a placeholder": ("s = Slotted(0.0, None)", "s.u = s.v = u * 2; u[...] = s.u"),
-    "a list that keeps tensors": ("s = [u]", "s.append(u.sum()); u *= 2"),
+    "a placeholder like a constant": ("s = types.SimpleNamespace(z=0)", "u *= 2; s.z = tr.maximum(u, 0)"),
+    "a placeholder set in a loop": ("y = 0.0", "\nfor _ in range(1): y = u * 2\nu[...] = y"),
+    "a new item": ("s = {}", "s['y'] = u * 2; u[:] += s['y'] - u"),
+    "another object's attribute": ("s, t = types.SimpleNamespace(), Slotted(u, v)", "s.v = t.v; u *= 2"),
+    "a list that keeps tensors": ("s = [u]", "s.append(u + 1); u *= 2"),
     "tensors that it does not use": ("w = v + 1", "u *= 2; v, w = w, v"),
 }
 
@@ -122,7 +161,7 @@ def run(ex, scope, make, before, block):
 def test_a_rebinding_is_refused_by_name(ex, scope, name):
     before, block, place = REBINDINGS[name]
     for make in ex.create_dn_tensor, ex.replicate:
-        with pytest.raises(tr.UsageError, match=rf"`({place})` is rebound.*[Ww]rite into"):
+        with pytest.raises(tr.UsageError, match=rf"`({place})` is (read and then )?rebound.*[Ww]rite into"):
             run(ex, scope, make, before, block)
 
 
@@ -168,6 +207,14 @@ def test_looking_runs_none_of_the_users_code(ex):
         x *= 2
     graph.replay(times=2)
     assert (np.asarray(x).tolist(), len(touchy)) == ([4] * 3, 1)
+
+
+def test_looking_leaves_what_locals_gave(ex):
+    x = ex.ones(3)
+    config = locals()
+    with ex.capture():
+        x *= 2
+    assert config["x"] is x
 
 
 def test_looking_keeps_no_tensor_alive(ex):

@@ -1,6 +1,8 @@
 """A capture takes in the tasks that its block starts, and no others."""
 
 import asyncio
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -75,6 +77,31 @@ async def test_a_task_that_would_be_captured_only_in_part_is_refused(ex):
     go.set()
     await task
     assert ex.read(x).result().tolist() == [10] * 3
+
+
+async def test_so_is_a_job_on_another_thread(ex):
+    x, begun, go = ex.zeros(3), threading.Event(), threading.Event()
+
+    def lingering():
+        x[...] += 1
+        begun.set()
+        go.wait()
+
+    try:
+        with pytest.raises(tr.UsageError, match="still running"), ex.capture():  # noqa: PT012
+            job = asyncio.create_task(asyncio.to_thread(lingering))
+            await asyncio.to_thread(begun.wait)
+    finally:
+        go.set()
+    await job
+
+
+async def test_ops_that_the_block_gives_to_a_thread_pool_are_refused(ex):
+    x = ex.zeros(3)
+    with ThreadPoolExecutor(1) as pool, pytest.raises(tr.UsageError, match="thread pool"), ex.capture():
+        list(pool.map(x.__iadd__, [1]))
+    with pytest.raises(tr.UsageError, match="thread pool"), ex.capture():
+        await asyncio.get_running_loop().run_in_executor(None, x.__iadd__, 1)
 
 
 async def test_a_task_from_before_the_block_and_one_that_starts_after_it_run_as_usual(ex):

@@ -44,6 +44,15 @@ def accumulate(x):
         x[at] = value
 
 
+def accumulate_from_zero(x):
+    total, history = 0.0, []
+    for step in range(4):
+        total += -x[0] * step
+        history.append(total)
+    for at, value in enumerate(history):
+        x[at] = value
+
+
 def update_in_place(x):
     x[1] += 1
     x[np.int64(2)] *= 3
@@ -70,6 +79,7 @@ def write_through_a_squeeze(x):
         keep_while_overwritten,
         change_a_copy,
         accumulate,
+        accumulate_from_zero,
         update_in_place,
         write_through_a_view,
         write_through_a_squeeze,
@@ -96,6 +106,17 @@ def test_an_element_that_is_read_after_a_write_to_its_tensor_has_the_old_value(p
     assert float(first) == 2
     x[...] = kept
     assert (float(first), float(x[0]), float(place(HOST)[1])) == (2, 4, 4)
+
+
+def test_an_element_serves_as_an_index_and_as_an_operand_in_place(many, place):
+    x, total = place(HOST), many.replicate(1.0) * 1
+    total += many.replicate(HOST)[1]
+    total[...] = total * 2
+    assert [float(many.shard(HOST)[many.replicate([0, 2])[1]]), float(total), int(x[1].astype("int8"))] == [
+        6,
+        10,
+        4,
+    ]
 
 
 def test_an_integer_element_takes_a_fraction_as_numpys_does(place):

@@ -6,7 +6,8 @@ import pytest
 import tensorrelay as tr
 from tests.support.interpreter import interpreted
 
-DIFFER = r"copies of a replicated tensor differ: \w+ at .*test_replicas.py.*ex.broadcast"
+DIFFER = r"only some copies of a replicated tensor have been written: \w+ at .*test_replicas.py.*ex.broadcast"
+COMPARED = r"copies of a replicated tensor differ since \w+ at .*test_replicas.py.*ex.broadcast"
 
 
 @pytest.fixture
@@ -81,6 +82,9 @@ REMEDIES = {
     "broadcast": lambda ex, w: ex.broadcast(w.shards, 1),
     "broadcast of the part": lambda ex, w: ex.broadcast([copy[:1] for copy in w.shards], 1),
     "all_reduce": lambda ex, w: ex.all_reduce(w.shards),
+    "all_reduce in buckets": lambda ex, w: [ex.all_reduce([c[at, None] for c in w.shards]) for at in (0, 1)],
+    "assignment to the part": lambda ex, w: w.__setitem__(0, 5),
+    "product": lambda ex, w: ex.matmul(ex.replicate(np.eye(2)), ex.replicate([5.0, 0]), w),
     "copies": lambda ex, w: [ex.memcpy(w.shards[at], w.shards[1]) for at in (0, 2)],
     "assignment": lambda ex, w: w.__setitem__(..., [5, 0]),
     "upload": lambda ex, w: ex.memcpy(w, np.array([5.0, 0])),
@@ -100,8 +104,42 @@ def test_a_write_to_part_of_the_whole_hides_no_difference(three):
     w = three.replicate([0.0, 0.0])
     w.shards[0][0] = 1
     w[1] = 2
-    with pytest.raises(tr.UsageError, match=DIFFER):
-        three.read(w)
+    with pytest.raises(tr.OpError, match=COMPARED):
+        three.read(w).result()
+
+
+UNLIKE = {
+    "other values": lambda ex, w: [ex.memset(copy, at) for at, copy in enumerate(w.shards)],
+    "other places": lambda ex, w: [copy.__setitem__(at % 2, 1) for at, copy in enumerate(w.shards)],
+    "one more write": lambda ex, w: [copy.__iadd__(1) for copy in (*w.shards, w.shards[2])],
+    "a broadcast of another part": lambda ex, w: [
+        ex.memset(w.shards[0], 1),
+        ex.broadcast([copy[:1] for copy in w.shards]),
+    ],
+}
+
+
+@pytest.mark.parametrize("name", UNLIKE)
+def test_copies_that_were_all_written_but_differ_fail_the_next_use(three, name):
+    w = three.replicate([0.0, 0.0])
+    UNLIKE[name](three, w)
+    with pytest.raises(tr.OpError, match=COMPARED):
+        np.asarray(three.zeros((3, 2), shard=0) + w)
+    three.recover(w)
+    assert len({str(each) for each in copies(w)}) == 1
+
+
+def test_a_write_to_the_whole_or_a_collective_needs_no_comparison(three):
+    def launches(use):
+        before = three.stats().result().launches
+        use()
+        three.read(w).result()
+        return three.stats().result().launches - before
+
+    w = three.replicate([1.0])
+    parts = w.shards
+    assert launches(lambda: w.__iadd__(1)) == 3
+    assert launches(lambda: [three.memset(parts[0], 1), three.all_reduce(parts)]) == 1
 
 
 def test_parts_that_were_promised_equal_are_watched_and_the_rest_of_their_buffers_is_not(three):
@@ -125,11 +163,9 @@ def test_a_replay_is_held_to_the_same_rule(three):
     with three.capture() as spreading:
         three.broadcast(w.shards)
         total += w
-    with three.capture() as both:
+    with pytest.raises(tr.UsageError, match=DIFFER), three.capture():  # noqa: PT012
         total += w
         w.shards[0][...] += 1
-    with pytest.raises(tr.UsageError, match=DIFFER):
-        both.replay(times=2)
     using.replay()
     writing.replay(times=3)
     with pytest.raises(tr.UsageError, match=DIFFER):
@@ -139,13 +175,30 @@ def test_a_replay_is_held_to_the_same_rule(three):
     assert np.asarray(total).tolist() == [9, 9, 9]
 
 
+def test_copies_that_a_graph_writes_apart_are_compared_in_each_iteration(three):
+    w, steps, total = (
+        three.replicate([0.0]),
+        [three.ones(1, on=at) for at in range(3)],
+        three.zeros(3, shard=0),
+    )
+    with three.capture() as graph:
+        total += w
+        for copy, step in zip(w.shards, steps, strict=True):
+            copy += step
+    graph.replay(times=3)
+    assert np.asarray(total).tolist() == [3] * 3
+    steps[1] += 1
+    with pytest.raises(tr.OpError, match=COMPARED):
+        graph.replay(times=3).result()
+
+
 def test_a_graph_from_before_the_promise_is_watched_too(three):
     parts = [three.zeros(1, on=worker) for worker in range(3)]
     with three.capture() as graph:
         parts[0] += 1
     w = three.from_shards(parts, None)
     graph.replay()
-    with pytest.raises(tr.UsageError, match="differ"):
+    with pytest.raises(tr.UsageError, match="only some copies"):
         three.read(w)
 
 

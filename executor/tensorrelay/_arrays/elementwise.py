@@ -137,6 +137,8 @@ def _defer(
             sources.append((x._buffer, x._layout))
         driver._last_id += 1
         result = DenseTensor(Buffer(driver, driver._last_id, lane), layout)
+        if not layout.shape:  # As in NumPy, what is computed from a scalar is one.
+            result._buffer.is_element = any(x._buffer.is_element for x in tensors)
         driver.fusion.defer(site, rule, sources, result._buffer, layout)
         return result
 
@@ -172,15 +174,6 @@ def element(site: str, view: DenseTensor) -> DenseTensor:
     value: DenseTensor = astype(site, view, view._layout.dtype)
     value._buffer.is_element = True
     return value
-
-
-def rebound(site: str, op: str, value: Any, other: Any) -> Any:
-    """`value += other` for an element. As with NumPy's scalars, that is `value = value + other`."""
-    result = operator(site, op, value, other)
-    if result is not NotImplemented and not result.shape:
-        for part in result._shards if isinstance(result, ShardedTensor) else (result,):
-            part._buffer.is_element = True
-    return result
 
 
 def casting(dtype: str) -> chains.Rule:
@@ -276,6 +269,7 @@ def _store(site: str, dst: DenseTensor, given: list[DenseTensor]) -> None:
         pending = buffer.node is not None and fresh.node is not None and buffer.capture is fresh.capture
         if pending and buffer.handles == 1 and made == layout and not buffer.replicas:
             # Nothing else can see the old values, so the handle moves on and the chain goes on.
+            fresh.is_element = False
             dst._buffer, given[0]._buffer = fresh, buffer
             return
     _stage(site, dst, given)

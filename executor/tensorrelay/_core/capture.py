@@ -4,8 +4,9 @@ import asyncio
 import functools
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence, Set
 from contextvars import ContextVar, copy_context
+from types import FrameType
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeVar
 
 from tensorrelay._core.handle import Buffer, Handle
@@ -16,7 +17,7 @@ from tensorrelay_workers.protocol.signature import WRITE, Signature
 
 if TYPE_CHECKING:
     from tensorrelay._core.driver import Driver
-    from tensorrelay._core.replicas import Replicas
+    from tensorrelay._core.replicas import Doubt, Replicas, View
 
 NO_FILES = "a replay touches no file. Do it before or after the capture"
 _READS = "it reads a value, and captured ops have not run. Read after the replay; to branch, use tr.where"
@@ -28,6 +29,8 @@ _REFUSED = {
     "object": _PYTHON,
     "file": NO_FILES,
 }
+
+_THREADING = ("threading", "concurrent", "anyio", "trio", "outcome")
 
 _Result = TypeVar("_Result")
 _WITHIN: ContextVar[tuple[object, ...]] = ContextVar("captures", default=())
@@ -84,14 +87,18 @@ class Capture:
         """What its ops were to wait for outside it, and so every replay does."""
         self.constants: list[Handle] = []
         self.written: dict[Buffer, Captured] = {}
-        self.replica_steps: list[Callable[[], None]] = []
-        """What its ops do to replicated tensors: see replicas.py."""
-        self.replicated: dict[Buffer, set[Replicas]] = {}
-        """The buffers of those steps, each with the groups of copies that it was in."""
-        self.tasks: dict[Any, str] = {}
-        """The other tasks whose ops it took, each with the site of one."""
+        self.wholes: dict[tuple[View, ...], str] = {}
+        """The replicated tensors that it takes to be equal at its start, each with a site that uses it."""
+        self.doubts: dict[Replicas, Doubt] = {}
+        self.cleared: set[Replicas] = set()
+        """Those that it has made equal, or has compared."""
+        self._workers: dict[Any, str] = {}
+        """The other tasks whose ops it took, and the frames of such jobs on threads, each with a site."""
+        self._pool_has_run = False
+        """Whether a thread pool has submitted ops meanwhile, which were not captured."""
+        self._thread = threading.get_ident()
         self._task = _task()
-        self._keys = (object(),) if self._task else (object(), threading.get_ident())
+        self._keys = (object(),) if self._task else (object(), self._thread)
         """Outside a task it is also its thread's, and so takes in any event loop that the block runs."""
 
     def open(self) -> None:
@@ -108,20 +115,29 @@ class Capture:
 
     def forget(self) -> None:
         """Tensors that were made in it point at it, and must not keep what it wrote down."""
-        self.entries, self.constants, self.written, self.tasks, self._task = [], [], {}, {}, None
+        self.entries, self.constants, self.written, self._workers, self._task = [], [], {}, {}, None
 
     def note_task(self, site: str) -> None:
-        if (task := _task()) is not self._task and task is not None:
-            self.tasks[task] = site
+        if (task := _task()) is not None:
+            if task is not self._task:
+                self._workers[task] = site
+        elif threading.get_ident() != self._thread:
+            self._workers[_job(sys._getframe())] = site
 
-    def require_tasks_ended(self) -> None:
-        """The rest of such a task's ops would run once, while its first ones ran in every replay."""
-        for task, site in self.tasks.items():
-            if not (task.done() if isinstance(task, asyncio.Future) else task.coro.cr_frame is None):
+    def require_work_ended(self, names: Set[str]) -> None:
+        """Refuses work that the block started and that is not wholly in it. `names` are those in its code."""
+        running = {*map(_job, sys._current_frames().values())}
+        for worker, site in self._workers.items():
+            if worker in running if isinstance(worker, FrameType) else not _has_ended(worker):
                 raise UsageError(
                     f"capture: {site} came from a task that the block started and that is still running. "
                     "Await the task within the block, or start it outside"
                 )
+        if self._pool_has_run and not names.isdisjoint(("submit", "map", "run_in_executor")):
+            raise UsageError(
+                "capture: ops that the block gave to a thread pool have run once, and were not captured. "
+                "Make those calls in the block itself, or with asyncio.to_thread"
+            )
 
     def follow(self, site: str, after: Any) -> Captured:
         """Each worker replays in program order, so `after=` among captured ops adds nothing."""
@@ -151,6 +167,9 @@ def current(captures: dict[object, Capture]) -> Capture | None:
         for key in (*_WITHIN.get(), threading.get_ident()):
             if (capture := captures.get(key)) is not None:
                 return capture
+        if _is_in_a_pool(sys._getframe()):
+            for capture in [*captures.values()]:
+                capture._pool_has_run = True
     return None
 
 
@@ -163,6 +182,27 @@ def outside(calls: Callable[[], _Result]) -> _Result:
 
 def refusal(site: str, why: str) -> UsageError:
     return UsageError(f"{op_of(site)}: cannot be captured: {why}")
+
+
+def _stack(frame: FrameType | None) -> Iterator[tuple[FrameType, str]]:
+    """Outwards, each frame with its module."""
+    while frame is not None:
+        yield frame, str(frame.f_globals.get("__name__"))
+        frame = frame.f_back
+
+
+def _is_in_a_pool(frame: FrameType) -> bool:
+    return any(module == "concurrent.futures.thread" for _, module in _stack(frame))
+
+
+def _job(frame: FrameType) -> FrameType:
+    """The frame of the function that a thread was given to run."""
+    own = [each for each, module in _stack(frame) if module.partition(".")[0] not in _THREADING]
+    return own[-1] if own else frame
+
+
+def _has_ended(task: Any) -> bool:
+    return task.done() if isinstance(task, asyncio.Future) else task.coro.cr_frame is None
 
 
 def _task() -> object:

@@ -52,7 +52,7 @@ class Buffer:
         self.readers: dict[Node, None] = {}
         """The pending ops that read it. They keep it alive, as handles do."""
         self.is_element = False
-        """Whether it holds the value of `x[i]`, which nothing may write."""
+        """Whether it holds the value of `x[i]`, or one computed from that. Nothing may write it."""
         self.replicas: tuple[Replicas, ...] = ()
         self.calls = 0
         """How many of the user's functions have been given it, any of which may have written it."""
@@ -93,8 +93,9 @@ class Handle:
     def _refuse_if_element(self, op: str) -> None:
         if self._buffer.is_element and self._layout.size:
             raise UsageError(
-                f"{op}: cannot write to an element such as x[3]: as in NumPy, that is a value, and writing "
-                "it would not change x. Write to the view x[3, ...], or assign x[3] = value"
+                f"{op}: cannot write to an element such as x[3], or a number computed from one: that is a "
+                "value, and writing it would not change x. Write to the view x[3, ...], assign x[3] = value, "
+                "or take x[3].copy() for a tensor of its own"
             )
 
     def _end(self, by: str) -> None:

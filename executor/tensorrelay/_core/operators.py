@@ -44,7 +44,8 @@ def _binary(op: str) -> tuple[Binary, Binary, Binary]:
 
     def in_place(self: Any, other: Any) -> Any:
         if self._is_element and not self.shape:
-            return _arrays.elementwise.rebound(here(op), op, self, other)
+            # As with NumPy's scalars, this is `self = self + other`.
+            return _arrays.elementwise.operator(here(op), op, self, other)
         return _arrays.elementwise.update(here(op), op, self, self, other)
 
     return _forward(op), reflected, in_place

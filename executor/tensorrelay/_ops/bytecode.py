@@ -1,15 +1,30 @@
-"""Which names a piece of the user's code reads."""
+"""Which variables, attributes and items a piece of the user's code reads, and whether before it sets them."""
 
 import dis
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import CodeType
+from typing import Any, NamedTuple
 
 _VERBS = ("LOAD", "STORE", "DELETE")
 _JUMPS = frozenset((*dis.hasjrel, *dis.hasjabs))
 _GLOBALS = frozenset(dis.opmap[f"{verb}_{scope}"] for verb in _VERBS for scope in ("NAME", "GLOBAL"))
 _NAMING = _GLOBALS.union(dis.haslocal, dis.hasfree)
 _NO_FALL_THROUGH = ("RETURN_VALUE", "RETURN_CONST", "RAISE_", "RERAISE", "JUMP_FORWARD", "JUMP_BACKWARD")
+
+
+ANY = object()
+"""The key of an item that is not a constant."""
+
+
+class Access(NamedTuple):
+    offset: int
+    verb: str
+    """LOAD, STORE or DELETE; or UPDATE, for the store of an augmented assignment."""
+    place: tuple[str, Any]
+    """`("", variable)`, `(".", attribute)` or `("[", key)`."""
+    owner: Any = None
+    """The name just before an attribute or an item, if that is known."""
 
 
 def nested(code: CodeType) -> Iterator[CodeType]:
@@ -38,7 +53,7 @@ def is_live(code: CodeType, start: int, name: str) -> bool:
             continue
         seen.add(at)
         each = instructions[at]
-        if (verb := _verb(each, name)) is not None:
+        if (verb := next((verb for verb, named in _variables(each) if named == name), None)) is not None:
             if verb == "LOAD":
                 return True
             continue
@@ -50,10 +65,60 @@ def is_live(code: CodeType, start: int, name: str) -> bool:
     return False
 
 
-def _verb(instruction: dis.Instruction, name: str) -> str | None:
-    """What it does first to the name. One instruction may stand for two, as STORE_FAST_LOAD_FAST does."""
-    if instruction.opcode not in _NAMING:
-        return None
-    names = instruction.argval if isinstance(instruction.argval, tuple) else (instruction.argval,)
-    verbs = [word for word in instruction.opname.split("_") if word in _VERBS]
-    return next((verb for verb, named in zip(verbs, names, strict=False) if named == name), None)
+def updates(listed: Iterable[Access], place: tuple[str, Any]) -> bool:
+    """Whether these accesses read a place and then set it, as `self.total = self.total + x` does."""
+    first: dict[Any, str] = {}
+    for _, verb, each, owner in listed:
+        if each == place:
+            if verb == "UPDATE" or (verb == "STORE" and first.get(owner, first.get(None)) == "LOAD"):
+                return True
+            first.setdefault(owner, verb)
+    return False
+
+
+@functools.lru_cache(1 << 14)
+def accesses(code: CodeType) -> list[Access]:
+    """In the order of the source."""
+    found: list[Access] = []
+    operands: list[dis.Instruction] = []
+    """The instructions so far, less those that only shuffle the stack."""
+    previous = ""
+    asks = not {"get", "getattr", "hasattr"}.isdisjoint(code.co_names)
+    for each in dis.get_instructions(code):
+        verb, _, what = each.opname.replace("BINARY", "LOAD").partition("_")
+        if each.opcode in _NAMING:
+            found += (Access(each.offset, verb, ("", name)) for verb, name in _variables(each))
+        elif what in ("ATTR", "METHOD") and verb in _VERBS:
+            verb = "UPDATE" if previous == "SWAP" else verb
+            found.append(Access(each.offset, verb, (".", each.argval), _name(operands[-1])))
+        elif what == "SUBSCR":
+            key = operands[-1].argval if operands[-1].opname == "LOAD_CONST" else ANY
+            if previous == "COPY":  # Its store is the one that follows the value, with no key of its own.
+                found.append(Access(each.offset, "UPDATE", ("[", key)))
+            elif previous != "SWAP" and key is not ANY:
+                found.append(Access(each.offset, verb, ("[", key), _name(operands[-2])))
+        elif each.opname == "CONTAINS_OP" or (asks and verb == "CALL"):
+            # As in `"velocity" not in state` and `getattr(self, "velocity", None)`.
+            keys = [operand.argval for operand in operands[-3:] if operand.opname == "LOAD_CONST"]
+            found += (Access(each.offset, "LOAD", (kind, key)) for key in keys for kind in ".[")
+        if each.opname not in ("EXTENDED_ARG", "PRECALL"):
+            previous = each.opname
+            operands += [each] * (previous not in ("COPY", "SWAP"))
+    return found
+
+
+def _name(instruction: dis.Instruction) -> Any:
+    return (
+        instruction.argval[-1]
+        if isinstance(instruction.argval, tuple) and instruction.argval
+        else instruction.argval
+    )
+
+
+def _variables(instruction: dis.Instruction) -> Iterator[tuple[str, str]]:
+    """Each verb with its variable. One instruction may stand for two, as STORE_FAST_LOAD_FAST does."""
+    if instruction.opcode in _NAMING and instruction.opname != "LOAD_FAST_AND_CLEAR":
+        names = instruction.argval if isinstance(instruction.argval, tuple) else (instruction.argval,)
+        yield from zip(
+            (word for word in instruction.opname.split("_") if word in _VERBS), names, strict=False
+        )

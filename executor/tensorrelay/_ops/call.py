@@ -48,7 +48,11 @@ class _Invocation:
 
         written = {id(handle) for handle in writes}
         operands = [
-            (_role(handle, writes), READ | WRITE * (id(handle) in written), handle._layout)
+            (
+                "tensor" if isinstance(handle, DenseTensor) else "object",
+                READ | WRITE * (id(handle) in written),
+                handle._layout,
+            )
             for handle in self.handles
         ]
         handles = self.handles
@@ -60,6 +64,7 @@ class _Invocation:
             driver.fusion.before(self.handles, self.handles)
             for handle in self.handles:
                 handle._buffer.calls += 1
+                replicas.lent(site, handle)
             token = driver.submit(
                 site, worker, signature, handles, writes, args, after, self._gates, weight, False
             )
@@ -107,13 +112,6 @@ class _Invocation:
         if on is not None:
             return checks.worker(self._driver, op_of(self._site), on)
         return self.handles[0].worker if self.handles else 0
-
-
-def _role(handle: Handle, writes: list[Handle]) -> str:
-    if not isinstance(handle, DenseTensor):
-        return "object"
-    is_listed = any(handle._buffer is each._buffer for each in writes)
-    return "replica" if replicas.is_copy(handle) and not is_listed else "tensor"
 
 
 def call(

@@ -54,7 +54,8 @@ def broadcast(driver: Driver, site: str, tensors: Any, root: Any = 0, after: Any
     parts = [[(tensor, READ if rank == root else WRITE)] for rank, tensor in enumerate(tensors)]
     with driver.lock:
         token = _submit(driver, site, "broadcast", parts, layout.nbytes, after, root=root)
-        replicas.copied(tensors[root], tensors)
+        for tensor in tensors:
+            replicas.copied(site, tensors[root], tensor)
         replicas.overwritten(tensors)
     return token
 

@@ -119,7 +119,7 @@ def memcpy(driver: Driver, site: str, dst: Any, src: Any, after: Any) -> Token[N
         return transfer.upload(driver, site, dst, src, after)
     with driver.lock:
         token = transfer.copy(driver, site, dst, src, after)
-        replicas.copied(src, (dst,))
+        replicas.copied(site, src, dst)
     return token
 
 
@@ -157,10 +157,7 @@ def recover(driver: Driver, site: str, handle: Any, after: Any) -> Token[None]:
     whole = _whole("recover", handle)
     driver.refuse_in_capture(site, "a replay fails as a whole. Recover its tensors afterwards")
     signature = _writing("recover" if isinstance(handle, DenseTensor) else "wait", whole)
-    with driver.lock:
-        token = driver.submit(site, None, signature, (handle,), (handle,), None, after)
-        replicas.unchanged(handle)
-    return token
+    return driver.submit(site, None, signature, (handle,), (handle,), None, after)
 
 
 def poison(driver: Driver, site: str, tensor: DenseTensor) -> None:

@@ -1,28 +1,26 @@
-"""Refuses a capture whose block leaves another tensor in a place that the graph took one from.
+"""Refuses a capture whose block leaves another tensor in a place that the graph took a value from.
 
-A loop would read the new tensor in its next iteration, and a replay goes on with the old one. So all that the
-block's names reach is mapped before the block, and compared after it.
+A loop would read the new tensor in its next iteration, and a replay goes on with the old value. So all that
+the block's variables reach is mapped before the block, and compared after it.
 """
 
-from collections import defaultdict
 from collections.abc import Iterator
-from types import BuiltinFunctionType, FrameType, NoneType
+from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, NoneType
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from tensorrelay._core.capture import Capture
 from tensorrelay._core.handle import Buffer, Handle
 from tensorrelay._core.sparse import SparseMatrix
-from tensorrelay._ops import scopes
-from tensorrelay._ops.scopes import Scope
+from tensorrelay._ops import bytecode, scopes
+from tensorrelay._ops.scopes import Place, Scope
 from tensorrelay._sharded.tensor import ShardedTensor
 from tensorrelay_workers.protocol.errors import UsageError
-from tensorrelay_workers.protocol.layout import Layout, Shape
+from tensorrelay_workers.protocol.layout import Layout
 
-LIBRARY_DEPTH = 2
-"""How many objects of libraries' classes a path may go through. Beyond a logger lies the whole heap."""
-_INERT = frozenset((str, bytes, NoneType, BuiltinFunctionType, FrameType))
+REACH = 4
+"""The most that a path may lead out of the user's program, by `Walker.distance`."""
+_NUMBERS = frozenset((int, float, bool))
+_INERT = _NUMBERS | {str, bytes, NoneType, BuiltinFunctionType, FrameType, CodeType}
 
 
 class _Tensor(NamedTuple):
@@ -31,18 +29,24 @@ class _Tensor(NamedTuple):
     views: tuple[tuple[Buffer, Layout], ...]
 
 
-class _Array(NamedTuple):
-    shape: Shape
-
-
 class _Holder:
-    """What an object held: a `_Holder`, a `_Tensor`, an `_Array` or a number for each of its places."""
+    """What an object held: a `_Holder`, a `_Tensor`, or the type of a plain value for each of its places."""
 
     __slots__ = ("identity", "places")
 
     def __init__(self, value: object) -> None:
         self.identity = id(value)
-        self.places: dict[str, Any] = {}
+        self.places: dict[Place, Any] = {}
+
+
+class _Change(NamedTuple):
+    """A place that now holds a tensor that it did not."""
+
+    path: str
+    holder: Any
+    place: Place
+    old: Any
+    """As in a `_Holder`, or None if there was no such place."""
 
 
 class Bindings:
@@ -52,115 +56,126 @@ class Bindings:
         self._walker = scopes.Walker(self._scopes)
         self._before = [self._map(scope) for scope in self._scopes]
 
+    def names(self) -> set[str]:
+        """The attributes that the block, or a function in its reach, mentions."""
+        called = (name for code in self._code() for name in code.co_names)
+        return {
+            *called,
+            *(key for scope in self._scopes for *_, (kind, key), _ in scope.block() if kind == "."),
+        }
+
+    def require_unchanged(self, capture: Capture) -> None:
+        used = {buffer for entry in capture.entries for buffer in entry.buffers}
+        for change in self._changes():
+            if not isinstance(change.old, _Tensor):
+                if self._is_updated(change):
+                    raise UsageError(
+                        f"capture: `{change.path}` is read and then rebound to a tensor within the block, so "
+                        "every replay would start from its first value again. Make it a tensor before the "
+                        "block, and write into that: total += x.sum()"
+                    )
+            elif any(buffer in used for buffer, _ in change.old.views):
+                own = ", which for an element must be its .copy()" * change.old.views[0][0].is_element
+                raise UsageError(
+                    f"capture: `{change.path}` is rebound within the block, so a replay would go on using "
+                    f"the tensor that it held before. Write into that tensor{own}: p[...] = r + p, not "
+                    "p = r + p. To swap two, capture two steps, there and back. If every iteration is to "
+                    "start from the same tensor, set that at the top of the block"
+                )
+
     def _map(self, scope: Scope) -> _Holder:
         root = _Holder(scope)
         # The values are held until the end, so that no id comes twice.
         seen: dict[int, tuple[_Holder, Any]] = {id(scope): (root, scope)}
-        # By how many libraries' objects lie on the way to them, so that each is met by its best path.
-        levels: list[list[tuple[_Holder, Any]]] = [[seen[id(scope)]], *([] for _ in range(LIBRARY_DEPTH))]
-        for depth, level in enumerate(levels):
+        # By distance, so that each object is met by its best path.
+        levels: list[list[tuple[_Holder, Any]]] = [[seen[id(scope)]], *([] for _ in range(REACH))]
+        for distance, level in enumerate(levels):
             for holder, value in level:
                 for place, item in self._walker.places(value):
                     if type(item) in _INERT:
-                        continue
-                    if (leaf := _leaf(item)) is not None:
-                        if not depth or isinstance(leaf, _Tensor):
-                            holder.places[place] = leaf
+                        holder.places[place] = type(item)
+                    elif (tensor := _tensor(item)) is not None:
+                        holder.places[place] = tensor
                     elif id(item) in seen:
                         holder.places[place] = seen[id(item)][0]
-                    elif (deeper := depth + self._walker.is_a_librarys(item)) <= LIBRARY_DEPTH:
+                    elif (further := distance + self._walker.distance(item)) <= REACH:
                         holder.places[place] = _Holder(item)
                         seen[id(item)] = holder.places[place], item
-                        levels[deeper].append(seen[id(item)])
-        _prune([holder for holder, _ in seen.values()])
+                        levels[further].append(seen[id(item)])
         return root
 
-    def require_unchanged(self, capture: Capture) -> None:
-        used = {buffer for entry in capture.entries for buffer in entry.buffers}
-        for path, old, new in self._changes():
-            if isinstance(old, _Tensor):
-                if any(buffer in used for buffer, _ in old.views):
-                    raise UsageError(
-                        f"capture: `{path}` is rebound within the block, so a replay would go on using the "
-                        "tensor that it held before. Write into that tensor: p[...] = r + p, not p = r + p. "
-                        "To swap two tensors, capture two steps, there and back"
-                    )
-            elif _is_computed_from(capture, old, new):
-                raise UsageError(
-                    f"capture: `{path}` is rebound from a host value to a tensor within the block, so every "
-                    "replay would start from that value again. Make it a tensor before the block, and write "
-                    "into it: total += x.sum()"
-                )
-
-    def _changes(self) -> Iterator[tuple[str, Any, _Tensor]]:
-        """Each place that now holds a tensor that it did not: its path, what it held, and the tensor."""
+    def _changes(self) -> Iterator[_Change]:
         waiting = [("", before, scope) for before, scope in zip(self._before, self._scopes, strict=True)]
         seen = {}
         # Breadth first, so that an error gives the shortest path.
         for path, holder, value in waiting:
-            for place, item in self._walker.places(value) if holder.places else ():
-                if (old := holder.places.get(place)) is None:
+            if not holder.places and type(value) in (list, tuple, dict) and len(value) > scopes.FEW:
+                continue  # It was plain data.
+            for place, item in self._walker.places(value):
+                if type(item) in _INERT:
                     continue
-                new = _leaf(item)
-                if isinstance(old, _Holder):
-                    if new is not None or (id(old), id(item)) in seen:
-                        continue
-                    is_rebound = old.identity != id(item)
-                elif not isinstance(new, _Tensor) or (isinstance(old, _Tensor) and old == new):
+                old, new = holder.places.get(place), _tensor(item)
+                if new is not None:
+                    if new != old and (not isinstance(old, _Tensor) or self._is_carried(value, place)):
+                        yield _Change(path + scopes.spelt(place), value, place, old)
+                elif not isinstance(old, _Holder) or (id(old), id(item)) in seen:
                     continue
-                else:
-                    is_rebound = True
-                if place == scopes.LAST and isinstance(new, _Tensor) and not _are_alike(old, new):
-                    continue
-                # Such as the variable of an inner loop.
-                if is_rebound and isinstance(value, Scope) and not value.carries(place, self._walker.code):
-                    continue
-                if isinstance(new, _Tensor):
-                    yield path + place, old, new
-                else:
+                elif old.identity == id(item) or self._is_carried(value, place):
                     seen[id(old), id(item)] = item
-                    waiting.append((path + place, old, item))
+                    waiting.append((path + scopes.spelt(place), old, item))
 
+    def _is_carried(self, holder: Any, place: Place) -> bool:
+        """Whether the block may have read what was there. It has not, for the variable of an inner loop."""
+        if isinstance(holder, Scope):
+            return holder.carries(place[1], self._walker.code)
+        if place == scopes.LAST:
+            return any(each.place == place for listed in self._accesses(holder) for each in listed)
+        return True
 
-def _prune(holders: list[_Holder]) -> None:
-    """Drops the places that lead to nothing that could be rebound."""
-    parents: defaultdict[_Holder, list[_Holder]] = defaultdict(list)
-    useful: list[_Holder] = []
-    for holder in holders:
-        for item in holder.places.values():
-            (parents[item] if type(item) is _Holder else useful).append(holder)
-    kept = set()
-    for holder in useful:
-        if holder not in kept:
-            kept.add(holder)
-            useful += parents[holder]
-    for holder in holders:
-        holder.places = {
-            place: item for place, item in holder.places.items() if type(item) is not _Holder or item in kept
+    def _is_updated(self, change: _Change) -> bool:
+        """Whether the code computes the tensor from what was there, which is otherwise only a placeholder."""
+        kind, key = change.place
+        if kind not in (".", "["):
+            places = [] if change.old is None else [("", key)]
+        else:
+            places = [change.place, *[("[", bytecode.ANY)] * (kind == "[" and change.old in _NUMBERS)]
+        listings = self._accesses(change.holder, key if kind not in (".", "[") else None)
+        return any(bytecode.updates(listed, place) for listed in listings for place in places)
+
+    def _accesses(self, holder: Any, variable: str | None = None) -> Iterator[list[bytecode.Access]]:
+        """Those of the block, of the functions in its reach, and of the holder's methods.
+
+        With a `variable`, only those of the code that shares it.
+        """
+        yield from (scope.block() for scope in self._scopes if variable is None or scope is holder)
+        members = (member for base in type(holder).__mro__ for member in vars(base).values())
+        for code in self._code(*(each.__code__ for each in members if type(each) is FunctionType)):
+            if variable is None or variable in bytecode.outer_names(code):
+                yield bytecode.accesses(code)
+
+    def _code(self, *more: CodeType) -> list[CodeType]:
+        """What the block may call: closures and special methods, and what it or they mention by name."""
+        mentioned = {
+            each.place[1] for scope in self._scopes for each in scope.block() if each.place[0] != "["
         }
+        left, called = {*self._walker.code, *more}, list[CodeType]()
+        while found := {code for code in left if code.co_name in mentioned or _is_called_unnamed(code)}:
+            left -= found
+            called += (code for outer in found for code in bytecode.nested(outer))
+            mentioned.update(name for code in called for name in (*code.co_names, *code.co_freevars))
+        return called
 
 
-def _leaf(value: Any) -> Any:
+def _is_called_unnamed(code: CodeType) -> bool:
+    is_special = code.co_name.startswith(("__", "<")) and code.co_name != "__init__"
+    return is_special or code.co_qualname.endswith(f"<locals>.{code.co_name}")
+
+
+def _tensor(value: Any) -> _Tensor | None:
     kind = type(value)  # Not `isinstance`, which would run a proxy's `__class__`.
     if issubclass(kind, Handle):
         return _Tensor(((value._buffer, value._layout),))
     if kind is ShardedTensor or kind is SparseMatrix:
         handles = value._shards if kind is ShardedTensor else [part.rows.values for part in value._parts]
         return _Tensor(tuple((each._buffer, each._layout) for each in handles))
-    if kind is np.ndarray and value.dtype != object:
-        return _Array(value.shape)
-    return value if kind in (int, float, bool) or issubclass(kind, np.number) else None
-
-
-def _are_alike(old: Any, new: _Tensor) -> bool:
-    """Whether a list that ended in one and now ends in the other may be a loop's history."""
-    return isinstance(old, _Tensor) and old.views[0][1][:2] == new.views[0][1][:2]
-
-
-def _is_computed_from(capture: Capture, old: Any, new: _Tensor) -> bool:
-    """Whether the op that makes `new` takes this host value, which is otherwise only a placeholder."""
-    made = {buffer for buffer, _ in new.views if buffer.capture is capture}
-    if isinstance(old, _Array):
-        return bool(made) and any(each._layout.shape == old.shape for each in capture.constants)
-    makers = (entry for entry in capture.entries if entry.buffers[-1] in made)
-    return any(isinstance(entry.args, list | tuple) and old in entry.args for entry in makers)
+    return None

@@ -4,13 +4,12 @@ import sys
 from types import TracebackType
 from typing import Any, NoReturn, Self
 
-from tensorrelay._core import replicas
 from tensorrelay._core.capture import Capture
 from tensorrelay._core.driver import Driver
 from tensorrelay._core.site import here
 from tensorrelay._core.tensor import DenseTensor
 from tensorrelay._core.token import Token
-from tensorrelay._ops import checks, joins, lowering, parts
+from tensorrelay._ops import checks, joins, lowering, parts, replicas
 from tensorrelay._ops.lowering import Lowered
 from tensorrelay._ops.rebinding import Bindings
 from tensorrelay._sharded.tensor import ShardedTensor
@@ -48,19 +47,31 @@ class Graph:
     ) -> None:
         assert self._capture is not None
         assert self._bindings is not None
-        self._capture.close()
         bindings, self._bindings = self._bindings, None
+        try:
+            if kind is None:
+                with self._driver.lock:
+                    replicas.require_inputs_equal(self._capture)
+        except BaseException as error:
+            kind = type(error)
+            raise
+        finally:
+            self._capture.close()
+            self._finish(self._capture, bindings if kind is None else None)
+
+    def _finish(self, capture: Capture, bindings: Bindings | None) -> None:
+        """With no `bindings`, the block has failed."""
         with self._driver.lock:
             try:
                 self._driver.fusion.flush()
-                if kind is None:
-                    self._capture.require_tasks_ended()
-                    bindings.require_unchanged(self._capture)
-                    lowered = lowering.lower(self._capture)
+                if bindings is not None:
+                    capture.require_work_ended(bindings.names())
+                    bindings.require_unchanged(capture)
+                    lowered = lowering.lower(capture)
                     _require_inputs("capture", lowered)
                     self._lowered = lowered
             finally:
-                self._capture.forget()
+                capture.forget()
 
     def replay(
         self, times: int = 1, until: DenseTensor | ShardedTensor | None = None, after: Any = ()
@@ -90,14 +101,13 @@ class Graph:
                 handles = [lowering.whole(buffer) for buffer in share.buffers]
                 writes = [handles[at] for at in share.written]
                 rows.append(parts.Part(share.signature, handles, writes, (times, watched.get(worker))))
-            written = [handle._buffer for row in rows for handle in row.writes]
-            undo = replicas.replay(capture, written, times)
+            replicas.require_inputs_equal(capture)
+            replicas.replayed(capture, [handle._buffer for row in rows for handle in row.writes])
             try:
                 for buffer in made:
                     buffer.capture = None
                 return parts.submit(driver, site, rows, after)
             except BaseException:
-                undo()
                 for buffer in made:
                     buffer.capture = capture
                 raise

@@ -3,7 +3,7 @@
 It reads objects' storage directly, so none of their properties or other hooks run.
 """
 
-import functools
+import contextlib
 import gc
 import inspect
 import itertools
@@ -12,6 +12,7 @@ import sysconfig
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator
 from types import (
+    AsyncGeneratorType,
     CodeType,
     CoroutineType,
     FrameType,
@@ -22,33 +23,30 @@ from types import (
     ModuleType,
     SimpleNamespace,
 )
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
+from tensorrelay._core.handle import Handle
+from tensorrelay._core.operators import Operators
+from tensorrelay._core.sparse import SparseMatrix
 from tensorrelay._ops import bytecode
 from tensorrelay._ops.tensor_op import TensorOpArgs
 
-LAST = "[-1]"
+Place: TypeAlias = tuple[str, Any]
+"""How it is spelt after its holder, then its name or key: `(".", "u")`, `("[", 0)` or `("", "variable")`."""
+LAST: Place = ("[", -1)
 """The place that `history.append(step(history[-1]))` rebinds."""
-_FEW = 64
-"""A container of more items is taken for data, and only those of its items that can hold a tensor count."""
+FEW = 64
+"""A container of more items is first searched in bulk, as it is most likely plain data."""
 _INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")})
 _OURS = ("tensorrelay._", "tensorrelay_workers.")
-_CONTAINERS = (
-    dict,
-    list,
-    tuple,
-    deque,
-    np.ndarray,
-    SimpleNamespace,
-    functools.partial,
-    MethodType,
-    GeneratorType,
-    CoroutineType,
-    ModuleType,
-    type,
-)
+_SEQUENCES = (list, tuple, deque, np.ndarray)
+_CONTAINERS = (dict, *_SEQUENCES, SimpleNamespace, ModuleType, type)
+_FRAMES = {GeneratorType: "gi_frame", CoroutineType: "cr_frame", AsyncGeneratorType: "ag_frame"}
+_WRAPPERS = ("builtins", "itertools", "functools", "_thread")
+"""Their classes, such as `enumerate`, `partial` and `threading.local`, hold objects under no name."""
+_ACTIVE = (Handle, Operators, SparseMatrix, FunctionType, *_FRAMES)
 _NOWHERE: dict[str, Any] = {}
 _YIELDS = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
 
@@ -59,6 +57,11 @@ class Scope:
     def __init__(self, frame: FrameType) -> None:
         self.frame = frame
         self._start = frame.f_lasti
+
+    def block(self) -> list[bytecode.Access]:
+        """What the block's own code does. The frame has reached the block's end."""
+        listed = bytecode.accesses(self.frame.f_code)
+        return [each for each in listed if self._start < each.offset < self.frame.f_lasti]
 
     def carries(self, name: str, other_code: Iterable[CodeType]) -> bool:
         """Whether the block may read what the name held before it: itself, or in a function that it calls."""
@@ -100,49 +103,54 @@ class Walker:
         self._packages = {_package(scope.frame.f_globals.get("__name__")) for scope in scopes}
         self._packages -= {"tensorrelay"}  # A job's modules hold no state.
 
-    def is_a_librarys(self, value: Any) -> bool:
-        """Whether it is an object of a library's class, other than a plain container."""
+    def distance(self, value: Any) -> int:
+        """How far it leads out of the user's program. Beyond a logger lies the whole heap."""
         kind = type(value)
         if kind is FunctionType:
-            return not self._is_users(value.__globals__)
-        return not (issubclass(kind, _CONTAINERS) or self._is_users_class(kind))
+            return 0 if self._is_users(value.__globals__) else 2
+        if issubclass(kind, _CONTAINERS) or kind.__module__ in _WRAPPERS or self._is_users_class(kind):
+            return 0
+        return 2 if _package(kind.__module__) in sys.stdlib_module_names else 1
 
-    def places(self, value: Any) -> Iterator[tuple[str, Any]]:
-        """Each is spelt as the end of an expression, such as `.u` or `[0]`."""
+    def places(self, value: Any) -> Iterator[tuple[Place, Any]]:
         kind = type(value)
         if kind is Scope:
-            yield from (value.frame.f_globals | _variables(value.frame)).items()
+            yield from _named("", value.frame.f_globals | _variables(value.frame))
         elif kind is FunctionType:
             yield from self._of_function(value)
         elif kind is MethodType:
-            yield from ((".__self__", value.__self__), (".__func__", value.__func__))
-        elif kind is GeneratorType or kind is CoroutineType:
-            if frame := value.gi_frame if kind is GeneratorType else value.cr_frame:
+            yield from _named(".", {"__self__": value.__self__, "__func__": value.__func__})
+        elif kind in _FRAMES:
+            if frame := getattr(value, _FRAMES[kind]):
                 yield from _named("'s variable ", _variables(frame))
+                yield from _unnamed(each for each in gc.get_referents(value) if _is_iterator(each))
         elif issubclass(kind, ModuleType):
             names = ModuleType.__getattribute__(value, "__dict__")
             if self._is_users(names):
                 yield from _named(".", names)
         elif issubclass(kind, type):
             if self._is_users_class(value):
-                yield from _named(".", vars(value))
-                yield ".__bases__", value.__bases__
-        elif id(value) in self._globals or kind is FrameType:
+                yield from _named(".", {**vars(value), "__bases__": value.__bases__})
+        elif id(value) in self._globals:
             return
+        elif kind in (dict, list, tuple):
+            yield from _items(value)
         elif kind is TensorOpArgs or not str(kind.__module__).startswith(_OURS):
             yield from _items(value)
             yield from _attributes(value)
+            if kind.__module__ in _WRAPPERS:
+                yield from _unnamed(gc.get_referents(value))
 
-    def _of_function(self, function: FunctionType) -> Iterator[tuple[str, Any]]:
+    def _of_function(self, function: FunctionType) -> Iterator[tuple[Place, Any]]:
         code = function.__code__
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            yield from ((f"'s variable {name}", held) for held in gc.get_referents(cell))
-        yield from ((".__defaults__", function.__defaults__), (".__kwdefaults__", function.__kwdefaults__))
-        yield from _named(".", vars(function))
+            yield from ((("'s variable ", name), held) for held in gc.get_referents(cell))
+        defaults = {"__defaults__": function.__defaults__, "__kwdefaults__": function.__kwdefaults__}
+        yield from _named(".", vars(function) | defaults)
         if self._is_users(names := function.__globals__):
             self.code.add(code)
             mentioned = {name for each in bytecode.nested(code) for name in bytecode.outer_names(each)}
-            yield from ((f"'s global {name}", names[name]) for name in mentioned if name in names)
+            yield from ((("'s global ", name), names[name]) for name in mentioned if name in names)
 
     def _is_users_class(self, kind: type) -> bool:
         return self._is_users(getattr(sys.modules.get(str(kind.__module__)), "__dict__", _NOWHERE))
@@ -161,34 +169,48 @@ def _package(module: object) -> str:
     return str(module).partition(".")[0]
 
 
-def _named(prefix: str, names: Any) -> Iterator[tuple[str, Any]]:
+def spelt(place: Place) -> str:
+    return f"[{place[1]!r}]" if place[0] == "[" else f"{place[0]}{place[1]}"
+
+
+def _named(prefix: str, names: dict[str, Any]) -> Iterator[tuple[Place, Any]]:
     # A copy, as other threads go on running.
-    return ((f"{prefix}{name}", value) for name, value in names.copy().items() if name != "__builtins__")
+    return (((prefix, name), value) for name, value in names.copy().items() if name != "__builtins__")
+
+
+def _unnamed(values: Iterable[Any]) -> Iterator[tuple[Place, Any]]:
+    return ((("'s ", f"<{type(each).__name__} at {id(each):#x}>"), each) for each in values)
+
+
+def _is_iterator(value: Any) -> bool:
+    return type(value) in _FRAMES or (type(value).__module__ in _WRAPPERS and hasattr(value, "__next__"))
 
 
 def _variables(frame: FrameType) -> dict[str, Any]:
     given = frame.f_locals
     variables = dict(given)
-    # Before Python 3.13 a function's frame keeps this snapshot, which would keep dropped tensors alive.
-    if type(given) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+    # Before Python 3.13 a function's frame keeps this snapshot, which would keep dropped tensors alive. It is
+    # also what `locals()` gives, so it stays as it is if anything but the frame and this function holds it.
+    if type(given) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED and sys.getrefcount(given) <= 3:
         code = frame.f_code
         for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
             given.pop(name, None)
     return variables
 
 
-def _items(value: Any) -> Iterator[tuple[str, Any]]:
+def _items(value: Any) -> Iterator[tuple[Place, Any]]:
     kind = type(value)
     if issubclass(kind, dict):
-        for key, item in _without_data(list(dict.items(value)), dict.values(value)):
-            yield (f"[{key!r}]" if _is_literal(key) else f"[<{type(key).__name__} at {id(key):#x}>]"), item
-    elif base := next((each for each in (list, tuple, deque, np.ndarray) if issubclass(kind, each)), None):
+        if not _is_data(dict.values(value)):
+            for key, item in [*dict.items(value)]:
+                yield ("[", key if _is_literal(key) else f"<{type(key).__name__} at {id(key):#x}>"), item
+    elif base := next((each for each in _SEQUENCES if issubclass(kind, each)), None):
         if base is not np.ndarray:
             items = list(base.__iter__(value))
         else:
             items = list(np.asarray(value).flat) if np.asarray(value).dtype == object else []
-        yield from ((f"[{at}]", item) for at, item in _without_data(enumerate(items), items))
-        if items:
+        if items and not _is_data(items):
+            yield from ((("[", at), item) for at, item in enumerate(items))
             yield LAST, items[-1]
 
 
@@ -196,22 +218,31 @@ def _is_literal(key: Any) -> bool:
     return type(key) in (str, int, bool, float) or (type(key) is tuple and all(map(_is_literal, key)))
 
 
-def _without_data(pairs: Iterable[tuple[Any, Any]], values: Collection[Any]) -> Iterable[tuple[Any, Any]]:
-    return pairs if len(values) <= _FEW else itertools.compress(pairs, [*map(gc.is_tracked, values)])
+def _is_data(items: Collection[Any]) -> bool:
+    """Whether there are many, and they lead to no tensor or function. It takes no Python step for an item."""
+    if len(items) <= FEW:
+        return False
+    level, seen = [*items], set[int]()
+    while level := [*filter(gc.is_tracked, level)]:
+        kinds = {*map(type, level)}
+        if any(issubclass(kind, _ACTIVE) for kind in kinds):
+            return False
+        followed = {kind for kind in kinds if not issubclass(kind, type | ModuleType)}
+        fresh = dict(zip(map(id, level), level, strict=True))
+        level = [*map(fresh.get, fresh.keys() - seen)]
+        seen.update(fresh)
+        level = gc.get_referents(*itertools.compress(level, map(followed.__contains__, map(type, level))))
+    return True
 
 
-def _attributes(value: Any) -> Iterator[tuple[str, Any]]:
+def _attributes(value: Any) -> Iterator[tuple[Place, Any]]:
     kind = type(value)
-    if kind.__module__ == "builtins" and kind not in (staticmethod, classmethod):
-        return
-    yield ".__class__", kind
-    for base in kind.__mro__:
+    yield (".", "__class__"), kind
+    for base in kind.__mro__[:-1]:
         for name, member in [*vars(base).items()]:
             if type(member) is MemberDescriptorType and name != "__dict__":
-                try:
-                    yield f".{name}", member.__get__(value)
-                except AttributeError:  # An empty slot.
-                    continue
+                with contextlib.suppress(AttributeError):  # An empty slot.
+                    yield (".", name), member.__get__(value)
     try:
         attributes = object.__getattribute__(value, "__dict__")
     except (AttributeError, TypeError):

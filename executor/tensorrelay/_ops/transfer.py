@@ -105,8 +105,8 @@ def _in_place(driver: Driver, tensor: DenseTensor) -> DenseTensor:
         driver.fusion.unstage(tensor.worker)  # That may be a write to its source.
         if buffer.node is not None and buffer.node.rule.op == "astype":
             ((source, layout),) = buffer.node.sources
-            assert source is not None
-            return DenseTensor(source, layout)
+            if source is not None and layout.dtype == tensor._layout.dtype:
+                return DenseTensor(source, layout)
     return tensor
 
 

@@ -2,7 +2,8 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import numpy as np
@@ -12,6 +13,7 @@ from tensorrelay._core import replicas
 from tensorrelay._core.site import op_of
 from tensorrelay._core.tensor import DenseTensor
 from tensorrelay._ops import checks, collectives, memory
+from tensorrelay._ops.replicas import require_equal as require_equal_copies
 from tensorrelay._sharded.split import Split, along, misfit
 from tensorrelay._sharded.tensor import ShardedTensor
 from tensorrelay_workers.protocol.errors import UsageError
@@ -26,32 +28,29 @@ _Tensor = TypeVar("_Tensor")
 _Op = TypeVar("_Op", bound=Callable[..., Any])
 
 
-def undivided(function: _Op, *, target: int | None = None, reads_first: bool = True) -> _Op:
+def undivided(function: _Op, *, target: int | None = None, unread: int | None = None) -> _Op:
     """Makes an op of many calls one step in the program's order, or two threads could make replicas differ.
 
-    The op's first argument is its site. `target` is the position, after that, of the tensor that it writes.
-    Unless it `reads_first`, the copies of its first tensor may differ.
+    The op's first argument is its site. Among the others, `target` is the position of the tensor that it
+    writes, and `unread` that of one whose values it does not use, so that its copies may differ.
     """
 
     @functools.wraps(function)
     def run(site: str, *args: Any, **kwargs: Any) -> Any:
-        tensors = [each for each in _flattened([*args, *kwargs.values()]) if isinstance(each, ShardedTensor)]
+        tensors = _sharded_among([*args, *kwargs.values()])
         driver = tensors[0]._driver
         for shard in (shard for tensor in tensors for shard in tensor._shards):
             if shard._ended or shard._buffer.driver is not driver:
                 driver.check(site, shard.worker, (shard,))
 
         def step() -> Any:
-            for tensor in tensors if reads_first else tensors[1:]:
+            for tensor in (
+                tensors if unread is None else _sharded_among([*args[:unread], *args[unread + 1 :]])
+            ):
                 require_equal(site, tensor)
-            try:
+            if target is None or not isinstance(args[target], ShardedTensor):
                 return function(site, *args, **kwargs)
-            except (KeyboardInterrupt, SystemExit):
-                if target is not None and isinstance(args[target], ShardedTensor):
-                    # Some shards may have been written and others not.
-                    for shard in args[target]._shards:
-                        memory.poison(driver, site, shard)
-                raise
+            return _writing(site, args[target], lambda: function(site, *args, **kwargs))
 
         return driver.as_one(range(len(driver.lanes)), step)
 
@@ -60,12 +59,28 @@ def undivided(function: _Op, *, target: int | None = None, reads_first: bool = T
 
 def overwriting(function: _Op) -> _Op:
     """`undivided`, for an op that writes its first tensor without reading it."""
-    return undivided(function, target=0, reads_first=False)
+    return undivided(function, target=0, unread=0)
+
+
+def _writing(site: str, x: ShardedTensor, op: Callable[[], Any]) -> Any:
+    groups = replicas.groups_of(replicas.views(x._shards)) if x._axis is None else []
+    equal = [group for group in groups if len(group.parts) == len(x._shards) and not group.current]
+    try:
+        result = op()
+    except (KeyboardInterrupt, SystemExit):
+        # Some shards may have been written and others not.
+        for shard in x._shards:
+            memory.poison(x._driver, site, shard)
+        raise
+    for group in equal:
+        group.current.written.clear()
+    return result
 
 
 def require_equal(site: str, x: ShardedTensor) -> None:
-    if x._axis is None:
-        replicas.require_equal(site, x._shards)
+    if x._axis is None and len(x._shards) > 1 and (x._shards[0]._buffer.replicas or x._driver.captures):
+        with x._driver.lock:
+            require_equal_copies(site, replicas.views(x._shards))
 
 
 def overwritten(x: ShardedTensor) -> None:
@@ -83,13 +98,26 @@ def agreed(site: str, x: _Tensor, *, unordered: bool = False) -> _Tensor:
         crew, workers = x._driver.crew, x._split.workers
         on_gpus = len(workers) > 1 and crew.infos[workers[0]].device == "cuda"
         if (unordered and on_gpus) or not crew.round_alike(workers):
-            collectives.broadcast(x._driver, site, x._shards)
+            with unprotected(x._shards):
+                collectives.broadcast(x._driver, site, x._shards)
     return x
 
 
-def _flattened(args: Sequence[Any]) -> list[Any]:
-    """The arguments, and the items of those that are sequences of tensors or keys."""
-    return [item for each in args for item in (each if isinstance(each, list | tuple) else (each,))]
+@contextmanager
+def unprotected(results: Sequence[DenseTensor]) -> Iterator[None]:
+    """Lets an op finish its own results in place, although they are computed from elements."""
+    elements = [result._buffer for result in results if result._is_element]
+    for buffer in elements:
+        buffer.is_element = False
+    yield
+    for buffer in elements:
+        buffer.is_element = True
+
+
+def _sharded_among(args: Sequence[Any]) -> list[ShardedTensor]:
+    """Among the arguments, and the items of those that are sequences of tensors or keys."""
+    items = (item for each in args for item in (each if isinstance(each, list | tuple) else (each,)))
+    return [item for item in items if isinstance(item, ShardedTensor)]
 
 
 def is_split(value: Any) -> bool:

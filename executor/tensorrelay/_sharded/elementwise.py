@@ -93,7 +93,7 @@ def assign(site: str, dst: ShardedTensor, value: Any) -> None:
     overwritten(dst)
 
 
-@partial(undivided, target=1, reads_first=False)
+@partial(undivided, target=1, unread=1)
 def update(site: str, op: str, dst: ShardedTensor, operands: Sequence[Any]) -> None:
     for part, *row in _rows(site, dst, [hosted(op, each) for each in operands]):
         # The result must be on this worker even if only host data goes into it.

@@ -109,7 +109,7 @@ def _replicas(site: str, x: ShardedTensor, key: Any, value: Any = None) -> list[
     return line_up(site, [(each, None) for each in (x, value, *items)], x)
 
 
-@partial(undivided, reads_first=False)
+@partial(undivided, unread=0)
 def getitem(site: str, x: ShardedTensor, key: Any) -> Any:
     if not is_advanced(key):
         view = _basic(x, key)

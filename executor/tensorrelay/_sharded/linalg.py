@@ -11,7 +11,7 @@ from tensorrelay._core.driver import Driver
 from tensorrelay._core.token import Token
 from tensorrelay._ops import checks, joins, matmul, topk
 from tensorrelay._sharded import placing
-from tensorrelay._sharded.align import Operand, agreed, is_split, line_up, undivided
+from tensorrelay._sharded.align import Operand, agreed, is_split, line_up, require_equal, undivided
 from tensorrelay._sharded.reductions import combined, reaching
 from tensorrelay._sharded.split import Split, misfit
 from tensorrelay._sharded.tensor import ShardedTensor
@@ -95,7 +95,7 @@ def _summed(
     return combined(site, parts, "sum")
 
 
-@partial(undivided, target=2)
+@partial(undivided, target=2, unread=2)
 def matmul_into(site: str, *given: Any, alpha: Any, beta: Any, after: Any) -> Token[None]:
     """`Executor.matmul`. `given` holds lhs, rhs, out and the two scales."""
     roles = ("lhs", "rhs", "out", "lhs_scale", "rhs_scale")
@@ -106,6 +106,8 @@ def matmul_into(site: str, *given: Any, alpha: Any, beta: Any, after: Any) -> To
     out, (label, operands) = tensors["out"], _operands(tensors)
     driver: Driver = next(each for each in given if isinstance(each, ShardedTensor))._driver
     after = driver.dependencies(site, after)
+    if isinstance(out, ShardedTensor) and checks.number("matmul", "beta", beta):
+        require_equal(site, out)
     if label != "k":
         target = out if isinstance(out, ShardedTensor) and (label is None or is_split(out)) else None
         if label is not None and isinstance(out, ShardedTensor) and not is_split(out):

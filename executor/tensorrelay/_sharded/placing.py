@@ -261,7 +261,11 @@ def recover(site: str, x: ShardedTensor, after: Any) -> Token[None]:
     after = driver.dependencies(site, after)
     tokens = [memory.recover(driver, site, part, after) for part in x._shards]
     if x.axis is None and len(x._shards) > 1 and not any(part._buffer.lane.lost for part in x._shards):
-        wholes = map(DenseTensor, [part._buffer for part in x._shards], replicas.extent(x._shards))
+        parts = next((group.parts for group in replicas.groups_of(replicas.views(x._shards))), {})
+        wholes = (
+            DenseTensor(part._buffer, parts.get(part._buffer) or replicas.all_of(part._layout))
+            for part in x._shards
+        )
         tokens.append(collectives.broadcast(driver, site, [*wholes]))
     return joins.together(driver, site, tokens)
 

@@ -11,7 +11,7 @@ from tensorrelay._arrays import functions as fn
 from tensorrelay._arrays import reductions as dense
 from tensorrelay._core.tensor import DenseTensor
 from tensorrelay._ops import collectives
-from tensorrelay._sharded.align import agreed, line_up, undivided
+from tensorrelay._sharded.align import agreed, line_up, undivided, unprotected
 from tensorrelay._sharded.tensor import ShardedTensor
 from tensorrelay_workers.protocol.dtypes import FLOATS
 from tensorrelay_workers.protocol.layout import Layout, Shape
@@ -22,7 +22,8 @@ _NOWHERE = np.iinfo(np.int64).max
 def combined(site: str, parts: Sequence[DenseTensor], op: str) -> ShardedTensor:
     """Reduces new tensors across their workers, in place."""
     if len(parts) > 1 and parts[0].size:
-        collectives.all_reduce(parts[0]._buffer.driver, site, parts, op, ())
+        with unprotected(parts):
+            collectives.all_reduce(parts[0]._buffer.driver, site, parts, op, ())
     return ShardedTensor(parts, None)
 
 

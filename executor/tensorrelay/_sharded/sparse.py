@@ -12,7 +12,7 @@ from tensorrelay._core.token import Token
 from tensorrelay._ops import collectives, joins, sparse_formats, sparse_memory, sparse_parts, tensor_op
 from tensorrelay._ops.sparse_parts import Call, Lines, Window
 from tensorrelay._sharded import placing
-from tensorrelay._sharded.align import undivided
+from tensorrelay._sharded.align import overwriting, undivided
 from tensorrelay._sharded.split import Split, along, misfit
 from tensorrelay._sharded.tensor import ShardedTensor
 from tensorrelay_workers.protocol.dtypes import FLOATS
@@ -32,14 +32,25 @@ def submit(
     call: Call, matrix: SparseMatrix, by_column: Lines, by_row: Lines, *, transposed: bool
 ) -> Token[None]:
     """As `sparse_parts.submit`. If `transposed`, the rows and columns meant are those of the transpose."""
-    run = _transposed if transposed else _direct
-    return run(call.site, call, matrix, by_column.tensor, by_column.axis, by_row.tensor, by_row.axis)
+    x, y = by_column.tensor, by_row.tensor
+    if transposed:
+        return _transposed(call.site, call, matrix, x, by_column.axis, y, by_row.axis)
+    out = ShardedTensor([part.rows.values for part in matrix._parts], 0) if call.kind == "sddmm" else y
+    return _direct(call.site, out, call, matrix, x, by_column.axis, y, by_row.axis)
 
 
-@functools.partial(undivided, target=4)
+@overwriting
 def _direct(
-    site: str, call: Call, matrix: SparseMatrix, x: ShardedTensor, x_axis: int, y: ShardedTensor, y_axis: int
+    site: str,
+    _: ShardedTensor,
+    call: Call,
+    matrix: SparseMatrix,
+    x: ShardedTensor,
+    x_axis: int,
+    y: ShardedTensor,
+    y_axis: int,
 ) -> Token[None]:
+    """Its second argument is what it writes: `y`, or the matrix's values."""
     if y.axis is None and call.kind == "spmm" and len(y._shards) > 1:
         raise misfit(op_of(site), y, "the output is split like the matrix's rows", "0")
     rows, windows = _like_rows(site, matrix, y, y_axis), _windows(site, matrix, x, x_axis)

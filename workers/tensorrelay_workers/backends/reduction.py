@@ -41,15 +41,12 @@ def words(dims: Sequence[Dim]) -> list[int]:
     return [word for dim in dims for word in (dim.extent, *dim.strides)]
 
 
-def checksum(layout: Layout, output: Layout) -> Signature:
-    """The op that sums the bytes from a tensor's first element to its last, in the widest words that fit."""
-    first, last, capacity = (at * layout.itemsize for at in (*layout.span, layout.capacity))
-    size = next(size for size in (8, 4, 2, 1) if not (first % size or last % size))
-    words = Layout(f"uint{8 * size}", ((last - first) // size,), (1,), first // size, capacity // size)
-    operands = Operand("input", READ, 0, words), Operand("output", WRITE, 1, output)
-    return Signature(
-        "reduce", operands, {"links": (Link(INPUT, words.dtype),), "op": "checksum", "reduced": 1}
-    )
+def checksum(layout: Layout) -> Signature:
+    """The op that sums a tensor's bits, by their positions, into a uint64 buffer of one element."""
+    bits = layout._replace(dtype=f"uint{8 * layout.itemsize}")
+    operands = Operand("input", READ, 0, bits), Operand("output", WRITE, 1, Layout.dense("uint64", ()))
+    params = {"links": (Link(INPUT, bits.dtype),), "op": "checksum", "reduced": len(bits.shape)}
+    return Signature("reduce", operands, params)
 
 
 def prepare(backend: Backend, signature: Signature, plan: Callable[[Problem], Plan]) -> Plan:

@@ -59,12 +59,12 @@ def _moves(kind: str, dtype: str) -> Iterator[Signature]:
 
 
 def _implied(dtype: str) -> Iterator[Signature]:
-    """What runs for a program that computes nothing: taking an element, and guarding a replica in a call."""
+    """What runs for a program that computes nothing: taking an element, and comparing replicas."""
     one = Layout.dense(dtype, ())
     operands = Operand("input", READ, 0, one), Operand("output", WRITE, 1, one)
     yield Signature("chain", operands, {"links": (Link(INPUT, dtype),)})
-    for length in 1, 2, 4, 8:
-        yield checksum(Layout.dense(dtype, (length,)), Layout.dense("uint64", ()))
+    for length in 1, 2:
+        yield checksum(Layout.dense(dtype, (length,)))
 
 
 def _tensor_ops(op: str, dtype: str) -> Iterator[Signature]:

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from tensorrelay_workers.protocol.errors import UsageError
 from tensorrelay_workers.protocol.failure import Failure
 from tensorrelay_workers.protocol.signature import READ, WRITE, Signature
 
@@ -20,14 +19,6 @@ COVER = 4
 """Beside READ and WRITE in a claim: the write replaces the whole buffer."""
 ALONE = 8
 """Beside READ in a claim: it is ordered as a write, but its failure poisons nothing."""
-
-
-class UnlistedWriteError(UsageError):
-    """An op wrote buffers that it claimed only to read. Its failure poisons them."""
-
-    def __init__(self, message: str, buffers: Sequence[int] = ()) -> None:
-        super().__init__(message)
-        self.buffers = buffers
 
 
 class Step:

@@ -32,6 +32,7 @@ TABLE = {
     "scatter_add": Row(indexing.scatter_add, (), 2),
     "bincount": Row(indexing.bincount, (), 2),
     "nonnegative": Row(indexing.nonnegative),
+    "alike": Row(indexing.alike, ("x",), 0),
     "concat": Row(indexing.concat, ("part", "out")),
     "cumulative_sum": Row(ordering.cumulative_sum, (), 3),
     "sort": Row(ordering.sort, ("x", "out"), 20),

@@ -8,6 +8,7 @@ None if the driver has seen that it is in range.
 from collections.abc import Sequence
 
 from tensorrelay_workers.backends.library.base import ALL, Array, Library, Piece
+from tensorrelay_workers.protocol.errors import UsageError
 
 Labels = Sequence[int | None]
 
@@ -62,6 +63,12 @@ def nonnegative(library: Library, x: Array, out: Array) -> None:
     if any(value < 0 for value in _extremes(library, [x])[0]):
         raise ValueError("integers to negative integer powers are not allowed")
     _copy(library, x, out)
+
+
+def alike(library: Library, sums: Array, x: Array, *, message: str) -> None:
+    """Fails unless the checksums of all the copies of `x` are equal."""
+    if len(set(library.numbers([sums[at : at + 1].reshape(()) for at in range(len(sums))]))) > 1:
+        raise UsageError(message)
 
 
 def concat(library: Library, out: Array, *parts: Array, axis: int) -> None:
