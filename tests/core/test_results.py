@@ -1,6 +1,7 @@
 """What `result()` gives is the caller's own: whatever is done to it, refs and ops get the op's result."""
 
 import gc
+import threading
 import weakref
 
 import numpy as np
@@ -53,6 +54,41 @@ def test_writing_to_a_result_changes_nothing_for_a_ref_that_was_taken_early(cpu_
     resolve()
     sum_and_zero(token.result(60))
     assert ray.get(early).sum() == cpu_ex.call(lambda result: result.sum(), token).result(60) == 100_000
+
+
+def sum_and_bump(value):
+    """`np.add.at` writes even an array that is marked read-only."""
+    array = value["nested"][0] if isinstance(value, dict) else value
+    total = array.sum()
+    np.add.at(array, 0, 5)
+    return total
+
+
+@pytest.mark.parametrize("size", [10, 100_000])
+def test_a_function_gets_its_own_copy_of_a_token_a_ref_or_a_host_array(cpu_ex, gate, size):
+    ref, resolve = gate()
+    token = cpu_ex.read(cpu_ex.ones(size), after=ref)
+    nested = ray.put({"nested": [np.ones(size)]})
+    values = [token.ref, token, nested, np.ones(size)]
+    resolve()
+    assert [cpu_ex.call(sum_and_bump, value).result(60) for value in values * 2] == [size] * 8
+    assert ray.get(token.ref).sum() == token.result().sum() == ray.get(nested)["nested"][0].sum() == size
+
+
+def test_the_copy_of_a_refs_value_keeps_its_layout_its_aliases_and_its_refs(cpu_ex):
+    def look(value):
+        return np.isfortran(value[0]), value[0] is value[1], ray.get(value[2])
+
+    array = np.ones((3, 4), order="F")
+    assert cpu_ex.call(look, ray.put([array, array, ray.put(7)])).result(60) == (True, True, 7)
+
+
+def test_a_value_that_only_its_sender_can_pickle_reaches_a_function(cpu_ex):
+    class Sent:
+        def __reduce__(self):
+            return threading.Lock, ()
+
+    assert cpu_ex.call(lambda lock: lock.locked(), ray.put(Sent())).result(60) is False
 
 
 def test_a_result_that_is_written_after_its_executor_has_closed_leaves_its_ref_alone(cluster):

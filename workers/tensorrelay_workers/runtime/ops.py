@@ -9,6 +9,7 @@ from tensorrelay_workers.backends import library, sparse
 from tensorrelay_workers.backends.base import Launch
 from tensorrelay_workers.files.tensors import Tensor
 from tensorrelay_workers.kernels import chain, ir
+from tensorrelay_workers.protocol.copies import unshared
 from tensorrelay_workers.protocol.errors import UsageError
 from tensorrelay_workers.protocol.layout import Layout
 from tensorrelay_workers.protocol.payload import ArrayParcel, Parcel, Plain, Stored
@@ -159,7 +160,8 @@ class Ops:
         def resolve(name: int) -> Any:
             # Operands count up from 0 and gates down from -1.
             if name not in resolved:
-                resolved[name] = gates[~name] and gates[~name].open()
+                gate = gates[~name]
+                resolved[name] = unshared(gate.value) if type(gate) is Plain else gate and gate.open()
             return resolved[name]
 
         args, kwargs = arguments.open(resolve)
