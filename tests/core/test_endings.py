@@ -3,15 +3,20 @@
 import asyncio
 import contextlib
 import json
+import multiprocessing
+import signal
 import sys
+import threading
 import time
 from pathlib import Path
 
 import click
 import numpy as np
 import pytest
+import ray
 
 import tensorrelay as tr
+from tensorrelay._cluster.embedded import quiet
 from tests.support.gates import eventually
 from tests.support.interpreter import interpreted
 from tests.support.sandbox import Sandbox
@@ -63,7 +68,7 @@ def test_a_successful_exit_from_an_async_block_finishes_a_save(cluster, tmp_path
     assert is_saved(tmp_path)
 
 
-def test_closing_a_generator_neither_cancels_its_work_nor_hangs_on_it(cluster, gate, tmp_path):
+def test_closing_a_generator_neither_cancels_its_save_nor_hangs_on_it(cluster, gate, tmp_path):
     def steps():
         with tr.Executor(1, device="cpu") as ex:
             yield save(ex, tmp_path, ref)
@@ -87,42 +92,92 @@ async def test_closing_an_async_generator_finishes_a_save(cluster, tmp_path):
     assert is_saved(tmp_path)
 
 
-def end_without_closing():
-    """One executor is still held at the end, and the other is dropped."""
-    sys.held, dropped = tr.Executor(1), tr.Executor(1)
-    save_slowly(sys.held, "held", 1)
+def test_closing_a_generator_with_no_save_cancels_its_work():
+    def steps(ex):
+        with ex:
+            yield ex.call(divmod, 1, 1)
+
+    with interpreted(0, 2) as (ex, _):
+        with contextlib.closing(steps(ex)) as generator:
+            token = next(generator)
+        assert token.done()
+        with pytest.raises(tr.OpCancelledError):
+            token.result()
+
+
+def replay_for_ever(ex):
+    x = ex.ones(10)
+    with ex.capture() as graph:
+        x += 1
+    return graph.replay(10**13)
+
+
+def exit_without_closing():
+    """A suspended generator holds one executor, whose save has been polled. The other is dropped."""
+
+    def steps():
+        with tr.Executor(1) as ex:
+            yield ex
+
+    sys.steps, dropped = steps(), tr.Executor(1)
+    held = next(sys.steps)
+    sys.replay = replay_for_ever(held)
     save_slowly(dropped, "dropped", 1)
+    with contextlib.suppress(TimeoutError):
+        save_slowly(held, "held", 1).result(0)
+    sys.exit(7)
 
 
-def give_up_without_closing():
-    try:
-        save_slowly(tr.Executor(1), "lost", 1000).result(0)
-    except TimeoutError:
-        sys.exit(1)
-
-
-def end_with_endless_work():
-    save_slowly(tr.Executor(1), "lost", 1000)
-
-
-def test_a_script_that_ends_without_closing_finishes_its_saves():
+def test_a_script_that_ends_without_closing_finishes_its_saves_and_nothing_else():
     with Sandbox() as sandbox:
         child = sandbox.child()
-        child.end_with(end_without_closing)
-        assert child.process.wait(120) == 0, child.output
+        child.end_with(exit_without_closing)
+        assert child.process.wait(120) == 7, child.output
         assert is_saved(sandbox.folder / "held"), child.output
         assert is_saved(sandbox.folder / "dropped"), child.output
         sandbox.require_only()
 
 
-@pytest.mark.parametrize("script", [give_up_without_closing, end_with_endless_work])
-def test_a_script_that_gives_up_or_is_interrupted_reports_its_save_and_ends(script):
+def save_in_a_forked_child():
+    def target():
+        ex = tr.Executor(1)
+        threading.Timer(0.2, save_slowly, (ex, "forked")).start()
+
+    process = multiprocessing.get_context("fork").Process(target=target)
+    process.start()
+    process.join()
+    sys.exit(process.exitcode)
+
+
+def test_a_multiprocessing_child_finishes_the_saves_of_all_its_threads():
+    with Sandbox() as sandbox:
+        child = sandbox.child()
+        child.end_with(save_in_a_forked_child)
+        assert child.process.wait(120) == 0, child.output
+        assert is_saved(sandbox.folder / "forked"), child.output
+        sandbox.require_only()
+
+
+def end_with_an_endless_save():
+    save_slowly(tr.Executor(1), "lost", 1000)
+
+
+def be_terminated_on_the_users_ray():
+    with quiet():
+        ray.init(address="local", num_cpus=1, include_dashboard=False)
+    end_with_an_endless_save()
+    signal.raise_signal(signal.SIGTERM)
+
+
+@pytest.mark.parametrize("script", [end_with_an_endless_save, be_terminated_on_the_users_ray])
+def test_a_script_that_is_interrupted_or_terminated_reports_its_save_and_ends(script):
     with Sandbox() as sandbox:
         child = sandbox.child()
         child.end_with(script)
-        if script is end_with_endless_work:
+        if script is end_with_an_endless_save:
             eventually(lambda: "Ctrl-C cancels it" in child.output, 120)
             child.press_ctrl_c()
-        child.process.wait(120)
+        status = child.process.wait(120)
+        assert script is end_with_an_endless_save or status == signal.SIGTERM, child.output
         assert "was abandoned" in child.output
         sandbox.require_only()

@@ -307,9 +307,8 @@ class Executor(Creating, Distributing, Sparse):
     ) -> None:
         if exits.is_success(error):
             self.close()
-        elif exits.is_undecided(error) and self._lifetime.running:
-            self._lifetime.let_go()
-            self._lifetime.linger()
+        elif exits.is_undecided(error):
+            self._lifetime.end_after_saves()
         else:
             self._lifetime.end()
 
@@ -320,16 +319,13 @@ class Executor(Creating, Distributing, Sparse):
     async def __aexit__(
         self, _: type[BaseException] | None, error: BaseException | None, __: TracebackType | None
     ) -> None:
-        if exits.is_undecided(error) and self._lifetime.running:
-            self._lifetime.let_go()
-            await anyio.to_thread.run_sync(self._lifetime.linger)
-            return
+        end = self._lifetime.end_after_saves if exits.is_undecided(error) else self._lifetime.end
         try:
             if exits.is_success(error) and self._lifetime.running:
                 await self.synchronize()
         finally:
             with anyio.CancelScope(shield=True):
-                await anyio.to_thread.run_sync(self._lifetime.end)
+                await anyio.to_thread.run_sync(end)
 
     def __reduce__(self) -> NoReturn:
         raise UsageError("an Executor does not pickle: only the process that made it can submit ops")

@@ -1,24 +1,26 @@
 """Starts an executor's cluster side off the caller's thread, and ends it exactly once."""
 
-import atexit
 import contextlib
 import logging
 import os
+import sys
 import threading
 import weakref
+from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
+from typing import Any
 
 from tensorrelay._core import exits, unseen
 from tensorrelay._core.driver import Driver
 from tensorrelay._core.request import Request
-from tensorrelay._core.token import loop_event
+from tensorrelay._core.token import Token, loop_event
 from tensorrelay_workers.protocol.failure import Failure
 
 logger = logging.getLogger("tensorrelay")
 
-GRACE_SECONDS = 3.0
-"""How long work is waited for where the program may or may not be failing."""
+QUIET_SECONDS = 3.0
+"""How long the end of the program waits for a save before it says so."""
 
 
 def launch(request: Request) -> Driver:
@@ -29,16 +31,16 @@ def launch(request: Request) -> Driver:
 
 class Lifetime:
     _exit_interrupted = False
-    """One Ctrl-C during the interpreter's exit stops the wait for every executor."""
+    """One SIGTERM, or one Ctrl-C during the interpreter's exit, stops the wait for every executor."""
 
     def __init__(self, owner: object, request: Request) -> None:
         self._start: Future[Driver] = Future()
         self._ending = threading.Lock()
-        self._ended = threading.Event()
+        self._ended = False
         self._pid = os.getpid()
         self._withdrawn = request.withdrawn
         # Running a notebook's cell again drops the last executor, whose workers may hold every GPU.
-        self._dropped = weakref.finalize(owner, self.let_go)
+        self._dropped = weakref.finalize(owner, self._let_go)
         self._dropped.atexit = False
         # Not a daemon: an interpreter that exits in the middle of Ray's start crashes or leaves processes.
         thread = threading.Thread(
@@ -52,7 +54,12 @@ class Lifetime:
 
     @property
     def running(self) -> bool:
-        return self._start.done() and not self._start.exception() and not self._start.result().closed
+        started = self._start.done() and not self._start.exception()
+        return started and not self._out_of_reach() and not self._start.result().closed
+
+    def _out_of_reach(self) -> bool:
+        """A fork lacks the threads that do the work, and an interpreter that is finalising runs none."""
+        return os.getpid() != self._pid or sys.is_finalizing()
 
     def driver(self) -> Driver:
         try:
@@ -76,6 +83,8 @@ class Lifetime:
         """Cancels what is left. If the start is still under way, it is undone as soon as it is over."""
         self._withdrawn.set()
         self._dropped.detach()
+        if self._ended or self._out_of_reach():
+            return
         # On its own thread, so that Ctrl-C abandons only the wait: Ray does not survive half a shutdown.
         thread = threading.Thread(
             target=self._start.add_done_callback, args=(self._end,), name="tensorrelay-end", daemon=False
@@ -87,15 +96,23 @@ class Lifetime:
         else:
             thread.join()
 
-    def let_go(self) -> None:
+    def end_after_saves(self) -> None:
+        """Ends it now, or in the background if a save is unfinished."""
+        if not self.running:
+            self.end()
+            return
+        driver = self._start.result()
+        with driver.lock:
+            if (save := _unfinished_save(driver)) is not None:
+                driver.listen(save, lambda _: _in_background(self.end_after_saves))
+                return
+        self.end()
+
+    def _let_go(self) -> None:
         """Ends it once its work is done. A finaliser calls this, so it only enqueues."""
 
-        def drained(_: object) -> None:
-            with contextlib.suppress(RuntimeError):  # The interpreter is exiting, so `_at_exit` ends it.
-                threading.Thread(target=self.end, name="tensorrelay-end").start()
-
         def drain(driver: Driver) -> None:
-            driver.listen(driver.barrier("the end of a dropped executor"), drained)
+            driver.listen(driver.barrier("the end of a dropped executor"), lambda _: _in_background(self.end))
 
         def started(start: Future[Driver]) -> None:
             if start.exception() is None:
@@ -104,42 +121,16 @@ class Lifetime:
 
         self._start.add_done_callback(started)
 
-    def linger(self) -> None:
-        """After `let_go`: waits for the end, but only briefly."""
-        self._ended.wait(GRACE_SECONDS)
-
     def _at_exit(self) -> None:
         try:
-            failed = Lifetime._exit_interrupted or exits.script_has_failed()
-            # A forked child has none of the threads that would do the work.
-            if self.running and not failed and os.getpid() == self._pid:
-                self._drain(self._start.result())
+            Lifetime._exit_interrupted |= exits.acknowledge_sigterm()
+            if self.running and not Lifetime._exit_interrupted and not exits.script_has_failed():
+                _await_saves(self._start.result())
         except KeyboardInterrupt:
             Lifetime._exit_interrupted = True
             raise
         finally:
             self.end()
-
-    def _drain(self, driver: Driver) -> None:
-        """Waits for all work, unless the program has itself given up waiting for some of it."""
-        drained = threading.Event()
-        with driver.lock:
-            if driver.closed:
-                return
-            driver.listen(driver.barrier("the end of the program"), lambda _: drained.set())
-        if drained.wait(GRACE_SECONDS):
-            return
-        with driver.lock:
-            left = list(driver.unsettled.values())
-        # Such as on a timeout, or on a Ctrl-C that it caught and turned into `sys.exit`.
-        if given_up := [token for token in left if token._abandoned]:
-            logger.warning(
-                "the program has ended without waiting out %s, so unfinished work is cancelled",
-                given_up[0]._site,
-            )
-        elif left:
-            logger.warning("the program has ended, and waits for %s. Ctrl-C cancels it", left[0]._site)
-            drained.wait()
 
     def _launch(self, request: Request) -> None:
         try:
@@ -148,7 +139,7 @@ class Lifetime:
             self._start.set_exception(error)
         else:
             # After Ray's own exit handlers are registered, so that this one runs before them.
-            atexit.register(self._at_exit)
+            exits.register(self._at_exit)
             self._start.set_result(driver)
 
     def _end(self, start: Future[Driver]) -> None:
@@ -166,5 +157,26 @@ class Lifetime:
                     unseen.log(failure, "an op failed and nobody saw it")
             driver.results.close()
             driver.transport.close()
-            atexit.unregister(self._at_exit)
-            self._ended.set()
+            exits.unregister(self._at_exit)
+            self._ended = True
+
+
+def _unfinished_save(driver: Driver) -> Token[Any] | None:
+    return next((token for token in driver.unsettled.values() if token._saves), None)
+
+
+def _await_saves(driver: Driver) -> None:
+    ended = threading.Semaphore(0)
+    while True:
+        with driver.lock:
+            if (save := _unfinished_save(driver)) is None:
+                return
+            driver.listen(save, lambda _: ended.release())
+        if not ended.acquire(timeout=QUIET_SECONDS):
+            logger.warning("the program has ended, and waits for %s. Ctrl-C cancels it", save._site)
+            ended.acquire()
+
+
+def _in_background(end: Callable[[], None]) -> None:
+    with contextlib.suppress(RuntimeError):  # The interpreter is exiting, so `_at_exit` ends the executor.
+        threading.Thread(target=end, name="tensorrelay-end").start()

@@ -58,6 +58,8 @@ class Token(Generic[T_co]):
     """For explaining: the op id or ObjectRef behind each gate, or what a join waits for."""
     _whole = False
     """Whether it stands even if the call during which it was launched is interrupted."""
+    _saves = False
+    """Whether it ends with a save's last work on the disk, so that the end of the program waits for it."""
 
     def __init__(self, driver: "Driver", op_id: int, lane: "Lane | None", site: str, weight: int) -> None:
         self._driver = driver

@@ -42,6 +42,7 @@ class Turn:
         self._commit = commit
         self._over = driver.token(site)
         self._over._sources = () if commit is None else (commit._id,)
+        self._over._saves = commit is not None
         self._line = _LINES.setdefault((driver, folder), [])
         self.earlier = [turn._over for turn in self._line[-1:]]
         driver.listen(self._over, self._leave)
