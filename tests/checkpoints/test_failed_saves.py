@@ -84,3 +84,19 @@ def test_a_save_that_commits_or_that_its_caller_cancels_is_not_reported(two, tmp
     two.save(tmp_path, state(two, 2)).cancel()
     two.synchronize().result()
     assert not caplog.text
+
+
+def test_a_workers_full_disk_is_told_without_a_traceback(cpu_ex, tmp_path):
+    def fill_the_disk():
+        real = os.fsync
+
+        def full(_):
+            os.fsync = real
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+        os.fsync = full
+
+    with pytest.raises(tr.OpError, match=f"^{tmp_path} cannot be written on .*: the disk is full") as caught:
+        cpu_ex.save(tmp_path, {"x": cpu_ex.ones(3)}, after=cpu_ex.call(fill_the_disk)).result(60)
+    assert cpu_ex.workers[0].node in str(caught.value)
+    assert "Traceback" not in str(caught.value)

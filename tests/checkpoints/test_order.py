@@ -3,6 +3,7 @@ import itertools
 import os
 import shutil
 import signal
+import socket
 import stat
 from functools import partial
 
@@ -83,8 +84,9 @@ def test_a_full_disk_is_one_failure_and_leaves_no_files(two, tmp_path, monkeypat
 
     two.save(tmp_path, state(two, 1)).result()
     monkeypatch.setattr(os, "fsync", full)
-    with pytest.raises(tr.OpError, match="No space left"):
+    with pytest.raises(tr.OpError, match="the disk is full") as caught:
         two.save(tmp_path, state(two, 2)).result()
+    assert f"{tmp_path} cannot be written on {socket.gethostname()}" in str(caught.value)
     two.synchronize().result()
     assert not strays(tmp_path)
     assert step_of(two, two.restore(tmp_path)) == 1

@@ -155,16 +155,23 @@ def test_a_flipped_bit_anywhere_in_an_archived_array_fails_every_shard(two, tmp_
             two.read(shard).result()
 
 
-def test_another_machine_may_hold_a_copy_of_the_file_but_not_another_version(two, monkeypatch):
-    def load_after(rewritten):
+@pytest.mark.parametrize("is_large", [False, True])
+def test_another_machine_may_hold_a_copy_of_the_file_but_not_another_version(two, monkeypatch, is_large):
+    def load_after(rewritten, modified):
         array = np.arange(100_000.0)
         np.save("data.npy", array)
+        os.utime("data.npy", (0, 1000.5))
         monkeypatch.setattr(socket, "gethostname", lambda: "head")
         x = two.shard("data.npy")
         monkeypatch.setattr(socket, "gethostname", lambda: "other")
         np.save("data.npy", rewritten(array))
+        os.utime("data.npy", (0, modified))
         np.testing.assert_array_equal(two.read(x).result(), array)
 
-    load_after(np.copy)
+    if is_large:
+        monkeypatch.setattr("tensorrelay_workers.files.arrays.COMPARED_BYTES", 1000)
+    load_after(np.copy, 1000 if is_large else 2000)
     with pytest.raises(tr.OpError, match="another version"):
-        load_after(lambda array: array.clip(max=90_000))
+        load_after(lambda array: np.where(array == 1000, 0, array), 2000)
+    with pytest.raises(tr.OpError, match="another version"):
+        load_after(lambda array: array.clip(max=90_000), 1000)

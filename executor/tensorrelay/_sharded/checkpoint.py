@@ -25,6 +25,7 @@ from tensorrelay._sharded.files import corners
 from tensorrelay._sharded.placing import Tensor
 from tensorrelay._sharded.tensor import ShardedTensor
 from tensorrelay_workers.files import manifest, shards
+from tensorrelay_workers.files.arrays import write_error
 from tensorrelay_workers.files.manifest import Entry, Form
 from tensorrelay_workers.protocol.errors import OpError, UsageError
 from tensorrelay_workers.protocol.failure import Failure
@@ -47,10 +48,12 @@ def save(driver: Driver, site: str, path: Any, tensors: Any, after: Any) -> Toke
         driver.check(site, handle.worker, (handle,))
     try:
         os.makedirs(folder, exist_ok=True)
-    except OSError as error:
+    except (FileExistsError, NotADirectoryError) as error:
         raise UsageError(
             f"save: a checkpoint is a folder, and {folder} cannot be one: {error.strerror}"
         ) from None
+    except OSError as error:
+        raise UsageError(f"save: {write_error(folder, error)}") from None
     try:
         manifest.check_renames(folder)
     except UsageError as error:
@@ -132,6 +135,8 @@ class _Saving:
         commit = self._commit
         if isinstance(error, UsageError):
             error = UsageError(f"{error}. The driver and every node must share the folder")
+        elif isinstance(error, OSError):
+            error = UsageError(write_error(self._turn.folder, error))
         self._driver.settle(commit, None if error is None else _failure(error, commit))
 
 

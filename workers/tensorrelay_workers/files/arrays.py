@@ -1,5 +1,6 @@
 """An array that lies in a file, and the reading of any stretch of one of its axes."""
 
+import errno
 import io
 import math
 import os
@@ -21,6 +22,8 @@ Stream = io.BufferedIOBase
 
 CHUNK_BYTES = 4 << 20
 """The most that is held on the way between a file and a tensor."""
+COMPARED_BYTES = 64 << 20
+"""The largest file whose copies are compared whole. The driver has to read all that is compared."""
 _PAGE = 4096
 _SAMPLES = 16
 
@@ -80,9 +83,13 @@ def _read(stream: Stream, position: int, out: NDArray[np.uint8]) -> None:
 
 
 def fingerprint(path: str, size: int) -> int:
-    """A checksum of pages spread from a file's first to its last, to tell two versions of it apart."""
+    """A checksum of a small file, or of pages spread from a large one's first to its last."""
     checksum = 0
     with open(path, "rb", buffering=0) as file:
+        if size <= COMPARED_BYTES:
+            while chunk := file.read(CHUNK_BYTES):
+                checksum = zlib.crc32(chunk, checksum)
+            return checksum
         for number in range(_SAMPLES):
             file.seek(max(size - _PAGE, 0) * number // (_SAMPLES - 1))
             checksum = zlib.crc32(file.read(_PAGE), checksum)
@@ -107,14 +114,21 @@ class ArrayFile:
     def check_unchanged(self) -> None:
         with reading(self.label):
             now = os.stat(self.path)
-            # Another machine may hold a copy, whose time of modification is its own.
             if self.host == socket.gethostname():
                 same, why = now.st_mtime_ns == self.modified_ns, ""
             else:
+                # Another machine may hold a copy, whose time of modification may be its own.
                 same = fingerprint(self.path, self.size) == self.fingerprint
                 why = f" on {self.host}, or this machine has another version of it"
         if now.st_size != self.size or not same:
             raise UsageError(f"{self.label}: the file has changed since it was opened{why}")
+        # To the second, which is all that tar and container images keep.
+        if self.size > COMPARED_BYTES and now.st_mtime_ns // 10**9 != (second := self.modified_ns // 10**9):
+            raise UsageError(
+                f"{self.label}: this machine may have another version than {self.host}, as the times of "
+                "modification differ. Copy the file with its time, as `rsync -t` does. If it is the same, "
+                f"give it that time with `touch -d @{second}`"
+            )
 
     @contextmanager
     def opened(self) -> Iterator[Stream]:
@@ -149,6 +163,14 @@ class _Member(io.BufferedIOBase):
 
     def read(self, size: int | None = -1, /) -> bytes:
         return bytes(self._stream.read(size))
+
+
+def write_error(folder: str, error: OSError) -> str:
+    """One line for a checkpoint's folder that this machine could not write to."""
+    cause = error.strerror or str(error)
+    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        cause = f"the disk is full ({cause})"
+    return f"{folder} cannot be written on {socket.gethostname()}: {cause}"
 
 
 @contextmanager

@@ -7,7 +7,7 @@ import os
 import zlib
 from typing import Any
 
-from tensorrelay_workers.files.arrays import Header, Stream, reading
+from tensorrelay_workers.files.arrays import Header, Stream, reading, write_error
 from tensorrelay_workers.files.headers import SAFETENSORS_DTYPES
 from tensorrelay_workers.files.manifest import Entry, Shard
 from tensorrelay_workers.files.tensors import Tensor
@@ -21,6 +21,13 @@ _LONGEST_KEY = 1000
 
 
 def write(folder: str, file: str, name: str, tensor: Tensor) -> Shard:
+    try:
+        return _write(folder, file, name, tensor)
+    except OSError as error:
+        raise UsageError(write_error(folder, error)) from error
+
+
+def _write(folder: str, file: str, name: str, tensor: Tensor) -> Shard:
     layout = tensor.layout
     key = name if name.isprintable() and len(name) <= _LONGEST_KEY and name != "__metadata__" else "tensor"
     described = {"dtype": _CODES[layout.dtype], "shape": layout.shape, "data_offsets": (0, layout.nbytes)}
