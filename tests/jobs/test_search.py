@@ -94,6 +94,32 @@ def test_int8_spends_no_bits_on_a_common_offset(ex, metric, offset, small_tiles)
     assert_nearly_exact(hits_of(ex, corpus, queries, metric=metric, int8=True), corpus, queries, metric)
 
 
+@pytest.mark.parametrize(("metric", "save"), [("ip", None), ("cosine", np.save), ("l2", np.savez_compressed)])
+def test_int8_finds_an_offset_that_the_first_rows_lack(cpu_ex, metric, save, tmp_path):
+    source = corpus = np.vstack([np.zeros((90_000, 24), "float32"), normal(700, 24) + 1000])
+    if save:
+        with open(source := tmp_path / "corpus", "wb") as file:
+            save(file, corpus)
+    queries = normal(20, 24) + 1000
+    assert_nearly_exact(hits_of(cpu_ex, source, queries, metric=metric, int8=True), corpus, queries, metric)
+
+
+@metrics
+def test_int8_refuses_groups_whose_offsets_no_one_centre_can_serve(cpu_ex, metric):
+    corpus = normal(1400, 24) + 1000 * normal(2, 24).repeat(700, axis=0)
+    with pytest.raises(tr.UsageError, match=r"loses most of the neighbours.*without int8"):
+        SearchIndex(cpu_ex, corpus, metric=metric, int8=True)
+
+
+def test_int8_warns_when_only_a_few_rows_lose_their_neighbours(cpu_ex, caplog):
+    corpus = normal(2000, 24)
+    SearchIndex(cpu_ex, corpus, metric="l2", int8=True).close()
+    assert "loses most" not in caplog.text
+    corpus[-80:] += 1000 * normal(24)
+    SearchIndex(cpu_ex, corpus, metric="l2", int8=True).close()
+    assert "loses most of the neighbours" in caplog.text
+
+
 def test_int8_cosine_beside_an_offset_keeps_short_rows_and_zero_rows(cpu_ex):
     corpus, queries = normal(700, 24) + 1000, normal(20, 24) + 1000
     corpus[::3] *= 1e-6

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from tensorrelay_workers.files.arrays import ArrayFile
 
 PIECE_ELEMENTS = 1 << 21
+_SAMPLE_RUNS = 128
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +43,14 @@ class Vectors(ABC):
                 converted = np.ascontiguousarray(piece, self.exact_dtype)
             yield converted
 
+    def sample(self, most: int) -> NDArray[Any]:
+        """Up to that many rows, in short runs from the first row to the last."""
+        if self.rows <= most:
+            return np.concatenate(list(self.pieces(0, self.rows)))
+        runs = min(_SAMPLE_RUNS, most)
+        starts = np.linspace(0, self.rows - most // runs, runs).astype(int).tolist()
+        return np.concatenate([part for at in starts for part in self.pieces(at, at + most // runs)])
+
     @abstractmethod
     def _pieces(self, start: int, stop: int) -> Iterator[NDArray[Any]]: ...
 
@@ -60,6 +69,13 @@ class FileVectors(Vectors):
     """Where the rows lie in a file. It holds none of them, so it travels to the workers."""
 
     file: "ArrayFile"
+
+    def sample(self, most: int) -> NDArray[Any]:
+        if self.file.header.member is None or self.rows <= most:
+            return super().sample(most)
+        # An archive would be read from its start for every run.
+        step, pieces = -(-self.rows // most), enumerate(self.pieces(0, self.rows))
+        return np.concatenate([piece[-at * self.piece_rows % step :: step].copy() for at, piece in pieces])
 
     def _pieces(self, start: int, stop: int) -> Iterator[NDArray[Any]]:
         header = replace(self.file.header, shape=(self.rows, self.dim))
