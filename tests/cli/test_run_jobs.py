@@ -85,6 +85,16 @@ def test_each_job_picks_columns_of_a_table_by_name_or_number():
     assert bits(np.load("s")) == bits(jobs.solve("a.csv", "t.csv", columns=4).x) == bits(jobs.solve(MATRIX).x)
 
 
+def test_header_and_decimal_settle_a_table_that_reads_two_ways():
+    with open("t.csv", "w") as file:
+        file.write("0;1;2\n" + "1.250;2;3\n" * 3)
+    assert "--no-header" in run("heat t.csv", 1).stderr
+    assert "--decimal" in run("heat t.csv --header", 1).stderr
+    run("heat t.csv --header --decimal , --steps 0 --out h")
+    assert np.load("h").tolist() == [[1250, 2, 3]] * 3
+    assert jobs.heat("t.csv", header=False, decimal=".", steps=0).tolist() == [[0, 1, 2]] + [[1.25, 2, 3]] * 3
+
+
 @pytest.mark.parametrize("flag", ["--out", "--trace"])
 def test_a_disk_that_is_full_is_named_before_the_work(monkeypatch, flag):
     monkeypatch.setattr(tempfile, "TemporaryFile", lambda dir: open("/dev/full", "wb"))  # noqa: SIM115

@@ -10,6 +10,7 @@ import scipy.io
 import scipy.sparse
 
 import tensorrelay as tr
+from tensorrelay import jobs
 from tensorrelay.jobs import kmeans, solve
 from tensorrelay.jobs._inputs import Input, sparse_matrix
 from tensorrelay_workers.files import headers
@@ -132,3 +133,21 @@ def test_a_tiny_file_that_claims_a_huge_size_is_refused_without_taking_the_memor
         assert tracemalloc.get_traced_memory()[1] < 10 << 20
     finally:
         tracemalloc.stop()
+
+
+def test_every_job_refuses_masked_elements_and_takes_a_mask_that_hides_nothing(monkeypatch):
+    plain, masked = np.eye(3), np.ma.masked_equal(np.eye(3), 0)
+    assert Input(np.ma.array(plain, mask=False), "data").digest() == Input(plain, "data").digest()
+    monkeypatch.delattr(tr, "Executor")
+    for job in (
+        lambda: jobs.kmeans(masked, 2),
+        lambda: jobs.kmeans(list(masked), 2),
+        lambda: jobs.kmeans(plain, 3, init=masked),
+        lambda: jobs.solve(masked),
+        lambda: jobs.solve(plain, masked[0]),
+        lambda: jobs.heat(masked),
+        lambda: jobs.search(masked, plain),
+        lambda: jobs.search(plain, masked),
+    ):
+        with pytest.raises(tr.UsageError, match=r"has masked elements.*filled"):
+            job()

@@ -141,6 +141,13 @@ def test_fill_values_may_be_the_majority_or_cancel_or_differ_in_size(fills, clus
     assert_clusters(answer(clustering(data, clusters), 3), data, truth)
 
 
+def test_arithmetic_that_is_too_coarse_is_given_up_after_a_few_iterations():
+    data, seen = np.vstack([clouds(4, "float64"), np.full((5000, 4), 9.97e36)]), []
+    found = answer(clustering(data, 3), progress=lambda name, done, total: seen.append(done))
+    assert sorted(np.bincount(found.labels)) == [500, 500, 5000]
+    assert max(seen) < 10
+
+
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_rows_with_a_fill_value_in_one_column_are_told_apart_by_the_others(dtype):
     data = clouds(2, dtype)

@@ -8,6 +8,7 @@ import tensorrelay as tr
 from tensorrelay.cli import _job
 from tensorrelay.jobs._heat import Heat
 from tensorrelay.jobs._seeded import plate
+from tensorrelay.jobs._table import Options
 
 _OUT = "heat.npy"
 _SEEDED_SIDE = 1024
@@ -18,12 +19,19 @@ _SEEDED_SIDE = 1024
 @click.option(
     "--size", type=click.IntRange(min=3), help=f"The seeded grid's side.  [default: {_SEEDED_SIDE}]"
 )
-@_job.columns("GRID")
+@_job.table("GRID")
 @click.option("--steps", type=click.IntRange(min=0), default=1000, help="Time steps.")
 @click.option("--rate", default=0.2, help="Diffusivity times the time step over the squared spacing.")
 @_job.options("A .npy of the last grid.", _OUT)
 def heat(
-    grid: str | None, size: int | None, columns: str | None, steps: int, rate: float, **shared: Any
+    grid: str | None,
+    size: int | None,
+    columns: str | None,
+    header: bool | None,
+    decimal: str | None,
+    steps: int,
+    rate: float,
+    **shared: Any,
 ) -> None:
     """Let heat spread over GRID, whose edges keep their temperature.
 
@@ -33,7 +41,12 @@ def heat(
     session = _job.Session(**shared)
     if grid is not None and size is not None:
         raise tr.UsageError("--size is for the seeded grid: leave it out, or leave out GRID")
-    job = Heat(plate(size or _SEEDED_SIDE, _job.SEED) if grid is None else grid, steps, rate, columns)
+    job = Heat(
+        plate(size or _SEEDED_SIDE, _job.SEED) if grid is None else grid,
+        steps,
+        rate,
+        Options(columns, header, decimal),
+    )
     last = session.run(job, [job.grid.path], _OUT, lambda last: last)
     origin = "seeded" if grid is None else f"from {grid}"
     session.summarise(

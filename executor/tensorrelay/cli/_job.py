@@ -33,12 +33,19 @@ def options(contents: str, default: str) -> Callable[[_Command], _Command]:
     )
 
 
-def columns(table: str) -> Callable[[_Command], _Command]:
-    return click.option(
+def table(name: str) -> Callable[[_Command], _Command]:
+    columns = click.option(
         "--columns",
         metavar="LIST",
-        help=f"The columns to read of a table {table}, by name or by number from 1: x,y or 1-4,6.",
+        help=f"The columns to read of a table {name}, by name or by number from 1: x,y or 1-4,6.",
     )
+    header = click.option(
+        "--header/--no-header", default=None, help="Whether a line names its columns, if that is in doubt."
+    )
+    decimal = click.option(
+        "--decimal", type=click.Choice([".", ","]), help="Its decimal mark. The other may mark thousands."
+    )
+    return lambda command: columns(header(decimal(command)))
 
 
 class Session:

@@ -9,6 +9,7 @@ import tensorrelay as tr
 from tensorrelay.cli import _job, _options
 from tensorrelay.jobs._kmeans import KMeans
 from tensorrelay.jobs._seeded import blobs
+from tensorrelay.jobs._table import Options
 
 _OUT = "clusters.npz"
 _SEEDED_ROWS, _SEEDED_COLUMNS, _SEEDED_CLUSTERS = 200_000, 32, 16
@@ -17,7 +18,7 @@ _SEEDED_ROWS, _SEEDED_COLUMNS, _SEEDED_CLUSTERS = 200_000, 32, 16
 @click.command()
 @click.argument("data", required=False)
 @click.option("--clusters", type=_options.COUNT, metavar="K", help="How many.  [required with DATA]")
-@_job.columns("DATA")
+@_job.table("DATA")
 @click.option("--init", metavar="FILE", help="The centres to start from.  [default: k-means++]")
 @click.option("--seed", type=click.IntRange(min=0), default=0, help="For k-means++.")
 @click.option("--tol", default=1e-4, help="Stop when the centres move less, as a share of the variance.")
@@ -27,6 +28,8 @@ def kmeans(
     data: str | None,
     clusters: int | None,
     columns: str | None,
+    header: bool | None,
+    decimal: str | None,
     init: str | None,
     seed: int,
     tol: float,
@@ -42,7 +45,9 @@ def kmeans(
     if data is not None and clusters is None:
         raise tr.UsageError("--clusters is missing: say how many clusters to find")
     rows = blobs(_SEEDED_ROWS, _SEEDED_COLUMNS, _SEEDED_CLUSTERS, _job.SEED) if data is None else data
-    job = KMeans(rows, clusters or _SEEDED_CLUSTERS, init, seed, tol, max_iterations, columns)
+    job = KMeans(
+        rows, clusters or _SEEDED_CLUSTERS, init, seed, tol, max_iterations, Options(columns, header, decimal)
+    )
     found = session.run(
         job,
         [job.data.path, job.init.path if job.init else None],

@@ -8,6 +8,7 @@ import click
 from tensorrelay.cli import _job, _options
 from tensorrelay.jobs._seeded import conduction
 from tensorrelay.jobs._solve import Solve
+from tensorrelay.jobs._table import Options
 
 _OUT = "solution.npy"
 _SEEDED_SIDE = 128
@@ -16,7 +17,7 @@ _SEEDED_SIDE = 128
 @click.command()
 @click.argument("matrix", required=False)
 @click.argument("rhs", required=False)
-@_job.columns("RHS")
+@_job.table("RHS")
 @click.option("--tol", default=1e-8, help="The residual to reach, relative to RHS.")
 @click.option("--max-iterations", type=_options.COUNT, help="Give up then.  [default: ten times the rows]")
 @_job.options("A .npy of x.", _OUT)
@@ -24,6 +25,8 @@ def solve(
     matrix: str | None,
     rhs: str | None,
     columns: str | None,
+    header: bool | None,
+    decimal: str | None,
     tol: float,
     max_iterations: int | None,
     **shared: Any,
@@ -36,7 +39,11 @@ def solve(
     """
     session = _job.Session(**shared)
     job = Solve(
-        conduction(_SEEDED_SIDE, _job.SEED) if matrix is None else matrix, rhs, tol, max_iterations, columns
+        conduction(_SEEDED_SIDE, _job.SEED) if matrix is None else matrix,
+        rhs,
+        tol,
+        max_iterations,
+        Options(columns, header, decimal),
     )
     found = session.run(
         job, [matrix and os.path.expanduser(matrix), job.rhs.path], _OUT, lambda found: found.x

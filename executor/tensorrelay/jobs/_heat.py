@@ -8,7 +8,7 @@ import tensorrelay as tr
 from tensorrelay.jobs._inputs import Input, Source, count, real
 from tensorrelay.jobs._placing import Placing, Workers
 from tensorrelay.jobs._resume import Folder, Progress, Run
-from tensorrelay.jobs._table import Columns
+from tensorrelay.jobs._table import Columns, Options
 
 _LARGEST = {"float32": 2e37, "float64": 2e307}
 """A step's sum reaches eight times the largest value."""
@@ -18,6 +18,8 @@ def heat(
     grid: Source,
     *,
     columns: Columns | None = None,
+    header: bool | None = None,
+    decimal: str | None = None,
     steps: int = 1000,
     rate: float = 0.2,
     checkpoint: Folder | None = None,
@@ -30,9 +32,9 @@ def heat(
     """The grid after `steps` explicit steps of the five-point stencil: `tensorrelay run heat`.
 
     `rate` is diffusivity × time step / spacing². Past 0.25 the scheme is unstable, so that is refused.
-    `columns` picks from a table.
+    `columns`, `header` and `decimal` say how to read a table.
     """
-    job = Heat(grid, steps, rate, columns)
+    job = Heat(grid, steps, rate, Options(columns, header, decimal))
     with tr.Executor(workers, device=device, address=address, **placing) as ex:
         return Run(ex, job, checkpoint, progress).finish()
 
@@ -40,9 +42,9 @@ def heat(
 class Heat:
     name = "heat"
 
-    def __init__(self, grid: Source, steps: int, rate: float, columns: Columns | None = None) -> None:
+    def __init__(self, grid: Source, steps: int, rate: float, table: Options | None = None) -> None:
         self.steps, self.rate = count("steps", steps, 0), real("rate", rate, 0.25)
-        self.grid = Input(grid, "grid", columns, can_pick=True)
+        self.grid = Input(grid, "grid", table)
         if len(self.grid.shape) != 2 or min(self.grid.shape) < 3:
             raise tr.UsageError(
                 f"{self.grid.label}: has shape {self.grid.shape}; a grid has two axes of 3 or more"

@@ -24,12 +24,14 @@ _MATRIX_MARKET = (".mtx", ".mtx.gz", ".mtx.bz2")
 class Input:
     """An array of real numbers. If it is in a binary file, only the workers load it.
 
-    `columns` picks from a table, and `can_pick` says whether the job has that option for this input.
+    `table` is how to read it if it is a table, and None if the job has no such options for this input.
     """
 
-    def __init__(
-        self, source: Source, role: str, columns: _table.Columns | None = None, *, can_pick: bool = False
-    ) -> None:
+    def __init__(self, source: Source, role: str, table: _table.Options | None = None) -> None:
+        if table and table.header not in (None, True, False):
+            raise tr.UsageError(f"header must be True, False or None; got {table.header!r:.80}")
+        if table and table.decimal not in (None, ".", ","):
+            raise tr.UsageError(f"decimal must be '.', ',' or None; got {table.decimal!r:.80}")
         self.label = role
         self.path: str | None = None
         self._data: Any = source
@@ -38,14 +40,16 @@ class Input:
             self.path = _expanded(self.label)
         if self.path is not None and _is_table(self.path):
             with reading(self.label, "a table of numbers"):
-                self._data = _table.read(self.path, columns, can_pick=can_pick)
-        elif columns is not None:
-            raise tr.UsageError(f"{self.label}: is not a text table, which --columns (columns=) picks from")
+                self._data = _table.read(self.path, table)
+        elif table and any(option is not None for option in table):
+            raise tr.UsageError(
+                f"{self.label}: is not a text table, which --columns, --header and --decimal are for"
+            )
         elif self.path is None:
             if hasattr(source, "toarray"):
                 raise tr.UsageError(f"{role}: is a sparse matrix; it must be dense. Pass its .toarray()")
             with reading(self.label, "an array"):
-                self._data = np.asarray(source)
+                self._data = unmasked(source, role)
         elif self.path.lower().endswith(_MATRIX_MARKET):
             # It stays sparse until the job has accepted the shape that it claims.
             self._data = sparse_matrix(self.path)
@@ -90,6 +94,16 @@ class Input:
             )
 
 
+def unmasked(source: Any, role: str) -> np.ndarray[Any, Any]:
+    """As an array. `np.asarray` alone would use the values that a mask hides, also in a list of rows."""
+    rows = source if isinstance(source, list | tuple) else [source]
+    if any(isinstance(row, np.ma.MaskedArray) and np.ma.is_masked(row) for row in rows):
+        raise tr.UsageError(
+            f"{role}: has masked elements, and a tensor has no mask. Drop them, or pass array.filled(value)"
+        )
+    return np.asarray(source)
+
+
 def digest(array: np.ndarray[Any, Any]) -> str:
     values = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
     return f"{array.dtype} {array.shape} {hashlib.sha256(values.data).hexdigest()}"
@@ -130,7 +144,7 @@ def sparse_matrix(source: Any) -> Any:
 
 def _as_sparse(matrix: Any, sparse: Any) -> Any:
     if not sparse.issparse(matrix):
-        matrix = np.asarray(matrix)
+        matrix = unmasked(matrix, "matrix")
         if "float" in matrix.dtype.name:  # SciPy takes no narrow float, and only this machine's byte order.
             matrix = matrix.astype(np.float32 if matrix.itemsize <= 4 else np.float64, copy=False)
         elif matrix.dtype.kind in "biu":

@@ -12,7 +12,7 @@ from tensorrelay.jobs._inputs import Input, Source, count, real, unit_scale
 from tensorrelay.jobs._lloyd import ExactRows, Rows
 from tensorrelay.jobs._placing import Placing, Workers
 from tensorrelay.jobs._resume import Folder, Progress, Run
-from tensorrelay.jobs._table import Columns
+from tensorrelay.jobs._table import Columns, Options
 
 _SAMPLE, _SAMPLE_PER_CLUSTER = 1 << 15, 16
 _FAR_ROWS, _FAR_SHARE, _SEEDINGS = 1024, 0.25, 4
@@ -34,6 +34,8 @@ def kmeans(
     clusters: int,
     *,
     columns: Columns | None = None,
+    header: bool | None = None,
+    decimal: str | None = None,
     init: Source | None = None,
     seed: int = 0,
     tol: float = 1e-4,
@@ -49,9 +51,9 @@ def kmeans(
 
     It starts from the centres `init`, or else from k-means++ with `seed`. It stops when the centres' squared
     moves sum to at most `tol` times the mean variance of the columns, outliers aside.
-    `columns` picks from a table.
+    `columns`, `header` and `decimal` say how to read a table.
     """
-    job = KMeans(data, clusters, init, seed, tol, max_iterations, columns)
+    job = KMeans(data, clusters, init, seed, tol, max_iterations, Options(columns, header, decimal))
     with tr.Executor(workers, device=device, address=address, **placing) as ex:
         return Run(ex, job, checkpoint, progress).finish()
 
@@ -67,11 +69,11 @@ class KMeans:
         seed: int,
         tol: float,
         max_iterations: int,
-        columns: Columns | None = None,
+        table: Options | None = None,
     ) -> None:
         self.clusters, self.limit = count("clusters", clusters, 1), count("max_iterations", max_iterations, 1)
         self.seed, self.tol = count("seed", seed, 0), real("tol", tol)
-        self.data = Input(data, "data", columns, can_pick=True)
+        self.data = Input(data, "data", table)
         self.init = None if init is None else Input(init, "init")
         label, shape = self.data.label, self.data.shape
         if len(shape) != 2 or shape[1] == 0:
@@ -139,7 +141,8 @@ class KMeans:
         centres = run.ex.replicate(start)
         goal = float(saved["goal"]) if "goal" in saved else self.tol * variance
         while True:
-            done, moved = rows.iterate(run, centres, done, self.limit, goal)
+            pause = min([self.limit, *(check for check in rows.early_checks if check > done)])
+            done, moved = rows.iterate(run, centres, done, self.limit, goal, pause)
             labels, found = run.ex.read(rows.assign(centres)).result(), rows.summary(centres)
             if not rows.resolves(found, origin * np.float64(scale)):
                 return None

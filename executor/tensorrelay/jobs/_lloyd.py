@@ -25,6 +25,8 @@ class Rows:
     """
 
     saved_as = "centres"
+    early_checks: tuple[int, ...] = (4, 32)
+    """The iterations after which to ask `resolves` too, because rounding can keep a job from converging."""
 
     def __init__(self, ex: tr.Executor, x: Any, clusters: int, dtype: str | None = None) -> None:
         self.ex, self.x = ex, x
@@ -91,8 +93,13 @@ class Rows:
             out[...] = tr.square(x - centres[labels]).sum(axis=1)
         return distances
 
-    def iterate(self, run: Run[Any], centres: Any, done: int, limit: int, goal: float) -> tuple[int, float]:
-        """Moves the centres until their squared moves sum to `goal` or less. Gives `done` and that sum."""
+    def iterate(
+        self, run: Run[Any], centres: Any, done: int, limit: int, goal: float, pause: int | None = None
+    ) -> tuple[int, float]:
+        """Moves the centres until their squared moves sum to `goal` or less, or until iteration `pause`.
+
+        Gives `done` and that sum.
+        """
         with self.ex.capture() as iteration:
             self.assign(centres)
             sums, sizes = self._sums(), tr.bincount(self.labels, minlength=len(centres))
@@ -102,9 +109,9 @@ class Rows:
             centres[...] = tr.where(complete, means, centres)
             over = ~complete | (moved <= goal)
         state, last = {self.saved_as: centres, "goal": self.ex.create_dn_tensor(np.float64(goal))}, math.inf
-        while done < limit and last > goal:
+        while done < (pause or limit) and last > goal:
             run.reached(done, limit, state)
-            done += run.advance(iteration, limit - done, until=over)
+            done += run.advance(iteration, (pause or limit) - done, until=over)
             shift, whole = self.ex.read(moved), self.ex.read(complete)
             if whole.result():
                 last = float(shift.result())
@@ -150,6 +157,7 @@ class ExactRows(Rows):
     """The same by differences in float64, which is slower, and right however far apart the rows lie."""
 
     saved_as = "exact_centres"
+    early_checks = ()
 
     def __init__(self, ex: tr.Executor, x: Any, clusters: int) -> None:
         super().__init__(ex, x, clusters, "float64")

@@ -21,7 +21,7 @@ from tensorrelay.jobs._inputs import (
 )
 from tensorrelay.jobs._placing import Placing, Workers
 from tensorrelay.jobs._resume import Folder, Progress, Run
-from tensorrelay.jobs._table import Columns
+from tensorrelay.jobs._table import Columns, Options
 
 
 class Solution(NamedTuple):
@@ -37,6 +37,8 @@ def solve(
     rhs: Source | None = None,
     *,
     columns: Columns | None = None,
+    header: bool | None = None,
+    decimal: str | None = None,
     tol: float = 1e-8,
     max_iterations: int | None = None,
     checkpoint: Folder | None = None,
@@ -49,9 +51,9 @@ def solve(
     """Solves `matrix @ x = rhs` for a symmetric positive definite matrix: `tensorrelay run solve`.
 
     `rhs` is all ones by default, and `max_iterations` ten times the rows. Check `converged`, which says
-    whether the true residual is at most `tol`. `columns` picks the column of a table `rhs`.
+    whether the true residual is at most `tol`. `columns`, `header` and `decimal` are for a table `rhs`.
     """
-    job = Solve(matrix, rhs, tol, max_iterations, columns)
+    job = Solve(matrix, rhs, tol, max_iterations, Options(columns, header, decimal))
     with tr.Executor(workers, device=device, address=address, **placing) as ex:
         return Run(ex, job, checkpoint, progress).finish()
 
@@ -65,7 +67,7 @@ class Solve:
         rhs: Source | None,
         tol: float,
         max_iterations: int | None,
-        columns: Columns | None = None,
+        table: Options | None = None,
     ) -> None:
         self.tol = real("tol", tol)
         self.label = os.fsdecode(matrix) if isinstance(matrix, str | os.PathLike) else "matrix"
@@ -73,7 +75,7 @@ class Solve:
             self.matrix = _checked(sparse_matrix(matrix), self.label)
         rows = self.matrix.shape[0]
         self.limit = 10 * rows if max_iterations is None else count("max_iterations", max_iterations, 1)
-        self.rhs = Input(np.ones(rows) if rhs is None else rhs, "rhs", columns, can_pick=True)
+        self.rhs = Input(np.ones(rows) if rhs is None else rhs, "rhs", table)
         if self.rhs.shape not in ((rows,), (rows, 1), (1, rows)):
             raise tr.UsageError(
                 f"{self.rhs.label}: has shape {self.rhs.shape}; {self.label} needs a vector of {rows:,}"

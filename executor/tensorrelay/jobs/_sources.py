@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import tensorrelay as tr
+from tensorrelay.jobs._inputs import unmasked
 from tensorrelay.jobs._vectors import ArrayVectors, FileVectors, Vectors, squared_lengths
 from tensorrelay_workers.files import headers
 
@@ -40,7 +41,7 @@ def _open(source: Source | Vectors, role: str) -> Vectors:
     if isinstance(source, Vectors):
         return source
     if not isinstance(source, str | os.PathLike):
-        array = np.asarray(source)
+        array = unmasked(source, role)
         _check_floats(array.dtype, array.dtype.name, role)
         rows, dim = _matrix_shape(array.shape, role, role)
         return ArrayVectors(role, rows, dim, array.dtype, array.reshape(rows, dim))

@@ -1,7 +1,7 @@
-"""Reads a table of numbers from text. What is malformed or ambiguous is a ValueError that names its line."""
+"""Reads a table of numbers from text, by the rules in docs/jobs.md. A ValueError names the line at fault."""
 
-import array
 import bz2
+import contextlib
 import csv
 import gzip
 import itertools
@@ -10,7 +10,7 @@ import numbers
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,241 +24,306 @@ SUFFIXES = tuple(
 )
 
 _OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open}
-_BLANKS = " "
-"""As a delimiter, any run of spaces and tabs."""
-_SAMPLE, _VOTERS = 200, 20
-"""The first rows decide the layout, and the last lines the delimiter."""
-
-_NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|[.,]\d+)([eEdD][-+]?\d+)?")
-_FORTRAN = str.maketrans("dD", "ee")
-_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
-_ONE_NUMBER_OR_TWO = re.compile(r"[-+]?\d+([.\s]\d{3})*(,\d+([eE][-+]?\d+)?)?")
-# What a spreadsheet writes for a bad value, in any language: #N/A, #NV, #DIV/0!, #NAME?, #WERT!, ########.
-_ERROR = r"(#[^\s,;a-z]*[!?]|#[^\W\da-z]+/[^\W\da-z]|#NV|#NA|#GETTING_DATA|#{3,})(?![^\s,;])"
-_MISSING = re.compile(
-    rf"{_ERROR}|NA|na|<NA>|NaT|Err:\d+|(?i:n[/.]a\.?|[-+]?(nan|inf|infinity)|null|none|nil|missing)"
+_BLANKS = " "  # As a delimiter, any run of spaces and tabs.
+_SAMPLE = 20  # This many last rows decide the delimiter and the width.
+_is_number = re.compile(r"[-+]?(\d+([.,]\d*)?|[.,]\d+)([eEdD][-+]?\d+)?").fullmatch
+# Bare signs, a spreadsheet's error code, what starts as a decimal does, or a mark for a missing value.
+_BAD_VALUE = re.compile(
+    r"\W*|#[^a-z]*|[^\w(]*\d[\d*]*[.,][\d#].*|NA|na|<NA>|NaT|\\N|Err:\d+"
+    r"|(?i:n[/.]a\.?|[-+]?(nan(\(.*\))?|inf|infinity)|null|none|nil|missing|true|false)"
 )
-_COMMENT = re.compile(rf"(^\s*|^[-+.,;\seEdD\d]*[\d.][,;]?\s+)(?!{_ERROR}|#[,;])#.*")
+_THOUSANDS = {mark: re.compile(rf"[-+]?[1-9]\d?\d?([{mark}]\d\d\d)+([^{mark}\d]\d*)?") for mark in ".,"}
+_ONE_NUMBER = re.compile(r"[-+]?\d+([.\s]\d{3})*(,\d+([eE][-+]?\d+)?)?")
+_AS_PYTHON = str.maketrans("dD,", "ee.")
 
 
-class _Row(NamedTuple):
-    line: int
-    cells: list[str]
+class Options(NamedTuple):
+    columns: Columns | None = None
+    header: bool | None = None
+    decimal: str | None = None
 
 
-class _Layout(NamedTuple):
-    first: int
-    """The line of the first row of data."""
-    names: list[str]
-    """One for each column, and empty where it has none."""
-    labels: int = 0
-    """How many leading columns label the rows."""
+def read(path: str, options: Options | None = None) -> NDArray[np.float64]:
+    """The numbers, less any title and the names of columns and rows. None is a file that takes no options."""
+    return _Table(_texts(path), options).values()
 
 
-def read(path: str, columns: Columns | None = None, *, can_pick: bool = False) -> NDArray[np.float64]:
-    """The numbers, less any title and the names of columns and rows.
-
-    `can_pick` says whether the user can give `columns` for this file, and so whether to suggest it.
-    """
-    lines = _lines(path)
-    delimiter = _delimiter(lines)
-    sample = list(itertools.islice(_rows(lines, delimiter), _SAMPLE))
-    wanted = None if columns is None else _listed(columns)
-    layout = _layout(sample, lines, delimiter, wanted)
-    picked = range(layout.labels, len(layout.names)) if wanted is None else _pick(wanted, layout.names)
-
-    body = [row.cells for row in sample if row.line >= layout.first]
-    for at in picked:
-        cells = [row[at] for row in body if at < len(row)]
-        if any(map(_is_name, cells)) and not any(map(_is_number, cells)):
-            remedy = "Remove it"
-            if can_pick:
-                remedy = f"Pick the columns with --columns (columns= in Python){_example(body, layout)}"
-            raise ValueError(
-                f"{_column(at, layout.names)} holds text, such as {next(filter(_is_name, cells))!r:.40}. "
-                + remedy
-            )
-    rows = (row for row in _rows(lines, delimiter) if row.line >= layout.first)
-    return _values(rows, layout.names, picked, delimiter)
-
-
-def _lines(path: str) -> list[str]:
-    """With comments blanked, and without the empty rows that a spreadsheet leaves at the end."""
+def _texts(path: str) -> list[str]:
+    """By line number. Plain comments are blanked, as are the empty rows that a spreadsheet leaves last."""
     opener = _OPENERS.get(os.path.splitext(path)[1].lower(), open)
+    texts = [""]
     with opener(path, "rt", encoding="utf-8-sig", errors="replace") as stream:
-        lines = []
-        for line in stream:
-            if "\0" in line:
+        for text in stream:
+            if "\0" in text:
                 raise ValueError("it is binary or UTF-16. Save it as UTF-8 text")
-            comment = "#" in line and _COMMENT.match(line)
-            lines.append(comment[1].rstrip() if comment else line.strip(" \n"))
-    while lines and not lines[-1].strip(",;\t "):
-        lines.pop()
-    return lines
+            comment = "#" in text and re.search(r"(^|\s)# +[^\s,;]|^ *#+ +[A-Z]?[a-z]|(?<=\d) #[a-z]", text)
+            if comment and text.count('"', 0, comment.start()) % 2 == 0:
+                text = text[: comment.start()].rstrip()
+            texts.append(text.strip(" \n"))
+            if '"' in text and text.count('"') % 2 and re.search(r'(^|[,;\t]) *"([^"]|"")*$', text):
+                for count, more in enumerate(stream, 1):  # A quoted field may span lines.
+                    if more.count('"') % 2:
+                        texts[-1:] = [f"{texts[-1]} {more.rstrip()}"] + [""] * count
+                        break
+                else:
+                    raise ValueError(f"line {len(texts) - 1:,} has a quote that is never closed")
+    while texts and not texts[-1].strip(",;\t "):
+        texts.pop()
+    return texts
 
 
-def _delimiter(lines: list[str]) -> str:
+def _split(text: str, delimiter: str) -> list[str]:
+    if '"' not in text:
+        return text.split() if delimiter == _BLANKS else list(map(str.strip, text.split(delimiter)))
+    text = text.replace("\t", " ").strip() if delimiter == _BLANKS else text
+    return list(map(str.strip, next(csv.reader([text], delimiter=delimiter, skipinitialspace=True))))
+
+
+def _delimiter(texts: list[str], decimal: str | None) -> str:
     """The one that finds the most numbers in most lines. Tabs go before blanks, which hide an empty field."""
-
-    def fit(line: str, delimiter: str) -> tuple[int, int]:
-        cells = line.split(None if delimiter == _BLANKS else delimiter)
-        found = [_is_number(cell.strip(' \t"')) for cell in cells if cell.strip()]
-        return sum(found), -found.count(False)
-
     votes: Counter[str] = Counter()
-    for line in itertools.islice(filter(None, reversed(lines)), _VOTERS):
-        line = re.sub(r'"[^"]*"', lambda quoted: "0" if _is_number(quoted[0][1:-1]) else "text", line)
-        fits = {each: fit(line, each) for each in ("\t", ";", ",", _BLANKS) if each in line + _BLANKS}
+    for text in texts:
+        text, fits = text[:300] + _BLANKS, {}
+        for each in filter(text.__contains__, "\t; " if decimal == "," and '"' not in text else "\t;, "):
+            found = [bool(_is_number(cell)) for cell in _split(text, each) if cell]
+            fits[each] = sum(found), -found.count(False)
         best = max(fits, key=fits.__getitem__)
         votes[best] += fits[best][0] > 0
     return max(votes, key=votes.__getitem__, default=_BLANKS)
 
 
-def _rows(lines: list[str], delimiter: str) -> Iterator[_Row]:
-    texts = (line.replace("\t", " ").strip() for line in lines) if delimiter == _BLANKS else lines
-    reader = csv.reader(texts, delimiter=delimiter, skipinitialspace=True, strict=True)
-    line = 1
-    try:
-        for cells in reader:
-            if cells and not _is_banner(lines, line - 1, delimiter):
-                yield _Row(line, cells)
-            line = reader.line_num + 1
-    except csv.Error as error:
-        raise ValueError(f"line {line:,} has a quote out of place, or too long a field: {error}") from None
+class _Table:
+    def __init__(self, texts: list[str], options: Options | None) -> None:
+        self.has_options = options is not None
+        columns, self.header, self.decimal = options or Options()
+        self.wanted = None if columns is None else _listed(columns)
+        self.text = texts
+        lines = [line for line, text in enumerate(texts) if text]
+        last = list(itertools.islice((text for text in reversed(texts) if text and text[0] != "#"), _SAMPLE))
+        if not any(re.search(r"\d", text) for text in last[:-1]):
+            last = [texts[line] for line in reversed(lines[-_SAMPLE:])]
+        self.delimiter = _delimiter(last, self.decimal)
+        split = [_split(text, self.delimiter) for text in last]
+        if not (rows := [cells for cells in split if any(map(_is_number, cells))]):
+            found = f": line {lines[-1]:,} is {texts[-1]!r:.60}" if lines else ""
+            raise ValueError(f"it has no numbers in its last lines{found}")
+        width = Counter(map(len, rows)).most_common(1)[0][0]
+        # A delimiter that ends every line, or a tab that is always doubled, adds no column.
+        split += [_split(texts[line], self.delimiter) for line in lines[:_SAMPLE] if texts[line][0] != "#"]
+        used = [any(column) for column in zip(*(row for row in split if len(row) == width), strict=True)]
+        self.width = sum(used) if self.delimiter == "\t" else width - used[::-1].index(True)
+        rows = [cells for cells in map(self._fitted, rows) if len(cells) == self.width]
+        self.numeric = [any(_is_number(row[at]) for row in rows) for at in range(self.width)]
+        self.lines = self._without_comments(lines)
 
+    def _fitted(self, cells: list[str]) -> list[str]:
+        if len(cells) > self.width and not any(cells[self.width :]):
+            return cells[: self.width]
+        if len(cells) > self.width and self.delimiter == "\t" and sum(map(bool, cells)) == self.width:
+            return list(filter(None, cells))
+        return cells
 
-def _is_banner(lines: list[str], at: int, delimiter: str) -> bool:
-    """Whether a line's leading hashes decorate a comment. Otherwise they are a cell that was too narrow."""
-    if not lines[at].startswith("###"):
+    def _cells(self, line: int) -> list[str]:
+        return self._fitted(_split(self.text[line], self.delimiter))
+
+    def _without_comments(self, lines: list[int]) -> list[int]:
+        """A `#` line of the table's width is a row, unless it has no number and is in the opening text."""
+        lines = [at for at in lines if self.text[at][0] != "#" or len(self._cells(at)) == self.width]
+        first = 0
+        for at, line in enumerate(lines):
+            if any(map(_is_number, cells := self._cells(line))):
+                break
+            if _is_text(cells):
+                first = at + (self.text[line][0] == "#")
+            if self.text[line][0] != "#":
+                break
+        return lines[first:]
+
+    def _refusal(self, line: int, problem: str) -> ValueError:
+        return ValueError(f"line {line:,} is {self.text[line]!r:.60}, {problem}")
+
+    def _remedy(self, option: str, otherwise: str) -> str:
+        return option if self.has_options else otherwise
+
+    def _ambiguous(self, line: int, readings: str, edit: str) -> ValueError:
+        option = "Say whether it is a header with --header or --no-header (header= in Python)"
+        return self._refusal(line, f"which may be {readings}. {self._remedy(option, edit)}")
+
+    def _first_row(self) -> int:
+        """Where the data starts: below the last line of text that is above a full row of values."""
+        for start, cells in enumerate(map(self._cells, self.lines)):  # noqa: B007
+            if len(cells) == self.width and any(cells) and not _is_text(cells, self.numeric):
+                break
+        empty = 0
+        for cells in map(self._cells, reversed(self.lines[:start])):
+            words, values = sum(map(_is_name, cells)), sum(map(bool, map(_is_number, cells)))
+            is_prose = all(self.numeric) and words >= values + (len(cells) == self.width)
+            if len(cells) == self.width:
+                is_text = _is_text(cells) and (not values or (is_prose and self.delimiter == _BLANKS))
+            else:
+                is_text = (is_prose or not values) and any(map(str.isalpha, "".join(filter(_is_name, cells))))
+            if is_text:  # A spreadsheet pads a title, and the empty row below it, with delimiters.
+                return start + empty * (self.width > 1 and not any(cells[1:]))
+            start, empty = start - 1, 0 if any(cells) else empty + 1
+        return start
+
+    def _layout(self) -> tuple[list[str], list[int]]:
+        """The header's fields, if there is one, and the lines of data."""
+        start = self._first_row()
+        above, body = self.lines[:start], self.lines[start:]
+        names = self._names_in(above, body[:_SAMPLE]) if above and self.header is not False else []
+        if not names and len(body) > 1 and self._is_header(body[0], body[1:_SAMPLE]):
+            return self._cells(body[0]), body[1:]
+        return names, body
+
+    def _names_in(self, above: list[int], rows: list[int]) -> list[str]:
+        """The fields of the last line of text, or none if it is a title."""
+        line, names = above[-1], self._cells(above[-1])
+        is_prose = ", " in self.text[line] and ", " not in self.text[rows[0]]
+        is_header = len(names) == self.width and (self.width == 1 or any(names[1:]))
+        may_split = self.header is None if is_header and is_prose else len(names) == 1 < self.width
+        may_split &= self.delimiter == _BLANKS or (self.delimiter == "," and not self.decimal)
+        if may_split and all(_ONE_NUMBER.fullmatch(self.text[row]) for row in rows):
+            edit = "Write decimal points and no mark between thousands, or name both columns as in x,y"
+            option = "Pass --decimal , for one, or --decimal . for two (decimal= in Python)"
+            remedy = self._remedy(option, edit) if self.delimiter == "," else edit
+            row = max(rows, key=lambda row: len(self._cells(row)))
+            raise self._refusal(row, f"under one name, so it may be one number or two. {remedy}")
+        if self.header is None and line - 1 in above and len(upper := self._cells(line - 1)) == self.width:
+            is_title = " " in self.text[line - 1] or any(map(_is_number, upper))
+            if upper[-1] and not (is_title and is_header and not any(map(_is_number, names))):
+                raise self._ambiguous(line, "a header or a bad row", "Put an empty line below a title")
+        if len(names) == self.width - 1:
+            # R's write.table names no column for the rows' labels.
+            labels = [self._cells(row)[0] for row in rows]
+            if self.header or not self.numeric[0] or self._has_quoted_labels(rows) or self._picks_from(names):
+                return ["", *names]
+            if any(map(str.isdecimal, labels)) and len(set(labels)) == len(labels):
+                readings = "a title, or a header that leaves out a column of row numbers"
+                raise self._ambiguous(line, readings, "Name every column, or remove the line")
+        is_title = is_header or is_prose or self.delimiter == _BLANKS or not any(names[1:])
+        if not (is_title or line + 1 < rows[0]):
+            raise self._misfit(line)
+        return names if is_header else []
+
+    def _is_header(self, line: int, below: list[int]) -> bool:
+        """Whether a first line that could be a row names the columns."""
+        cells, rows = self._cells(line), [row for row in map(self._cells, below) if len(row) == self.width]
+        if self.header is False or len(cells) != self.width:
+            return False
+        # R quotes names, and never numbers.
+        all_quoted = self.text[line].count('"') == 2 * self.width and "," not in "".join(cells)
+        stands_out = all_quoted and any(cells) and self.text[below[0]].count('"') < 2 * self.width
+        if self.header or self._picks_from(cells) or stands_out:
+            return True
+        # pandas numbers the columns that have no names, and writes every float with a point or an exponent.
+        names = list(itertools.dropwhile(lambda cell: not cell, cells))
+        counts = bool(names) and names == list(map(str, range(len(names))))
+        years = len(set(names)) > 1 and all(re.fullmatch(r"(19|20)\d\d", name) for name in names)
+        if counts or years:
+            if len(names) < self.width:
+                return True
+            floats = (not any(row[at].lstrip("-").isdecimal() for row in rows) for at in range(self.width))
+            if any(floats) or (counts and self.width > 2):
+                edit = f"Remove it if it is a header, and otherwise write its {names[0]} as {names[0]}.0"
+                raise self._ambiguous(line, "a header or a row", edit)
+        # A word that comes again in its column is a value, as a species is.
+        words = [at for at, cell in enumerate(cells) if _is_name(cell)]
+        if any(all(row[at] != cells[at] for row in rows) for at in words):
+            raise self._ambiguous(line, "a header or a row", "Remove it, or mend it")
         return False
-    if delimiter != _BLANKS:
-        return not re.match(rf"#+ *{delimiter}", lines[at])
-    if len(words := lines[at].split()) > 1:
-        return any(map(_is_name, words))
-    if len(lines[-1].split()) > 1:
-        return True
-    # In a table of one column, only hashes above the header or a comment are sure to be no row.
-    above, below = itertools.islice(lines, at), lines[at + 1 : at + 2]
-    return any(not line or _is_name(line) for line in below) and not any(map(_is_number, above))
 
+    def _picks_from(self, cells: list[str]) -> bool:
+        return any(name in cells and not _span(name, self.width) for name in self.wanted or ())
 
-def _layout(sample: list[_Row], lines: list[str], delimiter: str, wanted: list[str] | None) -> _Layout:
-    sample = [_Row(line, [cell.strip() for cell in cells]) for line, cells in sample]
-    data = [cells for _, cells in reversed(sample) if any(map(_is_number, cells))]
-    if not data:
-        found = f": line {sample[-1].line:,} is {lines[sample[-1].line - 1]!r:.60}" if sample else ""
-        raise ValueError(f"it has no numbers{found}")
-    width = Counter(map(len, data)).most_common(1)[0][0]
-    data = [cells for cells in data if len(cells) == width]
-    numeric = [at for at in range(width) if 2 * sum(_is_number(row[at]) for row in data) >= len(data)]
+    def _has_quoted_labels(self, rows: list[int]) -> bool:
+        """Whether the first field is always quoted, with no comma to call for it, and some other is not."""
+        quoted = all(re.match(r'"(?![-+]?\d+,\d)', self.text[row]) for row in rows)
+        return quoted and all(self.text[row].count('"') < 2 * self.width for row in rows)
 
-    def is_data(cells: list[str]) -> bool:
-        if len(cells) != width:
-            return any(map(_is_number, cells)) and not any(map(_is_name, cells))
-        values = [cells[at] for at in numeric] or cells
-        return any(map(_is_number, values)) or (any(values) and not any(map(_is_name, values)))
-
-    start = next(at for at, row in enumerate(sample) if is_data(row.cells))
-    if not (start and len(sample[start - 1].cells) == width and sample[start - 1].cells[-1]):
-        start += _is_header_with_numbers(sample[start:], numeric, wanted)
-    above, body = [row for row in sample[:start] if any(row.cells)], sample[start:]
-    # A spreadsheet pads a title, and the empty row below it, with delimiters.
-    is_padded_title = above and len(above[-1].cells) == width and not any(above[-1].cells[1:])
-    if is_padded_title and (used := _used_width([], body, width)) > 1:
-        return _Layout(body[0].line, [""] * used)
-    # Anywhere else, a row of bare delimiters is a row of missing values.
-    body = sample[sample.index(above[-1]) + 1 :] if above else sample
-    header = above[-1].cells if above else []
-
-    width = _used_width(header, body, width)
-    if not any(header[width:]):
-        header = header[:width]
-    if not above:
-        return _Layout(body[0].line, [""] * width)
-    if len(header) != width:
-        return _under_a_title(_Row(above[-1].line, header), body, width, lines, delimiter, wanted)
-    if len(above) > 1:
-        _refuse_second_header(above[-2], above[-1], lines, delimiter)
-    # pandas and R leave the columns that label the rows unnamed.
-    return _Layout(body[0].line, header, next(at for at, name in enumerate(header) if name))
-
-
-def _used_width(header: list[str], body: list[_Row], width: int) -> int:
-    """A delimiter at the end of every line adds no column."""
-    while width > 1 and not any(any(cells[width - 1 :]) for cells in (header, *(row.cells for row in body))):
-        width -= 1
-    return width
-
-
-def _is_header_with_numbers(rows: list[_Row], numeric: list[int], wanted: list[str] | None) -> bool:
-    """Whether the first of these rows names the columns, although it has numbers in it."""
-    (line, cells), *below = rows
-    if not below or len(cells) != len(below[0].cells):
-        return False
-    if any(name in cells and _span(name, len(cells)) is None for name in wanted or ()):
-        return True
-    if wanted and any(_is_name(cells[at]) for at in numeric if at < len(cells)):
-        raise ValueError(
-            f"line {line:,} has both names and numbers. If it is the header, pick the columns by name"
-        )
-    # pandas numbers columns that have no names, and writes every float with a point or an exponent.
-    labels = next(at for at, cell in enumerate(cells) if cell)
-    if cells[labels:] != [str(at) for at in range(len(cells) - labels)]:
-        return False
-    over_floats = not any(cell.lstrip("-").isdecimal() for row in below for cell in row.cells)
-    if labels or (over_floats and len(cells) > 2):
-        return True
-    if over_floats and len(below) >= 10:
-        raise ValueError(
-            f"line {line:,} may be a row, or the numbers by which pandas names columns. "
-            "Write its 0 as 0.0, or remove the line"
-        )
-    return False
-
-
-def _refuse_second_header(upper: _Row, lower: _Row, lines: list[str], delimiter: str) -> None:
-    """Of two lines that could each be the header, the lower may be a row whose values are all bad."""
-    if upper.line + 1 < lower.line or len(upper.cells) != len(lower.cells) or not upper.cells[-1]:
-        return
-    is_prose = delimiter == _BLANKS or (", " in lines[upper.line - 1] and ", " not in lines[lower.line - 1])
-    if not (is_prose and len(set(lower.cells)) == len(lower.cells) > 1):
-        raise ValueError(
-            f"line {lower.line:,} has no numbers, and follows the names in line {upper.line:,}: "
-            f"{lines[lower.line - 1]!r:.60}. Remove one, or put an empty line below a title"
+    def _misfit(self, line: int) -> ValueError:
+        count = len(self._cells(line))
+        return self._refusal(
+            line,
+            f"which has {count} field{'s' * (count > 1)} where the table has {self.width}. "
+            "Mend it, or start it with '# ' if it is no row",
         )
 
+    def values(self) -> NDArray[np.float64]:
+        header, body = self._layout()
+        # pandas and R leave the columns that label the rows unnamed.
+        labels = next((at for at, name in enumerate(header) if name), self._has_quoted_labels(body[:_SAMPLE]))
+        names = header or [""] * self.width
+        picked = range(labels, self.width) if self.wanted is None else _pick(self.wanted, names)
+        if self.delimiter != ";" and self.decimal != ",":
+            # Going row by row reads the other dialects, or finds the cause.
+            with contextlib.suppress(ValueError):
+                values = np.loadtxt(
+                    [self.text[line] for line in body],
+                    delimiter=None if self.delimiter == _BLANKS else self.delimiter,
+                    converters=dict.fromkeys(set(range(self.width)).difference(picked), len),
+                    comments=None,
+                    quotechar='"',
+                    ndmin=2,
+                )
+                if values.shape == (len(body), self.width) and np.isfinite(values).all():
+                    return values if picked == range(self.width) else values.take(picked, axis=1)
+        return self._row_by_row(body, names, picked)
 
-def _under_a_title(
-    title: _Row, body: list[_Row], width: int, lines: list[str], delimiter: str, wanted: list[str] | None
-) -> _Layout:
-    """The layout when the line above the data does not have a field for each column."""
-    first, text = body[0].line, lines[body[0].line - 1]
-    under_one_name = delimiter == "," and len(title.cells) == 1 < width
-    if under_one_name and all(_ONE_NUMBER_OR_TWO.fullmatch(lines[row.line - 1]) for row in body):
-        row = next(row for row in body if len(row.cells) > 1)
-        raise ValueError(
-            f"line {row.line:,} is {lines[row.line - 1]!r:.40} under one name, so it may be one number "
-            "with a decimal comma, or two. Write decimal points, or name both columns"
+    def _row_by_row(self, body: list[int], names: list[str], picked: Sequence[int]) -> NDArray[np.float64]:
+        values = np.empty((len(body), len(picked)))
+        seen: dict[str, str] = {}
+        decimal: set[str] = set()
+        for row, line in enumerate(body):
+            if len(cells := self._cells(line)) != self.width:
+                raise self._misfit(line)
+            texts = [cells[at] for at in picked]
+            if self.decimal:
+                other = ".,".replace(self.decimal, "")
+                texts = [t.replace(other, "" if _THOUSANDS[other].fullmatch(t) else "?") for t in texts]
+            joined = "\0".join(texts)
+            for mark in ".,":
+                if mark not in decimal and mark in joined:
+                    marked = [text for text in texts if mark in text]
+                    seen.setdefault(mark, f"line {line:,} holds {marked[0]!r:.40}")
+                    if self.decimal or not all(map(_THOUSANDS[mark].fullmatch, marked)):
+                        decimal.add(mark)
+            if (parsed := _floats(joined)) is None:
+                at = next(at for at, text in zip(picked, texts, strict=True) if _floats(text) is None)
+                raise self._bad_cell(line, at, names, may_be_header=row == 0 and not any(names))
+            values[row] = parsed
+        remedy = self._remedy(
+            "Name the decimal mark with --decimal . or --decimal , (decimal= in Python)",
+            "Save it with commas between fields, decimal points, and no mark between thousands",
         )
-    is_title = (delimiter == _BLANKS or len(title.cells) == 1) and not any(map(_is_number, title.cells))
-    if len(title.cells) == width - 1:
-        # R's write.table names no column for the rows' labels, which it quotes unless told not to.
-        labels = [row.cells[0] for row in body]
-        quoted = text.startswith('"') and text.count('"') < 2 * width
-        if (quoted and lines[title.line - 1].startswith('"')) or not any(map(_is_number, labels)):
-            return _Layout(first, ["", *title.cells], 1)
-        if all(map(str.isdecimal, labels)) and len(set(labels)) == len(labels):
-            if wanted:
-                return _Layout(first, ["", *title.cells], 1)
-            raise ValueError(
-                f"line {first:,} has {width} fields and line {title.line:,} names {width - 1}, so the first "
-                "may be the row's number. Name them all, or drop the index"
+        if len(seen) > 1:
+            raise ValueError(f"{seen[',']}, and {seen['.']}: only one mark can be decimal. {remedy}")
+        for mark in seen.keys() - decimal:
+            if mark == "," or self.delimiter == ";":
+                raise ValueError(f"{seen[mark]}, whose {mark!r} may mark decimals or thousands. {remedy}")
+        return values
+
+    def _bad_cell(self, line: int, at: int, names: list[str], may_be_header: bool) -> ValueError:
+        text = self._cells(line)[at]
+        place = f"line {line:,}, column {at + 1}" + (f" ({names[at]!r:.40})" if names[at] else "")
+        if not self.numeric[at] and _is_name(text):
+            spans = []
+            for numeric, run in itertools.groupby(range(self.width), self.numeric.__getitem__):
+                first, *rest = (at + 1 for at in run)
+                spans += [f"{first}-{rest[-1]}" if rest else str(first)] * numeric
+            option = (
+                f"Pick columns by name or number, as in --columns {','.join(spans):.80} (columns= in Python)"
             )
-    if not is_title:
-        raise ValueError(
-            f"line {title.line:,} has {len(title.cells)} fields, and the rows below it have {width}"
-        )
-    return _Layout(first, [""] * width)
+            return ValueError(
+                f"{place} holds text, such as {text!r:.40}. {self._remedy(option, 'Remove it')}"
+            )
+        problem = f"holds {text!r:.40}, which is not a finite number" if text else "is empty"
+        remedy = "Mend it, or start the line with '# ' to leave it out"
+        if _THOUSANDS["."].fullmatch(text) or _THOUSANDS[","].fullmatch(text):
+            remedy = self._remedy("Name the decimal mark with --decimal (decimal= in Python)", remedy)
+        elif may_be_header:
+            remedy += self._remedy(". If it is a header, pass --header (header=True in Python)", "")
+        return ValueError(f"{place} {problem}. {remedy}")
 
 
 def _listed(columns: Columns) -> list[str]:
@@ -297,91 +362,19 @@ def _pick(wanted: list[str], names: list[str]) -> list[int]:
     return picked
 
 
-def _example(body: list[list[str]], layout: _Layout) -> str:
-    """How to pick all the columns that hold numbers."""
-    spans: list[str] = []
-    for numeric, run in itertools.groupby(
-        range(layout.labels, len(layout.names)),
-        lambda at: any(at < len(row) and _is_number(row[at]) for row in body),
-    ):
-        if numeric:
-            first, *rest = (at + 1 for at in run)
-            spans.append(f"{first}-{rest[-1]}" if rest else str(first))
-    return f", by name or number, as in --columns {','.join(spans):.80}"
-
-
-def _values(
-    rows: Iterable[_Row], names: list[str], picked: Sequence[int], delimiter: str
-) -> NDArray[np.float64]:
-    values, width = array.array("d"), len(names)
-    point: tuple[int, str] | None = None
-    comma: tuple[int, str] | None = None
-    # Semicolons go with decimal commas. Elsewhere a comma may mark thousands, until a value shows otherwise.
-    comma_is_decimal = delimiter == ";"
-    for line, cells in rows:
-        if len(cells) != width and (len(cells) < width or "".join(cells[width:]).strip()):
-            raise ValueError(
-                f"line {line:,} has {len(cells)} field{'s' * (len(cells) > 1)}, and the table has {width}: "
-                f"{delimiter.join(cells)!r:.60}"
-            )
-        texts = [cells[at] for at in picked]
-        joined = "\0".join(texts)
-        if point is None and "." in joined:
-            point = line, next(text for text in texts if "." in text)
-        if "," in joined:
-            comma = comma or (line, next(text for text in texts if "," in text))
-            comma_is_decimal = comma_is_decimal or any(
-                "," in text and not _THOUSANDS.fullmatch(text.strip()) for text in texts
-            )
-        try:
-            parsed = _floats(joined)
-        except ValueError:
-            at = next(at for at in picked if not _is_finite(cells[at]))
-            text = cells[at].strip()
-            problem = f"holds {text!r:.40}, which is not a finite number" if text else "is empty"
-            raise ValueError(f"line {line:,}, {_column(at, names)} {problem}") from None
-        values.fromlist(parsed)
-    if comma and point:
-        raise ValueError(
-            f"line {comma[0]:,} has a comma in {comma[1]!r:.40}, and line {point[0]:,} a point in "
-            f"{point[1]!r:.40}. Save it with one decimal mark, and none between thousands"
-        )
-    if comma and not comma_is_decimal:
-        raise ValueError(
-            f"line {comma[0]:,} holds {comma[1]!r}, whose comma may mark decimals or thousands. "
-            "Save it with decimal points, and no mark between thousands"
-        )
-    return np.frombuffer(values).reshape(-1, len(picked))
-
-
-def _floats(joined: str) -> list[float]:
-    """The numbers between NULs. A whole row at a time is several times faster than a cell at a time."""
-    if "d" in joined or "D" in joined:
-        joined = joined.translate(_FORTRAN)
-    parsed = list(map(float, joined.replace(",", ".").split("\0")))
-    if "_" in joined or not all(map(math.isfinite, parsed)):  # Python reads 2020_01 as 202001.
-        raise ValueError(joined)
-    return parsed
-
-
-def _is_finite(text: str) -> bool:
-    try:
-        _floats(text)
-    except ValueError:
-        return False
-    return True
-
-
-def _is_number(text: str) -> bool:
-    return _NUMBER.fullmatch(text.strip()) is not None
+def _floats(joined: str) -> list[float] | None:
+    """The numbers between NULs, if all are finite. A row at a time is faster than a cell at a time."""
+    with contextlib.suppress(ValueError):
+        parsed = list(map(float, joined.translate(_AS_PYTHON).split("\0")))
+        if "_" not in joined and all(map(math.isfinite, parsed)):  # Python reads 2020_01 as 202001.
+            return parsed
+    return None
 
 
 def _is_name(text: str) -> bool:
-    """Whether a cell is words, and not a number, a damaged number, or a mark for a missing one."""
-    text = text.strip()
-    is_value = _MISSING.fullmatch(text) or re.fullmatch(r"\W*\d[\W\d]*([eEdD][\W\d]*)?", text)
-    return any(map(str.isalpha, text)) and not is_value
+    return not (_is_number(text) or _BAD_VALUE.fullmatch(text))
 
 
-def _column(at: int, names: list[str]) -> str:
-    return f"column {at + 1}" + (f" ({names[at]!r:.40})" if names[at] else "")
+def _is_text(cells: list[str], among: Iterable[bool] = itertools.repeat(True)) -> bool:
+    """Whether a line has a name in it. One word over and over is a mark for missing values."""
+    return any(map(_is_name, itertools.compress(cells, among))) and (len(cells) == 1 or len(set(cells)) > 1)
