@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 
 import tensorrelay as tr
+from tensorrelay._ops import rebinding, scopes
 from tests.support.interpreter import interpreted
 
 
@@ -207,6 +208,17 @@ def test_looking_runs_none_of_the_users_code(ex):
         x *= 2
     graph.replay(times=2)
     assert (np.asarray(x).tolist(), len(touchy)) == ([4] * 3, 1)
+
+
+def test_looking_stops_short_of_all_that_a_framework_holds(ex, monkeypatch):
+    framework, x, looked = Installed([[Installed(at) for at in range(60)] for _ in range(60)]), ex.ones(3), []
+    monkeypatch.setattr(rebinding, "MAX_OUTSIDE", 100)
+    monkeypatch.setattr(
+        scopes, "_attributes", lambda value, real=scopes._attributes: looked.append(id(value)) or real(value)
+    )
+    with ex.capture():
+        x *= 2
+    assert 0 < len({id(each) for row in framework.it for each in row}.intersection(looked)) < 100
 
 
 def test_looking_leaves_what_locals_gave(ex):

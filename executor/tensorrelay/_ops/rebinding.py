@@ -19,7 +19,10 @@ from tensorrelay_workers.protocol.layout import Layout
 
 REACH = 4
 """The most that a path may lead out of the user's program, by `Walker.distance`."""
+MAX_OUTSIDE = 5000
+"""The most objects outside the user's program to look at, nearest first. A framework has millions."""
 _NUMBERS = frozenset((int, float, bool))
+_PLAIN = (list, tuple, dict)
 _INERT = _NUMBERS | {str, bytes, NoneType, BuiltinFunctionType, FrameType, CodeType}
 
 
@@ -32,10 +35,11 @@ class _Tensor(NamedTuple):
 class _Holder:
     """What an object held: a `_Holder`, a `_Tensor`, or the type of a plain value for each of its places."""
 
-    __slots__ = ("identity", "places")
+    __slots__ = ("identity", "is_mapped", "places")
 
     def __init__(self, value: object) -> None:
         self.identity = id(value)
+        self.is_mapped = False
         self.places: dict[Place, Any] = {}
 
 
@@ -89,8 +93,12 @@ class Bindings:
         seen: dict[int, tuple[_Holder, Any]] = {id(scope): (root, scope)}
         # By distance, so that each object is met by its best path.
         levels: list[list[tuple[_Holder, Any]]] = [[seen[id(scope)]], *([] for _ in range(REACH))]
+        outside = 0
         for distance, level in enumerate(levels):
             for holder, value in level:
+                if (outside := outside + bool(distance)) > MAX_OUTSIDE:
+                    return root
+                holder.is_mapped = True
                 for place, item in self._walker.places(value):
                     if type(item) in _INERT:
                         holder.places[place] = type(item)
@@ -105,12 +113,16 @@ class Bindings:
         return root
 
     def _changes(self) -> Iterator[_Change]:
-        waiting = [("", before, scope) for before, scope in zip(self._before, self._scopes, strict=True)]
+        waiting: list[tuple[str, _Holder, Any]] = [
+            ("", before, scope) for before, scope in zip(self._before, self._scopes, strict=True)
+        ]
         seen = {}
         # Breadth first, so that an error gives the shortest path.
         for path, holder, value in waiting:
-            if not holder.places and type(value) in (list, tuple, dict) and len(value) > scopes.FEW:
-                continue  # It was plain data.
+            if not holder.is_mapped or (
+                not holder.places and type(value) in _PLAIN and len(value) > scopes.FEW
+            ):
+                continue  # It was out of reach, or plain data.
             for place, item in self._walker.places(value):
                 if type(item) in _INERT:
                     continue

@@ -4,6 +4,7 @@ It reads objects' storage directly, so none of their properties or other hooks r
 """
 
 import contextlib
+import functools
 import gc
 import inspect
 import itertools
@@ -47,6 +48,7 @@ _FRAMES = {GeneratorType: "gi_frame", CoroutineType: "cr_frame", AsyncGeneratorT
 _WRAPPERS = ("builtins", "itertools", "functools", "_thread")
 """Their classes, such as `enumerate`, `partial` and `threading.local`, hold objects under no name."""
 _ACTIVE = (Handle, Operators, SparseMatrix, FunctionType, *_FRAMES)
+_MACHINERY = ("__builtins__", "__loader__", "__spec__")
 _NOWHERE: dict[str, Any] = {}
 _YIELDS = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
 
@@ -175,7 +177,7 @@ def spelt(place: Place) -> str:
 
 def _named(prefix: str, names: dict[str, Any]) -> Iterator[tuple[Place, Any]]:
     # A copy, as other threads go on running.
-    return (((prefix, name), value) for name, value in names.copy().items() if name != "__builtins__")
+    return (((prefix, name), value) for name, value in names.copy().items() if name not in _MACHINERY)
 
 
 def _unnamed(values: Iterable[Any]) -> Iterator[tuple[Place, Any]]:
@@ -235,14 +237,20 @@ def _is_data(items: Collection[Any]) -> bool:
     return True
 
 
+@functools.lru_cache(1024)
+def _slots(kind: type) -> list[tuple[str, Any]]:
+    members = (member for base in kind.__mro__[:-1] for member in [*vars(base).items()])
+    return [
+        (name, each) for name, each in members if type(each) is MemberDescriptorType and name != "__dict__"
+    ]
+
+
 def _attributes(value: Any) -> Iterator[tuple[Place, Any]]:
-    kind = type(value)
+    kind: Any = type(value)
     yield (".", "__class__"), kind
-    for base in kind.__mro__[:-1]:
-        for name, member in [*vars(base).items()]:
-            if type(member) is MemberDescriptorType and name != "__dict__":
-                with contextlib.suppress(AttributeError):  # An empty slot.
-                    yield (".", name), member.__get__(value)
+    for name, member in _slots(kind):
+        with contextlib.suppress(AttributeError):  # An empty slot.
+            yield (".", name), member.__get__(value)
     try:
         attributes = object.__getattribute__(value, "__dict__")
     except (AttributeError, TypeError):
