@@ -87,7 +87,7 @@ def fingerprint(path: str, size: int) -> int:
     checksum = 0
     with open(path, "rb", buffering=0) as file:
         if size <= COMPARED_BYTES:
-            while chunk := file.read(CHUNK_BYTES):
+            while chunk := file.read(32 * _PAGE):
                 checksum = zlib.crc32(chunk, checksum)
             return checksum
         for number in range(_SAMPLES):
