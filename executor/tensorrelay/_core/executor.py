@@ -245,7 +245,7 @@ class Executor(Creating, Distributing, Sparse):
         """Runs `fn` on the worker that holds its tensors. The token's result is what it returns.
 
         Tensors arrive as NumPy or CuPy arrays that are valid only during the call, and may be written
-        only if `writes` lists them. Tokens and ObjectRefs arrive as their values.
+        only if `writes` lists them. Tokens and ObjectRefs arrive as copies of their values.
         """
         from tensorrelay._ops import call  # It imports Ray, which `import tensorrelay` does not.
 
