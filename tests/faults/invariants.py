@@ -60,7 +60,7 @@ def check_nothing_is_left(driver, network):
         if process.alive:
             worker = process.worker
             engine = worker.engine
-            assert process.backend.used == 0
+            assert process.backend.used == 0, "memory is left"
             assert not (worker.store.blocks)
             assert not (worker.store.recordings)
             assert not (engine._books.lines)
@@ -72,7 +72,7 @@ def check_nothing_is_left(driver, network):
             assert not (engine._wanted)
             assert not (engine._under_way)
             assert not (worker.parts._parts)
-            assert not (worker.post._boxes)
+            assert not worker.post._boxes, "a mailbox is left"
             assert not (worker.session._ahead)
             assert not (engine.room._needs)
             assert not (engine.room._total)

@@ -2,18 +2,15 @@
 
 import contextlib
 import gc
-import inspect
 import logging
 import random
-import sys
-import textwrap
 from types import SimpleNamespace
 from unittest import mock
 
 import tensorrelay as tr
 from tensorrelay._core import credits, driver, lane, lifetime
 from tensorrelay._core.transport import FIRST_LOSS
-from tensorrelay._ops import collectives, transfer
+from tensorrelay._ops import collectives, scopes, transfer
 from tensorrelay_workers.engine import engine
 from tensorrelay_workers.protocol import payload
 from tensorrelay_workers.runtime import mover, patterns, replay, rota, schedule, worker
@@ -43,6 +40,8 @@ def _small_limits(choose):
         replay: {"LAP_SECONDS": choose([0, 0.01, 1]), "SLOW_SECONDS": choose([0, 1])},
         rota: {"SLICE_SECONDS": choose([0, 1])},
         mover: {"BREATH": choose([0, 1 << 20])},
+        # These programs rebind nothing, and their captures would search the whole simulation for that.
+        scopes: {"of_block": lambda frame: []},
     }
 
 
@@ -113,17 +112,3 @@ def run_schedule(seed, most_workers=3, favourite=None):
         raise
     finally:
         logging.disable(logging.NOTSET)
-
-
-def sabotage(monkeypatch, method, old, new):
-    """Breaks a rule by changing the text of the method that keeps it."""
-    source, scope = textwrap.dedent(inspect.getsource(method)), {}
-    assert source.count(old) == 1
-    module = sys.modules[method.__module__]
-    exec(source.replace(old, new), vars(module), scope)
-    monkeypatch.setattr(
-        getattr(module, method.__qualname__.split(".")[0]), method.__name__, scope[method.__name__]
-    )
-    # What a user would see must give it away: a wrong value, a hang, a crash or a leak.
-    monkeypatch.setattr(invariants, "check_driver", lambda _: None)
-    monkeypatch.setattr(invariants, "check_worker", lambda _: None)

@@ -7,15 +7,12 @@ import numpy as np
 import pytest
 
 import tensorrelay as tr
-from tensorrelay._core.group import Group
 from tensorrelay._ops import collectives
 from tensorrelay_workers.protocol import messages, payload
 from tensorrelay_workers.protocol.host import Unreachable
 from tensorrelay_workers.protocol.messages import Mail
 from tensorrelay_workers.runtime import patterns, schedule
-from tensorrelay_workers.runtime.parts import Parts
-from tensorrelay_workers.runtime.post import Post
-from tests.faults.simulation import run_schedule, sabotage, simulated
+from tests.faults.simulation import run_schedule, simulated
 
 TREE = {}
 RING = {collectives: {"SMALL_BYTES": 0}, patterns: {"CHUNK_BYTES": 256}}
@@ -44,21 +41,6 @@ def test_a_schedule_of_collectives_ends_with_numpys_values_or_one_error_and_leak
     outcomes = [each for seed in range(60) for each in run_schedule(seed, 5, "collective")[1]]
     for ending in ("done", "OpError", "OpCancelledError", "WorkerLostError", "OutOfMemoryError"):
         assert any(" all_reduce " in each and each.endswith(f"{ending}>") for each in outcomes), ending
-
-
-SABOTAGE = {
-    "late mail is kept": (Post.deliver, "collective > self._latest", "True"),
-    "a part keeps its temporaries": (Parts.end, "else [-op.id]", "else []"),
-    "a failure breaks no other part": (Group.end, "if failure is not None", "if False"),
-    "the first failure to be heard wins": (Group.hear, "not self._unanswered", "True"),
-}
-
-
-@pytest.mark.parametrize("rule", SABOTAGE)
-def test_the_simulation_notices_a_broken_rule_of_collectives(rule, monkeypatch):
-    sabotage(monkeypatch, *SABOTAGE[rule])
-    with pytest.raises(AssertionError):
-        [run_schedule(seed, 5, "collective") for seed in range(1000)]
 
 
 @both

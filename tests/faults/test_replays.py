@@ -2,10 +2,8 @@
 
 import pytest
 
-from tensorrelay._ops import lowering
 from tensorrelay_workers.runtime import replay, rota
-from tensorrelay_workers.runtime.replay import Replay
-from tests.faults.simulation import run_schedule, sabotage
+from tests.faults.simulation import run_schedule
 from tests.support.interpreter import interpreted
 
 
@@ -44,26 +42,3 @@ def test_a_slow_replay_that_is_woken_twice_still_lets_other_ops_pass():
         ex.read(ex.zeros(1)).result()
         assert engine._under_way
         assert token.result() == 300
-
-
-SABOTAGE = {
-    "a worker heeds only its own offer": (
-        Replay._pass,
-        "return min(least,",
-        "return (lambda own, _: own)(least,",
-    ),
-    "an input counts as overwritten": (lowering._Use.operand, "READ * (self.input is not None)", "0"),
-}
-
-
-@pytest.mark.parametrize("rule", SABOTAGE)
-def test_the_simulation_notices_a_broken_rule(rule, monkeypatch):
-    sabotage(monkeypatch, *SABOTAGE[rule])
-
-    def run():
-        count_until_three(4)
-        for seed in range(300):
-            run_schedule(seed, 3, "replay")
-
-    with pytest.raises((AssertionError, LookupError)):
-        run()

@@ -1,0 +1,228 @@
+"""Breaks the rules one at a time. The simulation must notice each, by the check that is meant for it."""
+
+import dataclasses
+import re
+from collections.abc import Callable
+from typing import NamedTuple
+from unittest import mock
+
+import pytest
+
+from tensorrelay._core import credits, driver
+from tensorrelay._core.credits import Credits
+from tensorrelay._core.driver import Driver
+from tensorrelay._core.group import Group
+from tensorrelay._core.lane import Lane
+from tensorrelay._core.ledger import Ledger
+from tensorrelay._ops import lowering, transfer
+from tensorrelay_workers.engine.books import Books
+from tensorrelay_workers.engine.engine import Engine
+from tensorrelay_workers.engine.op import COVER, Op
+from tensorrelay_workers.engine.session import Session
+from tensorrelay_workers.protocol.messages import Control
+from tensorrelay_workers.protocol.signature import READ, WRITE
+from tensorrelay_workers.runtime.parts import Parts
+from tensorrelay_workers.runtime.post import Post
+from tensorrelay_workers.runtime.replay import Replay
+from tests.faults import invariants
+from tests.faults.simulation import run_schedule
+from tests.faults.test_replays import count_until_three
+from tests.support.interpreter import interpreted
+
+WRONG_VALUE = "Arrays are not equal"
+
+
+class Sabotage(NamedTuple):
+    owner: type
+    method: str
+    broken: Callable
+    """Stands in for the method, and is given that first."""
+    noticed_as: str
+    run: Callable
+
+
+SABOTAGE = {}
+
+
+def breaks(owner, method, noticed_as, *, favourite=None, workers=3, run=None):
+    def register(broken):
+        schedule = run or (lambda seed: run_schedule(seed, workers, favourite))
+        SABOTAGE[broken.__name__] = Sabotage(owner, method, broken, noticed_as, schedule)
+
+    return register
+
+
+# Ordering
+
+
+@breaks(Books, "enter", WRONG_VALUE)
+def a_writer_passes_a_held_reader(enter, books, op):
+    lasts = {buffer: line.last for buffer, line in books.lines.items() if line.last}
+    claims = op.claims()
+    claims |= {buffer: READ for buffer in claims if buffer in lasts and lasts[buffer].mode == READ}
+    with mock.patch.object(Op, "claims", return_value=claims):
+        enter(books, op)
+
+
+@breaks(Books, "__init__", WRONG_VALUE)
+def an_op_passes_a_held_op_on_its_buffer(init, books, *args):
+    class Unlisted(dict):
+        def keys(self):
+            return set()
+
+    init(books, *args)
+    books.lines = Unlisted()
+
+
+@breaks(Engine, "_admit", "ran before what it comes after|ran after a failure")
+def after_is_ignored_within_a_worker(admit, engine, op_id, instruction, *rest):
+    admit(engine, op_id, (*instruction[:3], (), *instruction[4:]), *rest)
+
+
+@breaks(Session, "receive", "waits for nothing")
+def a_batch_that_is_sent_again_runs_again(receive, session, batch, reply):
+    return [batch] * (session._answered <= batch.seq < session._delivered) + receive(session, batch, reply)
+
+
+@breaks(Lane, "receive", "waits for nothing|hangs")
+def reports_are_taken_as_they_come(receive, lane, seq, message):
+    return receive(lane, min(seq, lane._acked), message)
+
+
+# Lifetime
+
+
+@breaks(Books, "orphan", "has been freed")
+def a_buffer_is_freed_under_a_held_op(_, books, buffer):
+    books._free(buffer)
+
+
+@breaks(Books, "_advance", "memory is left")
+def a_buffer_with_held_ops_is_never_freed(advance, books, buffer):
+    with mock.patch.object(books, "_free"):
+        advance(books, buffer)
+
+
+@breaks(Driver, "collect_garbage", "has been freed")
+def a_view_does_not_keep_its_buffer(collect, core):
+    for buffer in [*core.garbage]:
+        core.fusion.abandon(buffer)
+    collect(core)
+
+
+# Failures
+
+
+@breaks(Op, "claims", "ran in spite of a failure")
+def a_partial_write_clears_a_failure(claims, op):
+    return {buffer: mode | COVER * (mode == WRITE) for buffer, mode in claims(op).items()}
+
+
+@breaks(Books, "leave", "ran in spite of a failure")
+def a_failure_poisons_nothing(leave, books, op, *_):
+    leave(books, op, None)
+
+
+@breaks(Ledger, "mourn", "outlives its worker")
+def a_death_fails_no_token(mourn, ledger, lane, failure):
+    settle = ledger.settle
+    with mock.patch.object(ledger, "settle", lambda token, end: token._lane is lane or settle(token, end)):
+        mourn(ledger, lane, failure)
+
+
+@breaks(Ledger, "settle", "waits for nothing", favourite="copy")
+def a_copy_misses_its_sends_failure(settle, ledger, token, outcome):
+    if token is not None:
+        token._feeds = 0
+    settle(ledger, token, outcome)
+
+
+# Flow control
+
+
+def copy_past_a_held_one(seed):
+    """There is credit for one copy, and the first cannot start."""
+    limits = {credits: {"BUDGET": 1}, transfer: {"INLINE_BYTES": 0}}
+    with interpreted(seed, 2, limits=limits) as (ex, network):
+        held, free, (ref, _) = ex.ones(4), ex.ones(4), network.gate()
+        ex.memset(held, 2, after=ref)
+        targets = [ex.zeros(4, on=1) for _ in range(2)]
+        ex.memcpy(targets[0], held)
+        network.run()
+        ex.memcpy(targets[1], free).result()
+
+
+def test_a_copy_that_cannot_start_holds_no_credit():
+    copy_past_a_held_one(0)
+
+
+@breaks(Credits, "ask", "memcpy at .* hangs", run=copy_past_a_held_one)
+def credit_goes_to_a_copy_with_a_held_half(ask, budget, op_id):
+    if (copy := budget._halves.get(op_id)) and not copy.asked:
+        copy.asked = len(copy.halves) - 1
+    ask(budget, op_id)
+
+
+@breaks(Driver, "has_room", "waits for room that will never come")
+def held_ops_count_against_the_bound(_, core, lane):
+    return lane.submitted - lane.settled < driver.LIMIT
+
+
+# Collectives
+
+
+@breaks(Post, "deliver", "a mailbox is left", favourite="collective", workers=5)
+def a_late_message_is_kept(deliver, post, mail, lent):
+    with mock.patch.object(post, "_latest", -(1 << 62)):
+        deliver(post, mail, lent)
+
+
+@breaks(Parts, "end", "memory is left", favourite="collective", workers=5)
+def a_rank_keeps_its_temporaries(end, parts, op, *, failed):
+    return end(parts, op, failed=failed) * failed
+
+
+@breaks(Ledger, "control", "waits for nothing|hangs", favourite="collective", workers=5)
+def a_failure_breaks_no_other_rank(control, ledger, token, kind, *rest):
+    if kind != Control.BREAK:
+        control(ledger, token, kind, *rest)
+
+
+@breaks(Group, "hear", "has no reason to fail", favourite="collective", workers=5)
+def the_first_failure_to_be_heard_wins(hear, group, lane, failure):
+    hear(group, lane, failure)
+    if group._failure is not None:
+        group.end(group._failure)
+
+
+# Replays
+
+
+@breaks(Replay, "_pass", "hangs", run=lambda seed: count_until_three(4))
+def a_worker_heeds_only_its_own_offer(exchange, replay, least, *actions):
+    yield from exchange(replay, least, *actions)
+    return least
+
+
+@breaks(lowering._Use, "operand", "ran in spite of a failure", favourite="replay")
+def an_input_counts_as_overwritten(operand, use, position):
+    return operand(dataclasses.replace(use, input=None), position)
+
+
+@pytest.mark.parametrize("name", SABOTAGE)
+def test_the_simulation_notices_a_broken_rule(name, monkeypatch):
+    owner, method, broken, noticed_as, run = SABOTAGE[name]
+    sound = getattr(owner, method)
+    monkeypatch.setattr(owner, method, lambda *args, **kwargs: broken(sound, *args, **kwargs))
+    # What a user would see must give it away: a wrong value, a wrong error, a hang or a leak.
+    monkeypatch.setattr(invariants, "check_driver", lambda _: None)
+    monkeypatch.setattr(invariants, "check_worker", lambda _: None)
+    others = set()
+    for seed in range(1000):
+        try:
+            run(seed)
+        except (AssertionError, LookupError) as error:
+            if re.search(noticed_as, str(error)):
+                return
+            others.add(str(error).strip().partition("\n")[0][-80:])
+    pytest.fail(f"no schedule failed with {noticed_as!r}. Other failures: {sorted(others)[:20]}")
