@@ -2,8 +2,12 @@ PYTHON ?= python3
 BIN := .venv/bin
 FROM ?= wheel
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+PYTEST := $(BIN)/pytest --numprocesses=2 --dist=loadfile
 
-.PHONY: install demo test lint package stress
+# The tests start hundreds of processes, each of which would compile the whole source again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: install demo test test-slow lint package stress
 
 install: .venv/.with-extras
 
@@ -11,7 +15,10 @@ demo: .venv/.installed
 	$(BIN)/tensorrelay run search
 
 test: .venv/.with-extras
-	$(BIN)/pytest --numprocesses=2 --dist=loadfile $(ARGS)
+	$(PYTEST) -m 'not gpu and not slow' $(ARGS)
+
+test-slow: .venv/.with-extras
+	$(PYTEST) -m 'not gpu and slow' $(ARGS)
 
 lint: .venv/.with-extras
 	$(BIN)/ruff check .

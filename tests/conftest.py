@@ -1,5 +1,6 @@
 """One quiet Ray for the whole run, and executors on it that every back end shares its tests through."""
 
+import gc
 import logging
 import os
 from pathlib import Path
@@ -7,14 +8,15 @@ from pathlib import Path
 import pytest
 
 import tensorrelay as tr
+from tests.support import kernels
 
 ROOT = Path(__file__).parent.parent
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _kernel_cache(tmp_path_factory):
+def _kernel_cache():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("TENSORRELAY_CACHE_DIR", str(tmp_path_factory.mktemp("kernel-cache")))
+        patch.setenv("TENSORRELAY_CACHE_DIR", str(kernels.folder()))
         patch.delenv("RAY_ADDRESS", raising=False)
         yield
 
@@ -80,6 +82,12 @@ def gate(cluster):
 
 def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="count a skipped test as a failure")
+
+
+def pytest_collection_finish():
+    # Modules and collected tests are most of the heap, and every full collection would walk them.
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_sessionfinish(session):

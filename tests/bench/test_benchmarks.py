@@ -10,6 +10,8 @@ from tensorrelay.bench import _kernels, _search
 from tensorrelay.bench._measure import Row, faster, interleaved, within
 from tensorrelay.cli import main
 
+pytestmark = pytest.mark.slow
+
 SMALL = {
     "dispatch": ["--ops=1000", "--memory-ops=1000"],
     "kernels": ["--mib=1"],

@@ -16,6 +16,8 @@ from tensorrelay.bench._task_graph import PATTERNS
 from tensorrelay.bench._workloads import sampler
 from tensorrelay.cli import main
 
+pytestmark = pytest.mark.slow
+
 FULL = bool(os.environ.get("TENSORRELAY_TEST_FULL"))
 
 

@@ -147,6 +147,7 @@ def test_warm_covers_the_search_job_and_ordinary_ops_on_both_devices(cpu_ex):
         assert [each for each in planned if not known.issuperset(backend.prepare(each).kernels)] == []
 
 
+@pytest.mark.slow
 def test_the_coldstart_benchmark_judges_both_targets(cluster):
     words = ["bench", "coldstart", "--workers=1", "--repeats=1", "--device=cpu", "--json"]
     report = json.loads(CliRunner().invoke(main, words, catch_exceptions=False).stdout)

@@ -23,6 +23,8 @@ from tests.support.gates import eventually
 from tests.support.nodes import TwoNodes, whole
 from tests.support.sandbox import Sandbox, in_child, is_alive
 
+pytestmark = pytest.mark.slow
+
 # The first compile after `hold` appears stops, and says so, until it is continued.
 COMPILER = """#!/bin/sh
 [ "$1" = --version ] && exec echo logged 1

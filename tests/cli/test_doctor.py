@@ -77,6 +77,7 @@ def check(tmp_path):
     return run
 
 
+@pytest.mark.slow
 def test_a_sound_machine_with_no_gpu_passes_and_is_left_as_it_was():
     with Sandbox() as sandbox:
         child = sandbox.child()

@@ -129,6 +129,7 @@ def running(processes):
     return [process for process in processes if alive(process)]
 
 
+@pytest.mark.slow
 def test_ctrl_c_ends_a_search_in_seconds_and_leaves_no_process():
     np.save("large.npy", normal(400_000, 32))
     job = subprocess.Popen(

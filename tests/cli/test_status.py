@@ -229,6 +229,7 @@ def complaint(address):
     return status("--address", address).stderr
 
 
+@pytest.mark.slow
 def test_an_embedded_executor_is_found_and_says_nothing_where_ray_has_no_metrics_agent():
     with Sandbox() as sandbox:
         # As if ray[default] were not installed.

@@ -25,6 +25,8 @@ from tests.support.gates import eventually
 from tests.support.nodes import NODE
 from tests.support.sandbox import Sandbox, in_child
 
+pytestmark = pytest.mark.slow
+
 # As on GCP and Azure, no node type declares its memory.
 CLOUD = {
     "cpu": {"CPU": 8},

@@ -19,6 +19,8 @@ from tests.support.gates import eventually
 from tests.support.nodes import NODE, TwoNodes
 from tests.support.sandbox import Sandbox, in_child
 
+pytestmark = pytest.mark.slow
+
 CARDS = ["2", "3", "5", "7"]
 CUPY = """
 import sys

@@ -21,6 +21,8 @@ import pytest
 import tensorrelay as tr
 from tests.support.sandbox import Sandbox, in_child
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def notebook():

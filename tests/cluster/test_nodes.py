@@ -17,6 +17,8 @@ from tests.support.gates import block, eventually
 from tests.support.nodes import TwoNodes, whole
 from tests.support.sandbox import Sandbox, in_child, is_alive
 
+pytestmark = pytest.mark.slow
+
 LARGE = np.arange(1 << 21, dtype=np.int32)
 
 

@@ -29,6 +29,8 @@ from tests.support.gates import eventually
 from tests.support.nodes import NODE, TwoNodes, whole
 from tests.support.sandbox import Sandbox, in_child
 
+pytestmark = pytest.mark.slow
+
 CUPY = """
 import os, sys
 if "HAS_CUPY" not in os.environ:

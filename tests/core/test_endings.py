@@ -128,6 +128,7 @@ def exit_without_closing():
     sys.exit(7)
 
 
+@pytest.mark.slow
 def test_a_script_that_ends_without_closing_finishes_its_saves_and_nothing_else():
     with Sandbox() as sandbox:
         child = sandbox.child()
@@ -149,6 +150,7 @@ def save_in_a_forked_child():
     sys.exit(process.exitcode)
 
 
+@pytest.mark.slow
 def test_a_multiprocessing_child_finishes_the_saves_of_all_its_threads():
     with Sandbox() as sandbox:
         child = sandbox.child()
@@ -170,6 +172,7 @@ def be_terminated_on_the_users_ray():
 
 
 @pytest.mark.parametrize("script", [end_with_an_endless_save, be_terminated_on_the_users_ray])
+@pytest.mark.slow
 def test_a_script_that_is_interrupted_or_terminated_reports_its_save_and_ends(script):
     with Sandbox() as sandbox:
         child = sandbox.child()

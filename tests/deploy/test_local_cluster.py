@@ -20,6 +20,8 @@ import pytest
 
 from tests.support.sandbox import ROOT, Sandbox, is_alive
 
+pytestmark = pytest.mark.slow
+
 NO_CUPY = 'raise ModuleNotFoundError("No module named \'cupy\'", name="cupy")\n'
 OWN_SCRIPT = """
 import json, sys

@@ -18,6 +18,7 @@ from tensorrelay_workers.cache.tiers import Lease, Tiers
 from tensorrelay_workers.links.calls import CallLinks
 from tensorrelay_workers.protocol.host import Unreachable
 from tensorrelay_workers.runtime.worker import Worker
+from tests.support import kernels
 
 MAX_EVENTS = 200_000
 
@@ -109,10 +110,16 @@ class Process:
 
 
 class Binaries(dict):
-    """Stands for both the disk and the cluster, and lasts from one schedule to the next."""
+    """Stands for both the disk and the cluster, and lasts from one run to the next."""
+
+    def get(self, key):
+        if key not in self and (entry := kernels.disk().get(key)) is not None:
+            self[key] = entry
+        return super().get(key)
 
     def put(self, entry):
         self[entry.key] = entry
+        kernels.disk().put(entry)
 
     offer = put
 

@@ -1,5 +1,7 @@
 """Users' kernels on every back end."""
 
+import uuid
+
 import numpy as np
 import pytest
 
@@ -35,7 +37,7 @@ def test_a_name_picks_the_precision_of_its_tensors(ex, register):
 
 
 def test_a_kernel_keeps_program_order_and_compiles_once_for_all_workers(ex, native, gate):
-    kernel = ex.kernels.get(native("saxpy", SAXPY + "// compiled once"))
+    kernel = ex.kernels.get(native("saxpy", f"{SAXPY}// in no cache yet: {uuid.uuid4()}"))
     geometry = GEOMETRY if kernel.target is T.GPU else {}
     before, (ref, resolve), results = ex.stats().result(60).compiles, gate(), []
     for worker in 0, 1:

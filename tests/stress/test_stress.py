@@ -6,6 +6,8 @@ from tests.stress import __main__ as command
 from tests.stress import kills, soak
 from tests.support.sandbox import Sandbox
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def child():

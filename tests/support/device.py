@@ -15,6 +15,7 @@ from tensorrelay_workers.kernels.source import KernelSource
 from tensorrelay_workers.protocol.dtypes import DTYPES, FLOATS
 from tensorrelay_workers.protocol.layout import Layout
 from tensorrelay_workers.protocol.signature import READ, WRITE, Operand, Signature
+from tests.support.kernels import compiled
 
 Array = NDArray[Any]
 
@@ -43,7 +44,7 @@ def _program(backend: Backend, source: KernelSource) -> Any:
     compiler = backend.compiler
     key = type(compiler), compiler.version, compiler.target, compiler.options, source
     if key not in _binaries:
-        _binaries[key] = compiler.compile(source)
+        _binaries[key] = compiled(compiler, source)
     return backend.load(source, _binaries[key])
 
 

@@ -35,6 +35,11 @@ def directory() -> Path:
         beside = Path(cache).with_name("cuda-shim")
         beside.mkdir(parents=True, exist_ok=True)
         return beside
+    return _scratch()
+
+
+@functools.cache
+def _scratch() -> Path:
     made = tempfile.mkdtemp(prefix="tensorrelay-shim-")
     atexit.register(shutil.rmtree, made, ignore_errors=True)
     return Path(made)
@@ -83,7 +88,7 @@ def _runtime() -> ctypes.CDLL:
 def load(binary: bytes) -> ctypes.CDLL:
     _runtime()
     # The loader knows a library by its path and inode, and both come round again unless the file stays.
-    path = directory() / f"{hashlib.sha256(binary).hexdigest()}.{os.getpid()}.so"
+    path = _scratch() / f"{hashlib.sha256(binary).hexdigest()}.so"
     path.write_bytes(binary)
     return ctypes.CDLL(str(path))
 
