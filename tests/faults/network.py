@@ -187,7 +187,7 @@ class Network:
         self.trace.append((self.now, label))
         assert len(self.trace) < MAX_EVENTS, "the schedule does not come to rest"
         callback()
-        self._after_each_event()
+        self._after_each_event(label)
         return True
 
     def run(self, events=MAX_EVENTS):

@@ -49,10 +49,11 @@ def _small_limits(choose):
 def simulated(seed, workers, *, memory_limit=None, limits=None):
     """An executor on a `Network`. A call that would wait runs the network instead."""
 
-    def check():
+    def check(event):
         invariants.check_driver(core)
         for process in network.workers:
-            if process.alive:
+            # A worker changes only in events of its own.
+            if process.alive and event.startswith(f"{process.name} "):
                 invariants.check_worker(process)
 
     def wait():

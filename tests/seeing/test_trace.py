@@ -1,6 +1,9 @@
 """`ex.trace` writes a timeline that Perfetto can open, and says where the time went."""
 
+import functools
 import json
+import operator
+import random
 import re
 import shutil
 import time
@@ -39,7 +42,9 @@ def test_a_trace_has_ops_compiles_transfers_waits_arrows_and_lines(ex, tmp_path)
     device = ex.workers[0].device
     with ex.trace(tmp_path / "run.json") as trace:
         x = ex.create_dn_tensor(np.ones(5, "uint16"))
-        y = (x * 3 ^ x >> x | ~x).to(1)  # A kernel that no other test has compiled.
+        # A kernel that no test has compiled, in this run or an earlier one.
+        steps = random.SystemRandom().choices([operator.xor, operator.add, operator.mul], k=30)
+        y = (functools.reduce(lambda y, step: step(y, x), steps, x) | x).to(1)
         ex.all_reduce([x, y])
     events = load(tmp_path / "run.json")
     names = [each["args"]["name"] for each in events["M"] if each["name"] == "process_name"]
