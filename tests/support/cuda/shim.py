@@ -35,11 +35,6 @@ def directory() -> Path:
         beside = Path(cache).with_name("cuda-shim")
         beside.mkdir(parents=True, exist_ok=True)
         return beside
-    return _scratch()
-
-
-@functools.cache
-def _scratch() -> Path:
     made = tempfile.mkdtemp(prefix="tensorrelay-shim-")
     atexit.register(shutil.rmtree, made, ignore_errors=True)
     return Path(made)
@@ -88,8 +83,10 @@ def _runtime() -> ctypes.CDLL:
 def load(binary: bytes) -> ctypes.CDLL:
     _runtime()
     # The loader knows a library by its path and inode, and both come round again unless the file stays.
-    path = _scratch() / f"{hashlib.sha256(binary).hexdigest()}.so"
-    path.write_bytes(binary)
+    path = directory() / f"{hashlib.sha256(binary).hexdigest()}.so"
+    if not path.exists():
+        (part := path.with_suffix(f".{os.getpid()}")).write_bytes(binary)
+        part.replace(path)
     return ctypes.CDLL(str(path))
 
 
