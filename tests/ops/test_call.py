@@ -56,6 +56,16 @@ def test_a_write_that_was_not_listed_keeps_its_place_in_the_program(ex, gate):
     assert [held.result(60)[3], float(pending[3]), float(element), last.result(60)[3]] == [0, 1, 0, 10]
 
 
+def test_a_cancelled_call_keeps_no_reader_behind_a_held_one(cpu_ex, gate):
+    x, (ref, resolve) = cpu_ex.ones(4), gate()
+    held, call, later = cpu_ex.read(x, after=ref), cpu_ex.call(len, x), cpu_ex.read(x)
+    cpu_ex.call(int).result(60)  # The worker has all three by now.
+    call.cancel()
+    assert later.result(60).tolist() == [1] * 4
+    resolve()
+    held.result(60)
+
+
 def test_a_function_that_fails_poisons_only_what_it_lists(ex):
     x, w = ex.ones(4), ex.replicate(np.ones(4))
     with pytest.raises(tr.OpError, match="ZeroDivision"):

@@ -147,4 +147,6 @@ def check_nothing_goes_unreported(program, barrier):
     reported = {barrier._failure.origin, *barrier._failure.others} if barrier._failure else set()
     assert roots <= reported
     hidden = {origin for entry in program.entries if entry.token._failure for origin in entry.intermediates}
+    # A large copy may fail as a whole, and its receiving worker die before it hears of that.
+    hidden |= {entry.whole for entry in program.entries if entry.token._failure}
     assert all(origin < 0 for origin in reported - roots - hidden)

@@ -7,7 +7,7 @@ holds nobody behind a dependency that was only its own.
 
 from collections.abc import Callable
 
-from tensorrelay_workers.engine.op import COVER, Op
+from tensorrelay_workers.engine.op import ALONE, COVER, Op
 from tensorrelay_workers.protocol.failure import Failure, earliest
 from tensorrelay_workers.protocol.signature import READ, WRITE
 
@@ -79,6 +79,8 @@ class Books:
                 turn.failure = failure
                 if failure.urgent:
                     self._foretell(turn, failure)
+            if turn.mode == READ | ALONE:
+                self._bridge(turn)
             self._advance(turn.buffer)
         op.turns.clear()
 
@@ -89,6 +91,28 @@ class Books:
             self._advance(buffer)
         else:
             self._free(buffer)
+
+    def _bridge(self, gone: Turn) -> None:
+        """A call that ends before its turn has changed nothing, so it keeps no readers apart."""
+        line, after = self.lines[gone.buffer], gone.next
+        before = line.first
+        if before is gone:
+            return
+        while before and before.next is not gone:
+            before = before.next
+        assert before is not None
+        if after and before.mode == after.mode == READ:
+            before.ops |= after.ops
+            for op in after.ops.values():
+                op.turns[op.turns.index(after)] = before
+                if before is line.first:
+                    if line.spoiled:
+                        self._taint(op, line.spoiled)
+                    self._grant(op)
+            after = after.next
+        before.next = after
+        if after is None:
+            line.last = before
 
     def _foretell(self, turn: Turn, failure: Failure) -> None:
         turn.doom = failure
