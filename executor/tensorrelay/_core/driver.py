@@ -123,8 +123,7 @@ class Driver(Ledger):
                 recording.follow(site, after)
                 self.fusion.before(handles, writes)
                 captured = recording.add(site, signature, [handle._buffer for handle in handles], args)
-                if any(handle._buffer.replicas for handle in writes):
-                    replicas.written(site, writes)
+                replicas.written(site, writes)
                 return captured
             follows: Sequence[int] = ()
             signals: Sequence[Gate] = ()
@@ -144,13 +143,10 @@ class Driver(Ledger):
                 token = self.append(lane, lane.pack(instruction), site, weight)
                 if lost is not None:
                     self.abort(token, lost)
-                replicated = False
                 for handle in writes:
                     handle._buffer.token = token
                     if handle._buffer.replicas:
-                        replicated = True
-                if replicated:
-                    replicas.written(site, writes)
+                        replicas.written(site, (handle,))
                 if gates or signals:
                     connect(self, token, gates, signals)
             except BaseException:

@@ -62,7 +62,7 @@ class Replicas:
 def expose(copies: Sequence[Handle]) -> None:
     """The user is given the copies of a replicated tensor."""
     if len(copies) > 1 and not groups_of(views(copies)):
-        _track({each._buffer: all_of(each._layout) for each in copies})
+        _track({each._buffer: each._layout.whole for each in copies})
 
 
 def declare(copies: Sequence[Handle]) -> None:
@@ -110,10 +110,6 @@ def groups_of(copies: Sequence[View]) -> list[Replicas]:
 
 def views(handles: Iterable[Handle]) -> list[View]:
     return [(handle._buffer, handle._layout) for handle in handles]
-
-
-def all_of(layout: Layout) -> Layout:
-    return Layout.dense(layout.dtype, (layout.capacity,))
 
 
 def _track(parts: dict[Buffer, Layout]) -> None:

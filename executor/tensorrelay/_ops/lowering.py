@@ -156,7 +156,7 @@ def _spelt_out(capture: Capture) -> Iterator[Entry]:
         kind, operands, _ = unpacked(entry.signature)
         for operand, buffer in zip(operands, entry.buffers, strict=True):
             if kind == "zeros" or (buffer.capture is capture and buffer not in seen and not operand.covers):
-                layout = Layout.dense(operand.layout.dtype, (operand.layout.capacity,))
+                layout = operand.layout.whole
                 yield Entry(entry.site, checks.signature("fill", [("dst", WRITE, layout)]), (buffer,), (0,))
             seen.add(buffer)
         if kind != "zeros":

@@ -149,8 +149,7 @@ def memset(driver: Driver, site: str, dst: Any, value: Any, after: Any) -> Token
 
 
 def _whole(op: str, handle: Any) -> Layout:
-    layout = (handle if isinstance(handle, Handle) else checks.tensor(op, "its argument", handle))._layout
-    return Layout.dense(layout.dtype, (layout.capacity,))
+    return (handle if isinstance(handle, Handle) else checks.tensor(op, "its argument", handle))._layout.whole
 
 
 def recover(driver: Driver, site: str, handle: Any, after: Any) -> Token[None]:
@@ -163,7 +162,7 @@ def recover(driver: Driver, site: str, handle: Any, after: Any) -> Token[None]:
 def poison(driver: Driver, site: str, tensor: DenseTensor) -> None:
     """Leaves a tensor as a cancelled op would: Ctrl-C came in the middle of a call that writes it."""
     if not (driver.closed or driver.capture() or tensor._buffer.capture or tensor._is_element):
-        signature = _writing("wait", _whole("wait", tensor))
+        signature = _writing("wait", tensor._layout.whole)
         token = driver.submit(site, None, signature, (tensor,), (tensor,), gates=(None,), may_wait=False)
         driver.abort(token, Failure.cancelled(token._id, site, "was interrupted"))
 

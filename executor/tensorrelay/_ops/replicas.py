@@ -79,7 +79,7 @@ def _compare(site: str, parts: dict[Buffer, Layout], cause: str) -> None:
         ]
         for size in (1, len(parts))
     )
-    copies = [DenseTensor(buffer, replicas.all_of(layout)) for buffer, layout in parts.items()]
+    copies = [DenseTensor(buffer, layout.whole) for buffer, layout in parts.items()]
     for copy, layout, out in zip(copies, parts.values(), own, strict=True):
         driver.submit(site, None, checksum(layout).pack(), (copy, out), (out,), (), may_wait=False)
     collectives.all_gather(driver, site, every, own)

@@ -263,8 +263,7 @@ def recover(site: str, x: ShardedTensor, after: Any) -> Token[None]:
     if x.axis is None and len(x._shards) > 1 and not any(part._buffer.lane.lost for part in x._shards):
         parts = next((group.parts for group in replicas.groups_of(replicas.views(x._shards))), {})
         wholes = (
-            DenseTensor(part._buffer, parts.get(part._buffer) or replicas.all_of(part._layout))
-            for part in x._shards
+            DenseTensor(part._buffer, parts.get(part._buffer) or part._layout.whole) for part in x._shards
         )
         tokens.append(collectives.broadcast(driver, site, [*wholes]))
     return joins.together(driver, site, tokens)

@@ -81,6 +81,11 @@ class Layout(NamedTuple):
         )
 
     @property
+    def whole(self) -> "Layout":
+        """Its whole buffer, as a vector."""
+        return Layout.dense(self.dtype, (self.capacity,))
+
+    @property
     def is_sound(self) -> bool:
         """Whether it is well formed, within the limits, and touches only its own buffer."""
         numbers = (*self.shape, *self.strides, self.offset, self.capacity)
