@@ -15,7 +15,7 @@ from markdown_it import MarkdownIt
 from safetensors.numpy import save_file
 
 import tensorrelay as tr
-from tensorrelay._core.request import Wanted
+from tensorrelay._client.request import Wanted
 from tensorrelay.cli import main
 from tests.support.cuda import importing
 

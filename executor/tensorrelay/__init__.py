@@ -1,7 +1,12 @@
 """A distributed async tensor executor: a Ray cluster with the programming model of one GPU."""
 
-from tensorrelay._arrays.creation import full_like, ones_like, zeros_like
-from tensorrelay._arrays.functions import (
+from tensorrelay._api.capture.graph import Graph
+from tensorrelay._api.executor import Executor
+from tensorrelay._api.sparse import SparseMatrix
+from tensorrelay._api.tensor import DenseTensor, ShardedTensor
+from tensorrelay._client.token import Token
+from tensorrelay._ops.creation import full_like, ones_like, zeros_like
+from tensorrelay._ops.functions import (
     abs,
     acos,
     acosh,
@@ -68,19 +73,20 @@ from tensorrelay._arrays.functions import (
     trunc,
     where,
 )
-from tensorrelay._arrays.indexing import bincount, scatter_add, take, take_along_axis
-from tensorrelay._arrays.linalg import matmul, quantize, vecdot
-from tensorrelay._arrays.manipulation import (
+from tensorrelay._ops.indexing import bincount, scatter_add, take, take_along_axis
+from tensorrelay._ops.linalg import matmul, quantize, vecdot
+from tensorrelay._ops.manipulation import (
     broadcast_to,
     concat,
     expand_dims,
     permute_dims,
     reshape,
+    roll,
     squeeze,
     stack,
 )
-from tensorrelay._arrays.ordering import argsort, cumulative_sum, sort
-from tensorrelay._arrays.reductions import (
+from tensorrelay._ops.ordering import argsort, cumulative_sum, sort
+from tensorrelay._ops.reductions import (
     all,
     any,
     argmax,
@@ -94,13 +100,7 @@ from tensorrelay._arrays.reductions import (
     sum,
     var,
 )
-from tensorrelay._core.executor import Executor
-from tensorrelay._core.sparse import SparseMatrix
-from tensorrelay._core.tensor import DenseTensor
-from tensorrelay._core.token import Token
-from tensorrelay._ops.replay import Graph
 from tensorrelay._ops.tensor_op import TensorOpArgs
-from tensorrelay._sharded.tensor import ShardedTensor
 from tensorrelay._trace.trace import Trace
 from tensorrelay_workers.kernels.args import TensorCompilationArg, TensorInputsCompilationArg
 from tensorrelay_workers.kernels.registry import (
@@ -116,6 +116,7 @@ from tensorrelay_workers.protocol.errors import (
     OpCancelledError,
     OpError,
     OutOfMemoryError,
+    PerformanceWarning,
     UsageError,
     WorkerLostError,
 )
@@ -133,6 +134,7 @@ __all__ = [
     "OpCancelledError",
     "OpError",
     "OutOfMemoryError",
+    "PerformanceWarning",
     "ShardedTensor",
     "SparseMatrix",
     "TensorCompilationArg",
@@ -216,6 +218,7 @@ __all__ = [
     "reciprocal",
     "remainder",
     "reshape",
+    "roll",
     "round",
     "scatter_add",
     "sign",

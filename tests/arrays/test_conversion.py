@@ -27,7 +27,7 @@ def test_the_four_conversions_read_the_value(x):
 
 
 async def test_on_an_event_loop_a_conversion_warns_once_at_the_users_line(cpu_ex, x):
-    cpu_ex._driver.has_blocked_a_loop = False
+    cpu_ex._stream.warned.clear()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         assert (float(x[0, 1]), bool(x[0, 1]), np.asarray(x).shape) == (2.0, True, (2, 3))

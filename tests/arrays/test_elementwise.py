@@ -137,7 +137,7 @@ MISTAKES = {
     "does not fit in place": lambda ex, x: operator.iadd(x[0], x),
     "cannot be raised to -1": lambda ex, x: x**-1,
     "not defined on float32": lambda ex, x: ~x.astype("float32"),
-    "must be a DenseTensor, got ndarray": lambda ex, x: tr.exp(np.ones(2)),
+    "must be a DenseTensor or a ShardedTensor, got ndarray": lambda ex, x: tr.exp(np.ones(2)),
     "got str": lambda ex, x: tr.add(x, "1"),
     "complex128 is not supported": lambda ex, x: x + np.ones(3, complex),
     "does not broadcast to": lambda ex, x: operator.setitem(x, 0, x),

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import tensorrelay as tr
-from tensorrelay._core import fusion
+from tensorrelay._passes import fusion
 from tests.faults import invariants
 from tests.faults.test_interrupts import LIMITS, interrupt
 from tests.support.interpreter import interpreted
@@ -191,7 +191,7 @@ def test_a_chain_on_a_lost_tensor_never_runs_on_the_replacement(seed):
 
         for work in (assign, lambda: lost + new):
             network.run()
-            ex._driver.lanes[0].lockstep = True
+            ex._stream.client.pool.queues[0].lockstep = True
             with pytest.raises(tr.WorkerLostError):
                 work().token.result()
 
@@ -327,7 +327,7 @@ def test_random_expressions_writes_views_and_failures_mean_what_they_do_in_numpy
             gc.collect(1)
             ex.stats()
             network.run()
-            invariants.check_nothing_is_left(ex._driver, network)
+            invariants.check_nothing_is_left(ex._stream, network)
 
 
 def test_ctrl_c_anywhere_loses_no_earlier_op_and_applies_none_twice():

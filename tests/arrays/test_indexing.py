@@ -4,7 +4,6 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 import tensorrelay as tr
-from tensorrelay._arrays import library
 from tensorrelay_workers.protocol.dtypes import DTYPES, INTEGERS
 from tests.support.twins import FULL, check, dtypes, examples, shapes, twins
 
@@ -186,10 +185,10 @@ def test_a_tensor_index_out_of_range_fails_its_op_before_anything_is_written(ex,
 
 def test_a_negative_exponent_fails_its_op(ex):
     x = ex.create_dn_tensor(np.array([[0, 3], [-1, 2]], "int8"))
-    check(ex, library.require_nonnegative("pow", x[0, ::-1]), np.array([3, 0], "int8"))
-    check(ex, library.require_nonnegative("pow", x[0, 1]), np.int8(3))
+    check(ex, 2 ** x[0, ::-1], np.array([8, 1], "int8"))
+    check(ex, 2 ** x[0, 1], np.int8(8))
     with pytest.raises(tr.OpError, match="integers to negative integer powers are not allowed"):
-        library.require_nonnegative("pow", x).token.result()
+        (2**x).token.result()
 
 
 MISTAKES = {

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import tensorrelay as tr
-from tensorrelay._arrays.reductions import result_dtype
+from tensorrelay._ops.reductions import result_dtype
 from tensorrelay_workers.protocol.chain import REDUCTIONS
 from tensorrelay_workers.protocol.dtypes import DTYPES
 from tests.support.values import assert_close, awkward, examples, operand

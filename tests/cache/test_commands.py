@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,8 +11,8 @@ from click.testing import CliRunner
 import tensorrelay as tr
 from tensorrelay.cli import main
 from tensorrelay.jobs import SearchIndex
-from tensorrelay_workers.cache import catalogue, warm
 from tensorrelay_workers.cache.disk import Disk
+from tensorrelay_workers.loading import catalogue, warm
 from tensorrelay_workers.protocol.signature import Signature
 from tests.cache.rig import cli, entry, path
 
@@ -116,10 +117,10 @@ def test_a_warmed_folder_runs_what_it_was_warmed_for_with_compiles_forbidden(clu
 
 def signatures_of(work, ex):
     """As the real driver emits them."""
-    with pytest.MonkeyPatch.context() as patch:
-        seen, submit = set(), ex._driver.submit
-        patch.setattr(ex._driver, "submit", lambda *args, **more: seen.add(args[2]) or submit(*args, **more))
+    commands = ex._stream.commands
+    with mock.patch.object(commands, "submit", wraps=commands.submit) as submit:
         work(ex)
+    seen = {packed for call in submit.call_args_list for packed in call.args[1].packed.values()}
     return [*map(Signature.unpack, seen)]
 
 

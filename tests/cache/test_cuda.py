@@ -8,8 +8,8 @@ import pytest
 from tensorrelay_workers.backends.cuda.cupy_cache import CupyCache
 from tensorrelay_workers.cache.counters import Counters
 from tensorrelay_workers.cache.disk import Disk
-from tensorrelay_workers.cache.loader import Loader
 from tensorrelay_workers.cache.tiers import Tiers
+from tensorrelay_workers.loading.loader import Loader
 from tensorrelay_workers.protocol.errors import CompileError
 from tensorrelay_workers.protocol.layout import Layout
 from tests.cache.rig import Cluster

@@ -16,7 +16,8 @@ SOURCE = KernelSource("f", canonical.pack({"a": 1, "b": 2}), "int f(void) { retu
 COMPILER = {"version": "cc 1", "target": "x86_64_v3", "options": ("-O3",), "included": lambda source: b""}
 
 BUILT_IN_KEYS = """
-from tensorrelay_workers.cache import catalogue, key, warm
+from tensorrelay_workers.cache import key
+from tensorrelay_workers.loading import catalogue, warm
 for target in "x86_64_v3", "sm_90":
     compiler, sources = warm.plan(target, catalogue.FAMILIES, ["int64"])
     print(*(key.cache_key(source, compiler) for source in sources))

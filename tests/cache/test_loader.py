@@ -8,13 +8,13 @@ import pytest
 
 from tensorrelay_workers.actors.host import RayHost
 from tensorrelay_workers.backends import open_backend
-from tensorrelay_workers.cache import loader
 from tensorrelay_workers.cache.counters import Counters
 from tensorrelay_workers.cache.disk import Disk
 from tensorrelay_workers.cache.entry import Entry
 from tensorrelay_workers.cache.key import cache_key
 from tensorrelay_workers.cache.tiers import Tiers
 from tensorrelay_workers.kernels.source import KernelSource
+from tensorrelay_workers.loading import loader
 from tensorrelay_workers.protocol.errors import CompileError
 from tests.cache.rig import Cluster
 from tests.support.gates import eventually

@@ -97,7 +97,7 @@ def test_a_version_1_checkpoint_opens(two):
     assert_same(two, found["grid"], np.arange(12, dtype=np.float32).reshape(3, 4))
     assert_same(two, found["step"], np.array(7, np.int64))
     assert_same(two, found["layer/bias"], np.array([0.5, -2], ml_dtypes.bfloat16))
-    assert (found["grid"].axis, found["grid"]._margins.halo.width) == (1, 1)
+    assert (found["grid"].axis, found["grid"]._buffer.halo) == (1, 1)
     assert (found["step"].axis, found["layer/bias"].worker) == (None, 0)
 
 

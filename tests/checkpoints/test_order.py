@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import tensorrelay as tr
-from tensorrelay._sharded import checkpoint_order
+from tensorrelay._ops import checkpoint_order
 from tensorrelay_workers.files import manifest
 from tests.checkpoints.rig import record, state, step_of, strays
 from tests.faults.test_interrupts import interrupt
@@ -58,7 +58,7 @@ def test_saves_and_restores_of_one_folder_keep_program_order(tmp_path, seed):
         network.run()
         assert step_of(ex, ex.restore(tmp_path)) == last
         assert not strays(tmp_path)
-    assert not checkpoint_order._LINES
+    assert not checkpoint_order._QUEUES
 
 
 @pytest.mark.parametrize("name", ["split", "replicated"])
@@ -160,7 +160,7 @@ def test_ctrl_c_anywhere_in_a_call_holds_up_no_later_one(simulation, tmp_path, c
         interrupted = interrupt(partial(getattr(ex, call), tmp_path, *[new] * (call == "save")), at)
         assert ex.read(ex.restore(tmp_path)["x"]).result().tolist() in ([1, 1], [2, 2])
         ex.synchronize().result()
-        assert not checkpoint_order._LINES
+        assert not checkpoint_order._QUEUES
         if not interrupted:
             break
     assert at > 100

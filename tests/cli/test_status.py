@@ -15,8 +15,8 @@ import pytest
 from click.testing import CliRunner
 
 import tensorrelay as tr
+from tensorrelay._client.queue import WINDOW
 from tensorrelay._cluster import connection, survey
-from tensorrelay._core.lane import WINDOW
 from tensorrelay.cli import main
 from tensorrelay_workers.actors import board
 from tests.support.sandbox import Sandbox
@@ -41,7 +41,7 @@ def eventually(look, holds):
 
 
 def name_of(ex):
-    return ex._driver.transport.name
+    return ex._stream.client.transport.name
 
 
 def wait_for_file(path):
@@ -105,7 +105,7 @@ async def test_a_stuck_executors_figures_are_shown_and_exported(cluster, address
 
         try:
             await asyncio.to_thread(eventually, lambda: look(name), is_settled)
-            with ex._driver.lock:
+            with ex._stream.lock:
                 seen, text = look(name), status("--address", address).stdout
                 expected = {("unfinished_tokens", None): ops + 4}
                 for worker, counts in zip(seen["workers"], stats.workers, strict=True):

@@ -12,9 +12,9 @@ import pytest
 import ray
 
 import tensorrelay as tr
+from tensorrelay._client.request import Request, Wanted
 from tensorrelay._cluster import connection, reservation
 from tensorrelay._cluster.session import Session
-from tensorrelay._core.request import Request, Wanted
 from tests.support.gates import eventually
 from tests.support.nodes import NODE, TwoNodes
 from tests.support.sandbox import Sandbox, in_child

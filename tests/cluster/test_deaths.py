@@ -11,7 +11,7 @@ import pytest
 import ray
 
 import tensorrelay as tr
-from tensorrelay._core import credits
+from tensorrelay._client import credits
 from tensorrelay_workers.links.shared import SharedLinks
 from tensorrelay_workers.protocol.messages import Mail
 from tensorrelay_workers.protocol.payload import Stored
@@ -113,9 +113,9 @@ def test_a_death_in_an_op_fails_all_that_depends_on_it_and_nothing_else(ex, gate
     ],
 )
 def test_a_death_in_a_transfer_gives_the_values_or_the_loss(ex, gate, monkeypatch, route, dying, moment):
-    driver, victim = ex._driver, ex.workers[dying]
-    owner, name = (driver, "open") if route == "copy" else (driver.results, "collect")
-    original, lane = getattr(owner, name), driver.lanes[dying]
+    client, victim = ex._stream.client, ex.workers[dying]
+    owner, name = (client.table, "open") if route == "copy" else (client.pool.results, "collect")
+    original, queue = getattr(owner, name), client.pool.queues[dying]
 
     def killing(*args):
         if args[-1] is None if moment == "granted" else isinstance(args[-1], Stored) and args[-1].lost:
@@ -139,7 +139,7 @@ def test_a_death_in_a_transfer_gives_the_values_or_the_loss(ex, gate, monkeypatc
         assert_lost(token, victim)
     else:
         assert (dying, moment) == (0, "stored"), "only data that was already in the store can have arrived"
-    eventually(lambda: lane.lost)
+    eventually(lambda: queue.lost)
     if ref is not None and token._failure is None:
         np.testing.assert_array_equal(ray.get(ref, timeout=60), LARGE)
     elif ref is not None:
@@ -149,7 +149,7 @@ def test_a_death_in_a_transfer_gives_the_values_or_the_loss(ex, gate, monkeypatc
     # The survivor keeps its values, and the transfer's credit has come back.
     if dying == 1:
         np.testing.assert_array_equal(ex.read(src.to(1)).result(timeout=60), LARGE)
-    assert not driver.credits._halves
+    assert not client.pool.credits._halves
 
 
 def die_at_the_second_chunk(method):
@@ -172,7 +172,7 @@ def test_a_death_half_way_through_a_copy_fails_it_and_the_replacement_is_a_neigh
     survivor = pair[1 - dying]
     ex.recover(survivor)
     np.testing.assert_array_equal(ex.read(survivor.to(dying).to(1 - dying)).result(timeout=60), LARGE)
-    assert not ex._driver.credits._halves
+    assert not ex._stream.client.pool.credits._halves
 
 
 def segfault():
@@ -218,7 +218,11 @@ def test_a_relay_that_dies_takes_only_its_pending_refs_and_ends_with_its_executo
         return ray.get(promises._relay.__ray_call__.remote(lambda _: os.getpid()), timeout=60)
 
     with tr.Executor(1, device="cpu") as ex:
-        x, promises, (closed, resolve) = ex.create_dn_tensor(LARGE), ex._driver.transport._promises, gate()
+        x, promises, (closed, resolve) = (
+            ex.create_dn_tensor(LARGE),
+            ex._stream.client.transport._promises,
+            gate(),
+        )
         token = ex.read(x, after=[closed])
         ref = token.ref
         kill(relay())

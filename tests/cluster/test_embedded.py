@@ -146,7 +146,7 @@ def test_a_notebook_can_make_interrupt_and_remake_an_executor():
         until(lambda: "tensorrelay-launch" not in [thread.name for thread in our_threads()])
         ctrl_c_when(lambda: token._waiters)
         # A second Ctrl-C comes in the middle of Ray's shutdown.
-        ex._driver.transport._session.stoppers.add(lambda: os.kill(os.getpid(), signal.SIGINT))
+        ex._stream.client.transport._session.stoppers.add(lambda: os.kill(os.getpid(), signal.SIGINT))
         with pytest.raises(KeyboardInterrupt) as second, ex:
             token.result()
         assert isinstance(second.value.__context__, KeyboardInterrupt)

@@ -62,7 +62,7 @@ def join_and_stay():
     ex = tr.Executor(2, device="cpu")
     assert len({worker.node for worker in ex.workers}) == 2
     _ = ex.call(time.sleep, 1000).ref
-    relay = ex._driver.transport._promises._relay
+    relay = ex._stream.client.transport._promises._relay
     return [worker.pid for worker in ex.workers] + [ray.get(relay.__ray_call__.remote(lambda _: os.getpid()))]
 
 

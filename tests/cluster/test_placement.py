@@ -7,9 +7,9 @@ from click.testing import CliRunner
 
 import tensorrelay as tr
 from tensorrelay import jobs
+from tensorrelay._client.request import Wanted
 from tensorrelay._cluster import placement
 from tensorrelay._cluster.placement import WORKER_BYTES, Floor, Node, misfit, shortage
-from tensorrelay._core.request import Wanted
 from tensorrelay.cli import main
 
 

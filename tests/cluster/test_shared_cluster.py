@@ -17,9 +17,9 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 import tensorrelay as tr
 import tensorrelay_workers
+from tensorrelay._client.request import Request, Wanted
 from tensorrelay._cluster import connection, reservation
 from tensorrelay._cluster.session import Session
-from tensorrelay._core.request import Request, Wanted
 from tensorrelay.jobs import SearchIndex, _seeded
 from tensorrelay.jobs._resume import Run
 from tensorrelay.jobs._sources import open_corpus

@@ -5,7 +5,7 @@ import os
 import numpy as np
 import pytest
 
-from tensorrelay._ops import collectives
+from tensorrelay._passes.reshard import builder
 from tensorrelay_workers.protocol.dtypes import DTYPES
 from tests.support.values import LAYOUTS, assert_close, awkward
 
@@ -18,7 +18,7 @@ if os.environ.get("TENSORRELAY_TEST_FULL"):
 @pytest.fixture(params=["tree", "ring"])
 def _both(request, monkeypatch):
     if request.param == "ring":
-        monkeypatch.setattr(collectives, "SMALL_BYTES", -1)
+        monkeypatch.setattr(builder, "SMALL_BYTES", -1)
 
 
 both = pytest.mark.usefixtures("_both")

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import tensorrelay as tr
-from tensorrelay._core import lane
-from tensorrelay._core.lane import LIMIT
+from tensorrelay._client import commands
+from tensorrelay._client.commands import LIMIT
 from tests.faults.simulation import simulated
 from tests.support.gates import block, eventually
 from tests.support.usage import baseline
@@ -109,7 +109,7 @@ def test_ops_behind_a_gate_that_opens_later_do_not_count(cpu_ex, gate):
 
 
 def test_held_copies_take_no_credit_from_later_ones(cpu_ex, gate, monkeypatch):
-    monkeypatch.setattr("tensorrelay._core.credits.BUDGET", 1)
+    monkeypatch.setattr("tensorrelay._client.credits.BUDGET", 1)
     ref, resolve = gate()
     src = cpu_ex.create_dn_tensor(np.arange(100_000))
     held = [cpu_ex.create_dn_tensor(src, on=1, after=[ref]) for _ in range(20)]
@@ -119,13 +119,13 @@ def test_held_copies_take_no_credit_from_later_ones(cpu_ex, gate, monkeypatch):
 
 
 @pytest.mark.parametrize("limit", ["MAX_NAMES", "MAX_NAMED_BYTES"])
-def test_a_repeated_call_stays_itself_when_its_lane_runs_out_of_names(limit, monkeypatch):
+def test_a_repeated_call_stays_itself_when_the_driver_runs_out_of_names(limit, monkeypatch):
     with simulated(0, 1) as (ex, network):
         a, b = ex.create_dn_tensor([2.0, 3.0]), ex.create_dn_tensor([5.0, 7.0])
         for turn in range(3):
             with monkeypatch.context() as patch:
                 if turn == 1:
-                    patch.setattr(lane, limit, 1)
+                    patch.setattr(commands, limit, 1)
                 ex.tensor_op("add", a, b, a)
             if turn == 1:  # These take the numbers that the call's names had.
                 ex.tensor_op("max", b, b, b, after=[b.token])

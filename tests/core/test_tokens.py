@@ -10,7 +10,7 @@ import ray
 import trio
 
 import tensorrelay as tr
-from tensorrelay._core import results
+from tensorrelay._client import results
 
 
 @pytest.mark.parametrize("library", ["asyncio", "trio"])

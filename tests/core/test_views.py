@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as npst
 
 import tensorrelay as tr
-from tensorrelay._core import views
+from tensorrelay._ir import layouts
 from tensorrelay_workers.protocol.layout import Layout
 
 
@@ -25,7 +25,7 @@ def test_indexing_transposing_and_reshaping_agree_with_numpy(data):
     for _ in range(2):
         key = data.draw(npst.basic_indices(array.shape, allow_newaxis=True))
         axes = tuple(data.draw(st.permutations(range(np.ndim(array[key])))))
-        layout, array = views.indexed(layout, key).permute(axes), np.asarray(array[key]).transpose(axes)
+        layout, array = layouts.indexed(layout, key).permute(axes), np.asarray(array[key]).transpose(axes)
         assert layout.is_sound
         np.testing.assert_array_equal(positions(layout), array, strict=True)
 
@@ -38,10 +38,10 @@ def test_indexing_transposing_and_reshaping_agree_with_numpy(data):
         expected = array.reshape(wanted, copy=False)
     except ValueError:
         with pytest.raises(tr.UsageError, match="without a copy"):
-            views.reshaped("reshape", layout, wanted)
+            layouts.reshaped("reshape", layout, wanted)
     else:
         np.testing.assert_array_equal(
-            positions(views.reshaped("reshape", layout, wanted)), expected, strict=True
+            positions(layouts.reshaped("reshape", layout, wanted)), expected, strict=True
         )
 
 

@@ -1,21 +1,23 @@
 """What holds between any two events of a simulation, and once it is over."""
 
-from tensorrelay._core import credits, lane
+from tensorrelay._client import credits, queue
 from tensorrelay_workers.protocol.signature import READ
 
 
-def check_driver(driver):
-    for current in driver.lanes:
-        mine = [token for token in driver.unsettled.values() if token._lane is current]
-        assert current.submitted - current.settled == sum(token._weight for token in mine)
-        assert current._seq - current._acked <= 2
-        assert len(current._marks) <= 1 or current._marks[-2][1] - current.admitted < lane.WINDOW
-    for token in driver.unsettled.values():
-        assert not token.done()
-        assert token._lane is None or token._lane.lost is None
-    assert driver.outside.keys() <= driver.unsettled.keys()
-    granted = {id(transfer): transfer for transfer in driver.credits._halves.values() if transfer.granted}
-    for route, in_flight in driver.credits._in_flight.items():
+def check_client(client):
+    table, budget = client.table, client.pool.credits
+    for each in client.pool.queues:
+        mine = [token for token in table.unsettled.values() if each in token._waits_on()]
+        assert each.submitted - each.settled == sum(token._weight for token in mine)
+        assert each._seq - each._acked <= 2
+        assert len(each._marks) <= 1 or each._marks[-2][1] - each.admitted < queue.WINDOW
+    for token in table.unsettled.values():
+        assert not token.done() or token._waits_on()
+        assert not any(each.lost for each in token._waits_on())
+    assert all(token._id in table.unsettled for token in table.outside)
+
+    granted = {id(transfer): transfer for transfer in budget._halves.values() if transfer.granted}
+    for route, in_flight in budget._in_flight.items():
         sizes = [transfer.nbytes for transfer in granted.values() if transfer.route == route]
         assert in_flight == sum(sizes)
         assert in_flight <= credits.BUDGET or len(sizes) == 1
@@ -43,19 +45,20 @@ def check_worker(process):
             turn, latest = turn.next, max(turn.ops, default=latest)
 
 
-def check_nothing_is_left(driver, network):
-    assert not (driver.unsettled)
-    assert not (driver.barriers)
-    assert not (driver.fusion.pending)
-    assert not (driver.fusion.staged)
-    assert not any(driver.fusion._dropped.values())
-    assert not (driver.outside)
-    assert not (driver._borrowed)
-    assert not (driver.groups)
-    assert not (driver._ahead)
-    assert not any(driver.credits._advanced.values())
-    assert not any(current.attended for current in driver.lanes)
-    assert not (driver.credits._halves)
+def check_nothing_is_left(stream, network):
+    table, pool, fusion = stream.table, stream.client.pool, stream.fusion
+    assert not table.unsettled
+    assert not stream.client.barriers
+    assert not fusion.pending
+    assert not fusion.staged
+    assert not fusion._dropped
+    assert not table.outside
+    assert not table._borrowed
+    assert not table.collectives
+    assert not table._ahead
+    assert not any(pool.credits._advanced.values())
+    assert not any(each.attended for each in pool.queues)
+    assert not pool.credits._halves
     for process in network.workers:
         if process.alive:
             worker = process.worker

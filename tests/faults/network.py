@@ -8,14 +8,14 @@ import random
 import weakref
 from functools import partial
 
-from tensorrelay._core.records import WorkerInfo
-from tensorrelay._core.transport import Peer, loss
+from tensorrelay._client.records import WorkerInfo
+from tensorrelay._client.transport import Peer, loss
 from tensorrelay_workers.backends import open_backend
 from tensorrelay_workers.backends.base import DeviceLostError
 from tensorrelay_workers.cache.counters import Counters
-from tensorrelay_workers.cache.loader import Loader
 from tensorrelay_workers.cache.tiers import Lease, Tiers
 from tensorrelay_workers.links.calls import CallLinks
+from tensorrelay_workers.loading.loader import Loader
 from tensorrelay_workers.protocol.host import Unreachable
 from tensorrelay_workers.runtime.worker import Worker
 from tests.support import kernels

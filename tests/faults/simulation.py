@@ -8,9 +8,13 @@ from types import SimpleNamespace
 from unittest import mock
 
 import tensorrelay as tr
-from tensorrelay._core import credits, driver, lane, lifetime
-from tensorrelay._core.transport import FIRST_LOSS
-from tensorrelay._ops import collectives, scopes, transfer
+from tensorrelay._api import lifetime
+from tensorrelay._api.capture import scopes
+from tensorrelay._client import commands, credits, queue
+from tensorrelay._client.client import Client
+from tensorrelay._client.transport import FIRST_LOSS
+from tensorrelay._ops import transfer
+from tensorrelay._passes.reshard import builder
 from tensorrelay_workers.engine import engine
 from tensorrelay_workers.protocol import payload
 from tensorrelay_workers.runtime import mover, patterns, replay, rota, schedule, worker
@@ -27,14 +31,14 @@ def _small_limits(choose):
     """Shrinks every threshold until a program of tens of tiny ops crosses it."""
     batch, inline = choose([1, 4, 64]), choose([0, 64, 1 << 18])
     return {
-        lane: {"BATCH": batch, "WINDOW": 2 * batch, "MAX_NAMES": choose([3, 8192])},
-        driver: {"LIMIT": 4 * batch},
+        queue: {"BATCH": batch, "WINDOW": 2 * batch},
+        commands: {"LIMIT": 4 * batch, "MAX_NAMES": choose([3, 8192])},
         credits: {"BUDGET": choose([1, 2 * TENSOR_BYTES])},
         transfer: {"INLINE_BYTES": inline},
         payload: {"INLINE_BYTES": inline},
         engine: {"SLICE": choose([1, 10, 5000])},
         worker: {"SLOW": choose([3.02, 20_000]), "MAX_STEPS": choose([2, 8192])},
-        collectives: {"SMALL_BYTES": choose([0, 1 << 20])},
+        builder: {"SMALL_BYTES": choose([0, 1 << 20])},
         patterns: {"CHUNK_BYTES": choose([16, 64, 1 << 20])},
         schedule: {"WINDOW": choose([1, 2])},
         replay: {"LAP_SECONDS": choose([0, 0.01, 1]), "SLOW_SECONDS": choose([0, 1])},
@@ -50,24 +54,24 @@ def simulated(seed, workers, *, memory_limit=None, limits=None):
     """An executor on a `Network`. A call that would wait runs the network instead."""
 
     def check(event):
-        invariants.check_driver(core)
+        invariants.check_client(client)
         for process in network.workers:
             # A worker changes only in events of its own.
             if process.alive and event.startswith(f"{process.name} "):
                 invariants.check_worker(process)
 
     def wait():
-        assert network.step(), "a call waits for room that will never come"
+        assert network.step(), "a call waits for capacity that will never come"
 
     with contextlib.ExitStack() as stack:
         for module, values in (limits or {}).items():
             stack.enter_context(mock.patch.multiple(module, **values))
         network = Network(seed, memory_limit=memory_limit, after_each_event=check)
         peers = [network.spawn(index, FIRST_LOSS + index) for index in range(workers)]
-        core = driver.Driver(network, peers, memory_limit)
-        core._room = SimpleNamespace(wait=wait, notify_all=lambda: None)
-        with mock.patch.object(lifetime, "launch", return_value=core):
-            ex = tr.Executor()
+        client = Client(network, peers)
+        client._capacity = SimpleNamespace(wait=wait, notify_all=lambda: None)
+        with mock.patch.object(lifetime, "launch", return_value=client):
+            ex = tr.Executor(memory_limit=memory_limit)
         stack.callback(ex._lifetime.end)
         yield ex, network
 
@@ -85,7 +89,7 @@ def run_schedule(seed, most_workers=3, favourite=None):
             program = Program(ex, seed, SIDE, network.gate, faults=chance.random() < 0.8, favourite=favourite)
             network.is_gated = lambda: not all(gate.is_open for gate in program.gates)
             for _ in range(chance.randint(5, 70)):
-                chance.choice(ex._driver.lanes).lockstep = True
+                chance.choice(ex._stream.client.pool.queues).lockstep = True
                 program.step()
                 network.run(chance.randrange(pace))
                 if chance.random() < deaths:
@@ -106,7 +110,7 @@ def run_schedule(seed, most_workers=3, favourite=None):
             network.run()
             if network.stored:
                 gc.collect()
-            invariants.check_nothing_is_left(ex._driver, network)
+            invariants.check_nothing_is_left(ex._stream, network)
             return network.trace, [repr(entry.token) for entry in program.entries]
     except Exception as error:
         error.add_note(f"seed {seed}: run_schedule({seed}, {most_workers}, {favourite!r}) repeats it")

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import tensorrelay as tr
-from tensorrelay._ops import collectives
+from tensorrelay._passes.reshard import builder
 from tensorrelay_workers.protocol import messages, payload
 from tensorrelay_workers.protocol.host import Unreachable
 from tensorrelay_workers.protocol.messages import Mail
@@ -15,7 +15,7 @@ from tensorrelay_workers.runtime import patterns, schedule
 from tests.faults.simulation import run_schedule, simulated
 
 TREE = {}
-RING = {collectives: {"SMALL_BYTES": 0}, patterns: {"CHUNK_BYTES": 256}}
+RING = {builder: {"SMALL_BYTES": 0}, patterns: {"CHUNK_BYTES": 256}}
 both = pytest.mark.parametrize("limits", [TREE, RING], ids=["tree", "ring"])
 
 
@@ -88,9 +88,9 @@ def test_two_workers_send_one_small_mail_each_and_hear_of_each_other_once():
         sent, x = watch_mail(network), spread(ex, [np.int32([1, 2]), np.int32([3, 4])])
         ex.all_reduce(x)
         network.run()
-        collectives.exchange(ex._driver, "halo at a test", [(x[0][:1], x[1][1:]), (x[1][:1], x[0][1:])])
-        assert not any(lane.controls for lane in ex._driver.lanes)
-        np.testing.assert_array_equal(values(ex, network, x), [[6, 6]] * 2)
+        ex.all_to_all(x, x)
+        assert not any(queue.controls for queue in ex._stream.client.pool.queues)
+        np.testing.assert_array_equal(values(ex, network, x), [[4, 4], [6, 6]])
         assert Counter(sender for sender, _ in sent) == dict.fromkeys(network.workers, 2)
 
 
@@ -193,8 +193,8 @@ def test_a_link_that_stays_down_fails_the_collective_and_no_worker():
         network.run()
         with pytest.raises(tr.OpError, match=r"worker 0 cannot reach worker 1.*no route"):
             token.result(0)
-        assert not any(lane.lost for lane in ex._driver.lanes)
-        assert not ex._driver.unsettled
+        assert not any(queue.lost for queue in ex._stream.client.pool.queues)
+        assert not ex._stream.table.unsettled
 
 
 def test_a_worker_that_dies_after_its_part_with_its_mail_unsent_strands_nobody():

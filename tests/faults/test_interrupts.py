@@ -9,14 +9,19 @@ import numpy as np
 import pytest
 
 import tensorrelay as tr
-from tensorrelay._core import lane
-from tensorrelay._core.tensor import CONVERTING
+from tensorrelay._client import commands, queue
 from tensorrelay._ops import transfer
+from tensorrelay._ops.checks import CONVERTING
 from tensorrelay_workers.protocol import payload
 from tests.faults.simulation import simulated
 from tests.support.interpreter import interpreted
 
-LIMITS = {lane: {"BATCH": 1, "MAX_NAMES": 5}, transfer: {"INLINE_BYTES": 0}, payload: {"INLINE_BYTES": 0}}
+LIMITS = {
+    queue: {"BATCH": 1},
+    commands: {"MAX_NAMES": 5},
+    transfer: {"INLINE_BYTES": 0},
+    payload: {"INLINE_BYTES": 0},
+}
 
 GRAPHS = []
 # Each leaves `x` as 1 if it does not happen and as 2 if it does.
@@ -78,7 +83,7 @@ def test_an_interrupted_call_leaves_the_executor_sound(name, lockstep):
                 GRAPHS[:] = [graph]
             if lockstep:
                 network.run()
-                ex._driver.lanes[0].lockstep = True
+                ex._stream.client.pool.queues[0].lockstep = True
             interrupted = interrupt(lambda: CALLS[name](ex, x, one, far), at)  # noqa: B023
             ex.recover(x)
             result, barrier = ex.read(x), ex.synchronize()
@@ -86,7 +91,7 @@ def test_an_interrupted_call_leaves_the_executor_sound(name, lockstep):
             network.trace.clear()
             assert barrier.result(0) is None
             assert result.result(0).tolist() in ([[1], [2]] if interrupted else [[2]])
-            assert not ex._driver.groups
+            assert not ex._stream.table.collectives
             assert not any(process.worker.post._boxes for process in network.workers)
             if not interrupted:
                 break

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import tensorrelay as tr
-from tensorrelay._core import credits, lane
+from tensorrelay._client import commands, credits, queue
 from tests.faults.simulation import simulated
 
 MIB = 1 << 20
@@ -43,13 +43,13 @@ def test_an_op_does_not_wait_for_ever_for_memory_that_a_gated_op_may_want():
 
 
 def test_a_loop_of_copies_between_workers_keeps_a_bounded_number_of_ops_in_flight():
-    limits = {lane: {"BATCH": 4, "WINDOW": 8}, tr._core.driver: {"LIMIT": 16}}
+    limits = {queue: {"BATCH": 4, "WINDOW": 8}, commands: {"LIMIT": 16}}
     with simulated(0, 2, limits=limits) as (ex, _):
         here, there = ex.create_dn_tensor([1]), ex.create_dn_tensor([1], on=1)
         for _ in range(200):
             ex.memcpy(there, here)
             ex.memcpy(here, there)
-            assert len(ex._driver.unsettled) <= 2 * 17
+            assert len(ex._stream.table.unsettled) <= 2 * 17
 
 
 def test_a_death_fails_a_peers_op_though_its_other_gate_never_opens():
@@ -154,7 +154,7 @@ def test_a_finaliser_that_destroys_its_tensor_leaves_other_views_whole(in_a_cycl
     with simulated(0, 1) as (ex, network):
         tensor, owner, ended = ex.create_dn_tensor([1, 2, 3]), Owner(), []
         view, owner.tensor, owner.cycle = tensor[:2], tensor, owner if in_a_cycle else None
-        with ex._driver.lock if inside_the_driver else contextlib.nullcontext():
+        with ex._stream.lock if inside_the_driver else contextlib.nullcontext():
             del tensor, owner
             gc.collect()
         values = ex.read(view)

@@ -8,13 +8,14 @@ from unittest import mock
 
 import pytest
 
-from tensorrelay._core import credits, driver
-from tensorrelay._core.credits import Credits
-from tensorrelay._core.driver import Driver
-from tensorrelay._core.group import Group
-from tensorrelay._core.lane import Lane
-from tensorrelay._core.ledger import Ledger
-from tensorrelay._ops import lowering, transfer
+from tensorrelay._client import commands, credits
+from tensorrelay._client.client import Client
+from tensorrelay._client.credits import Credits
+from tensorrelay._client.queue import CommandQueue
+from tensorrelay._client.table import TokenTable
+from tensorrelay._ops import transfer
+from tensorrelay._passes import lowering
+from tensorrelay._passes.fusion import Fusion
 from tensorrelay_workers.engine.books import Books
 from tensorrelay_workers.engine.engine import Engine
 from tensorrelay_workers.engine.op import COVER, Op
@@ -84,9 +85,9 @@ def a_batch_that_is_sent_again_runs_again(receive, session, batch, reply):
     return [batch] * (session._answered <= batch.seq < session._delivered) + receive(session, batch, reply)
 
 
-@breaks(Lane, "receive", "waits for nothing|hangs")
-def reports_are_taken_as_they_come(receive, lane, seq, message):
-    return receive(lane, min(seq, lane._acked), message)
+@breaks(CommandQueue, "receive", "waits for nothing|hangs")
+def reports_are_taken_as_they_come(receive, queue, seq, message):
+    return receive(queue, min(seq, queue._acked), message)
 
 
 # Lifetime
@@ -103,11 +104,11 @@ def a_buffer_with_held_ops_is_never_freed(advance, books, buffer):
         advance(books, buffer)
 
 
-@breaks(Driver, "collect_garbage", "has been freed")
-def a_view_does_not_keep_its_buffer(collect, core):
-    for buffer in [*core.garbage]:
-        core.fusion.abandon(buffer)
-    collect(core)
+@breaks(Fusion, "collect_garbage", "has been freed")
+def a_view_does_not_keep_its_buffer(collect, fusion):
+    for buffer in [*fusion.garbage]:
+        fusion._abandon(buffer)
+    collect(fusion)
 
 
 # Failures
@@ -123,18 +124,18 @@ def a_failure_poisons_nothing(leave, books, op, *_):
     leave(books, op, None)
 
 
-@breaks(Ledger, "mourn", "outlives its worker")
-def a_death_fails_no_token(mourn, ledger, lane, failure):
-    settle = ledger.settle
-    with mock.patch.object(ledger, "settle", lambda token, end: token._lane is lane or settle(token, end)):
-        mourn(ledger, lane, failure)
+@breaks(TokenTable, "fail_worker", "outlives its worker")
+def a_death_fails_no_token(fail_worker, table, queue, failure):
+    settle = table.settle
+    with mock.patch.object(table, "settle", lambda token, end: token._queue is queue or settle(token, end)):
+        fail_worker(table, queue, failure)
 
 
-@breaks(Ledger, "settle", "waits for nothing", favourite="copy")
-def a_copy_misses_its_sends_failure(settle, ledger, token, outcome):
+@breaks(TokenTable, "settle", "waits for nothing", favourite="copy")
+def a_copy_misses_its_sends_failure(settle, table, token, outcome):
     if token is not None:
         token._feeds = 0
-    settle(ledger, token, outcome)
+    settle(table, token, outcome)
 
 
 # Flow control
@@ -157,15 +158,15 @@ def test_a_copy_that_cannot_start_holds_no_credit():
 
 
 @breaks(Credits, "ask", "memcpy at .* hangs", run=copy_past_a_held_one)
-def credit_goes_to_a_copy_with_a_held_half(ask, budget, op_id):
-    if (copy := budget._halves.get(op_id)) and not copy.asked:
+def credit_goes_to_a_copy_with_a_held_half(ask, budget, half):
+    if (copy := budget._halves.get(half)) and not copy.asked:
         copy.asked = len(copy.halves) - 1
-    ask(budget, op_id)
+    ask(budget, half)
 
 
-@breaks(Driver, "has_room", "waits for room that will never come")
-def held_ops_count_against_the_bound(_, core, lane):
-    return lane.submitted - lane.settled < driver.LIMIT
+@breaks(Client, "has_capacity", "waits for capacity that will never come")
+def held_ops_count_against_the_bound(_, client, queue):
+    return queue.submitted - queue.settled < commands.LIMIT
 
 
 # Collectives
@@ -182,17 +183,17 @@ def a_rank_keeps_its_temporaries(end, parts, op, *, failed):
     return end(parts, op, failed=failed) * failed
 
 
-@breaks(Ledger, "control", "waits for nothing|hangs", favourite="collective", workers=5)
-def a_failure_breaks_no_other_rank(control, ledger, token, kind, *rest):
+@breaks(TokenTable, "control", "waits for nothing|hangs", favourite="collective", workers=5)
+def a_failure_breaks_no_other_rank(control, table, token, kind, *rest):
     if kind != Control.BREAK:
-        control(ledger, token, kind, *rest)
+        control(table, token, kind, *rest)
 
 
-@breaks(Group, "hear", "has no reason to fail", favourite="collective", workers=5)
-def the_first_failure_to_be_heard_wins(hear, group, lane, failure):
-    hear(group, lane, failure)
-    if group._failure is not None:
-        group.end(group._failure)
+@breaks(TokenTable, "hear", "has no reason to fail", favourite="collective", workers=5)
+def the_first_failure_to_be_heard_wins(hear, table, collective, queue, failure):
+    hear(table, collective, queue, failure)
+    if collective._stall is not None:
+        table._conclude(collective, collective._stall)
 
 
 # Replays
@@ -215,7 +216,7 @@ def test_the_simulation_notices_a_broken_rule(name, monkeypatch):
     sound = getattr(owner, method)
     monkeypatch.setattr(owner, method, lambda *args, **kwargs: broken(sound, *args, **kwargs))
     # What a user would see must give it away: a wrong value, a wrong error, a hang or a leak.
-    monkeypatch.setattr(invariants, "check_driver", lambda _: None)
+    monkeypatch.setattr(invariants, "check_client", lambda _: None)
     monkeypatch.setattr(invariants, "check_worker", lambda _: None)
     others = set()
     for seed in range(1000):

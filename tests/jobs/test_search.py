@@ -190,7 +190,7 @@ def test_uneven_and_empty_shards_need_no_fused_kernel_which_a_warm_cache_lacks(
 ):
     corpus, queries = normal(rows, 19), normal(4, 19)  # A tile is 256 rows, which only some shards pass.
     with interpreted(0, workers) as (ex, _):
-        monkeypatch.setattr(ex._driver, "enqueue", None)
+        monkeypatch.setattr(ex._stream.fusion, "_launch", None)
         assert_exact(hits_of(ex, corpus, queries, metric="l2"), corpus, queries, 10, "l2")
         rounded = hits_of(ex, corpus + 9, corpus[-1] + 9, top=1, metric="cosine", int8=True)
         assert rounded.indices.tolist() == [[rows - 1]]

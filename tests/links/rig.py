@@ -10,7 +10,7 @@ from queue import SimpleQueue
 
 import numpy as np
 
-from tensorrelay._core.transport import FIRST_LOSS, loss
+from tensorrelay._client.transport import FIRST_LOSS, loss
 from tensorrelay_workers.actors.host import RayHost
 from tensorrelay_workers.links.calls import CallLinks
 from tensorrelay_workers.links.ring import Inbox

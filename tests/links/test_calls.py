@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import tensorrelay as tr
-from tensorrelay._ops import collectives, transfer
+from tensorrelay._ops import transfer
+from tensorrelay._passes.reshard import builder
 from tensorrelay_workers.links import calls
 from tensorrelay_workers.protocol import payload
 from tensorrelay_workers.protocol.host import Unreachable
@@ -26,7 +27,7 @@ def test_a_large_copy_goes_in_chunks_with_several_but_few_in_flight():
     limits = {
         transfer: {"INLINE_BYTES": 0},
         payload: {"INLINE_BYTES": 0},
-        collectives: {"SMALL_BYTES": 0},
+        builder: {"SMALL_BYTES": 0},
         patterns: {"CHUNK_BYTES": 256},
     }
     with simulated(0, 2, limits=limits) as (ex, network):
@@ -52,4 +53,4 @@ def test_a_link_that_stays_down_fails_a_copy_but_not_an_after():
         with pytest.raises(tr.OpError, match=r"worker 0 cannot reach worker 1.*no route"):
             copy.token.result(0)
         assert later.token.result(0) is None
-        assert not any(lane.lost or lane.attended for lane in ex._driver.lanes)
+        assert not any(queue.lost or queue.attended for queue in ex._stream.client.pool.queues)

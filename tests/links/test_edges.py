@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import tensorrelay as tr
-from tensorrelay._core import credits
+from tensorrelay._client import credits
 from tensorrelay._ops import transfer
 from tests.faults.simulation import simulated
 
@@ -88,7 +88,7 @@ def test_a_copy_is_never_awaited_done_before_the_op_that_wrote_its_source(inline
         with simulated(seed, 2, limits={transfer: {"INLINE_BYTES": inline}}) as (ex, network):
             x = ex.create_dn_tensor([1])
             moved = x.to(1).token
-            ex._driver.begin_wait(moved, lambda _: None)
+            ex._stream.client.begin_wait(moved, lambda _: None)
             while not moved.done():
                 assert network.step()
             assert x.token.done()
@@ -111,7 +111,7 @@ def test_a_copy_to_a_worker_that_is_being_replaced_waits_for_it():
     with simulated(0, 2) as (ex, network):
         network.flakiness, x = 0, ex.create_dn_tensor([3])
         network.crash(network.workers[1], "killed")
-        while ex._driver.lanes[1].peer is not None:
+        while ex._stream.client.pool.queues[1].peer is not None:
             network.step()
         result = ex.read(x.to(1))
         network.run()

@@ -98,10 +98,10 @@ MISTAKES = [
 
 @pytest.mark.parametrize(("mistake", "text"), MISTAKES, ids=[text for _, text in MISTAKES])
 def test_a_mistake_raises_at_the_call_and_submits_nothing(cpu_ex, t, mistake, text):
-    before = [lane.submitted for lane in cpu_ex._driver.lanes]
+    before = [queue.submitted for queue in cpu_ex._stream.client.pool.queues]
     with pytest.raises(tr.UsageError, match=text):
         mistake(cpu_ex, t)
-    assert [lane.submitted for lane in cpu_ex._driver.lanes] == before
+    assert [queue.submitted for queue in cpu_ex._stream.client.pool.queues] == before
 
 
 def test_another_executors_handles_and_tokens_are_refused(cpu_ex, t):

@@ -94,16 +94,16 @@ def test_a_dead_workers_replacement_runs_the_newer_version():
             network.run()
 
 
-def test_a_change_while_a_call_waits_for_room_is_not_missed_by_the_next(monkeypatch):
+def test_a_change_while_a_call_waits_for_capacity_is_not_missed_by_the_next(monkeypatch):
     with simulated(0, 1) as (ex, network):
         x, out = ex.create_dn_tensor(X), ex.create_dn_tensor(X)
 
         def meanwhile(_):
-            monkeypatch.undo()
+            ex._stream.commands.is_congested = False
             ex.kernels.register("add", 2, P.F32, T.CPU, 1, [], "lambda x, y: x - y")
 
-        monkeypatch.setattr("tensorrelay._core.driver.LIMIT", 1)
-        monkeypatch.setattr(ex._driver, "wait_for_room", meanwhile)
+        ex._stream.commands.is_congested = True
+        monkeypatch.setattr(ex._stream.client, "wait_for_capacity", meanwhile)
         for _ in range(2):
             ex.tensor_op("add", x, x, out)
         result = ex.read(out)

@@ -34,7 +34,7 @@ def test_a_replay_costs_one_small_instruction_a_worker_whatever_the_ops_and_turn
 
     def spy(peer, message, then):
         batch = messages.decode(messages.Batch, message)
-        sent.update((op_id, len(message)) for op_id in batch.op_ids if op_id)
+        sent.update(((peer.name, op_id), len(message)) for op_id in batch.op_ids if op_id)
         exchange(peer, message, then)
 
     monkeypatch.setattr(network, "exchange", spy)

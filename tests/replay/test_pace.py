@@ -49,7 +49,7 @@ def run(rig, until):
     rig.backend = SimpleNamespace(asynchronous=False, download=lambda *_: False)
     mover = SimpleNamespace(run=lambda *_: (), breathe=lambda: ())
     script = SimpleNamespace(launches=1, collectives=1, sent=0, rank=0, members=[0])
-    stages = [Kernels(rig.kernel, 1e-6, "a site"), Traffic((), (), {}, 0)]
+    stages = [Kernels(rig.kernel, 1e-6, "a site"), Traffic((), (), {}, 0, ())]
     recording = SimpleNamespace(stages=stages, express=rig, blocks=[None])
     op = SimpleNamespace(args=(1, TURNS, until), collective=1, cancellation=None)
     running = replay.Replay(rig, rig, rig, mover, partial(Rota(rig.now).share, 1), script, recording, op)

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import tensorrelay as tr
-from tensorrelay._ops import rebinding, scopes
+from tensorrelay._api.capture import rebinding, scopes
 from tests.support.interpreter import interpreted
 
 

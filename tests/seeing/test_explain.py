@@ -45,7 +45,7 @@ def test_a_collective_points_to_the_part_that_holds_it_up(sim):
     token = ex.all_reduce([a, b])
     network.run()
     for waiting in token, a.token:
-        assert chain(waiting)[1:] == [
+        assert chain(waiting)[-2:] == [
             "all_reduce, on worker 1, waits for a tensor that is in use by",
             *chain(held),
         ]

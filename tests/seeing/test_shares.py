@@ -4,19 +4,19 @@ import time
 
 import pytest
 
-from tensorrelay._core.records import WorkerInfo
+from tensorrelay._client.records import WorkerInfo
 from tensorrelay._trace import chrome, summary, trace
 from tensorrelay._trace.track import Track
 from tensorrelay_workers.protocol.questions import Span, Timeline
 
 
-def track(*spans, index=0, mailed=(), site="add at a.py:1", **fields):
+def track(*spans, index=0, addressed=(), site="add at a.py:1", **fields):
     """Ten seconds on the driver's own clock. A span is an op, its kind, and when it began and ended."""
     spans = [Span(*span, 0, 0) for span in spans]
-    timeline = Timeline(spans, [], [], {}, {}, {}, 0, 10, False, 10, time.time() - time.monotonic())
+    timeline = Timeline(spans, [], [], {}, {}, {}, {}, 0, 10, False, 10, time.time() - time.monotonic())
     submitted = {span.op: (site, 0) for span in spans}
     worker = WorkerInfo(index, "cpu", "node", 1)
-    return Track(worker, timeline._replace(**fields), submitted, mailed, 0, 10, 10)
+    return Track(worker, timeline._replace(**fields), submitted, addressed, 0, 10, 10)
 
 
 def uses(*spans, **options):
@@ -30,7 +30,7 @@ def test_a_part_waits_for_peers_only_once_it_has_started_and_if_it_has_any():
 
 
 def test_a_wait_for_another_workers_op_is_not_the_drivers_fault():
-    assert uses((1, "memset", 9, 10), mailed={1}) == {"peers": 9, "compute": 1}
+    assert uses((1, "memset", 9, 10), addressed={1}) == {"peers": 9, "compute": 1}
 
 
 def test_a_worker_whose_gpu_is_busy_waits_for_nobody():
@@ -61,7 +61,7 @@ def test_a_worker_that_was_starting_when_the_trace_ended_is_not_left_tracing(sim
 
     def lose_one():
         network.crash(network.workers[1], "killed")
-        while ex._driver.lanes[1].peer is not None:
+        while ex._stream.client.pool.queues[1].peer is not None:
             assert network.step()
         raise KeyError
 
@@ -78,4 +78,4 @@ def test_the_drivers_record_of_a_long_trace_stops_growing(sim, tmp_path, monkeyp
     with ex.trace(tmp_path / "run.json"):
         for _ in range(20):
             ex.zeros(3).token.result()
-        assert len(ex._driver.traced) == 8
+        assert len(ex._stream.commands.traced) == 8

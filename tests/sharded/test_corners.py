@@ -50,6 +50,9 @@ KEYS = {
     "host mask with values": lambda x: put(x, np.arange(12) % 5 == 0, HOST[:3]),
     "spare axes": lambda x: put(x, [0, 11], HOST[None, :2]),
     "row by a replicated index": lambda x: x[11, x.sum(axis=0).argmax(axis=0)],
+    "an array apart from an integer": lambda x: x[:, [0], ..., 0],
+    "two arrays": lambda x: x[[0, 11, 5], [1, 0, 1]],
+    "far shift": lambda x: put(x, np.s_[5:], x[:-5]),
 }
 
 
@@ -79,8 +82,8 @@ def test_no_other_threads_op_comes_between_the_uploads_to_replicas(three, monkey
     w, upload = three.replicate([1.0]), transfer.upload
 
     def double_if_let_in():
-        if w._driver.lock.acquire(blocking=False):
-            w._driver.lock.release()
+        if w._stream.lock.acquire(blocking=False):
+            w._stream.lock.release()
             w.__imul__(2)
 
     def interrupted(*args):
@@ -104,8 +107,6 @@ def test_a_tensor_full_of_an_array_fails_with_its_after(three, where):
 ERRORS = [
     ("x must be a DenseTensor", lambda ex, x, at: tr.take(HOST, at, 0)),
     ("x must be a DenseTensor", lambda ex, x, at: tr.bincount([0] * 12, at, 3)),
-    ("ex.replicate", lambda ex, x, at: tr.bincount(at.to(0), weights=at, minlength=3)),
-    ("ex.replicate", lambda ex, x, at: x.to(0)[at]),
     ("axis must be an integer", lambda ex, x, at: tr.sort(x.to(0), axis=at)),
     ("must be a list or tuple", lambda ex, x, at: tr.stack(x)),
     (r"is \(12, 2, 2\) and arrays\[1\] is \(11, 2, 2\)", lambda ex, x, at: tr.stack([x, x[1:]])),
@@ -115,14 +116,9 @@ ERRORS = [
     (r"ShardedTensor .* `in`", lambda ex, x, at: 3 in x),
     ("not known at the call", lambda ex, x, at: x[x > 0]),
     (r"mask is \(3,\).*\(12,\)", lambda ex, x, at: x[np.ones(3, bool)]),
-    ("next to any integers", lambda ex, x, at: x[:, [0], ..., 0]),
     ("got None", lambda ex, x, at: put(x, x > 0, None)),
-    (r"bool .*\.reshard\(None\)", lambda ex, x, at: put(x.reshard(None), x > 0, 0)),
-    (r"\.reshard\(None\)", lambda ex, x, at: x.reshard(1).reshape(2, 24)),
-    (r"\.reshard\(0\)", lambda ex, x, at: x.reshard(1).reshape(-1)),
     ("x is bool and cannot", lambda ex, x, at: tr.scatter_add(ex.replicate([True]), at, 0.5)),
     ("was ended", lambda ex, x, at: [ex.destroy_dn_tensor(x), tr.zeros_like(x)]),
-    ("wide enough halo", lambda ex, x, at: put(u := x.reshard(0, halo=1), np.s_[2:], u[:-2])),
 ]
 
 

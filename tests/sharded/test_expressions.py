@@ -8,6 +8,7 @@ import pytest
 
 import tensorrelay as tr
 from tensorrelay_workers.protocol.chain import REDUCTIONS
+from tests.support.array_programs import unevenly
 from tests.support.values import assert_close, awkward, examples
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -19,16 +20,6 @@ def softmax(x, axis):
 
 
 NUMPY = SimpleNamespace(**vars(np), softmax=softmax, scatter_add=lambda *args: np.add.at(*args) or args[0])
-
-
-def unevenly(ex, host, axis, chance):
-    """At random bounds, empty shards included, on the workers in a random order."""
-    workers = chance.sample(range(len(ex.workers)), len(ex.workers))
-    cuts = sorted(chance.randint(0, host.shape[axis]) for _ in workers[1:])
-    parts = np.split(host, cuts, axis)
-    return ex.from_shards(
-        [ex.create_dn_tensor(*[part], on=at) for part, at in zip(parts, workers, strict=True)], axis
-    )
 
 
 def put(x, key, value):

@@ -58,4 +58,4 @@ def test_a_program_gives_numpys_values_or_the_loss_and_leaves_nothing(seed, capl
         gc.collect()
         ex.stats()
         network.run()
-        invariants.check_nothing_is_left(ex._driver, network)
+        invariants.check_nothing_is_left(ex._stream, network)

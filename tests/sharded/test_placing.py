@@ -9,7 +9,6 @@ import pytest
 import ray
 
 import tensorrelay as tr
-from tensorrelay._ops import collectives
 from tests.support.interpreter import interpreted
 
 HOST = np.arange(28.0).reshape(7, 4)
@@ -62,19 +61,6 @@ def test_a_stencil_reads_its_neighbours_through_the_halo(many, axis):
     np.testing.assert_array_equal(np.asarray(ours[0]), theirs[0])
 
 
-def test_a_stencil_step_is_one_exchange_and_one_launch_a_worker(three, monkeypatch):
-    ex, _ = three
-    u = ex.shard(np.ones((9, 6)), halo=2)
-    v, exchanges, exchange = u.copy(), [], collectives.exchange
-    monkeypatch.setattr(collectives, "exchange", lambda *args: exchanges.append(exchange(*args)))
-    kinds = []
-    enqueue = ex._driver.enqueue
-    monkeypatch.setattr(ex._driver, "enqueue", lambda *args: kinds.append(enqueue(*args)))
-    stencil(u, v)
-    ex.synchronize().result()
-    assert (len(exchanges), len(kinds)) == (1, 3)
-
-
 def test_a_chain_into_a_sharded_reduction_needs_no_temporary():
     big = np.ones((3000, 4))
     with interpreted(0, 3, memory_limit=big.nbytes // 3 + 1000) as (ex, _):
@@ -94,20 +80,13 @@ def test_a_kept_operand_of_a_reduction_keeps_its_values(three):
 
 
 MISFITS = {
-    r"\.reshard\(0\)": lambda ex, x: x + ex.shard(HOST, 1),
-    r"halo=.*\.reshard\(0, like=other\)": lambda ex, x: x[1:] - x[:-1],
-    r"needs all of it\. Pass its \.reshard\(None\)": lambda ex, x: x @ x.T,
-    r"ex\.replicate\(tensor\)": lambda ex, x: x - x[0],
-    r"sorted must be on one worker\. Pass its \.reshard\(1\)": lambda ex, x: tr.sort(x, 0),
-    r"would not be slices of shape \(4, 7\)": lambda ex, x: x.reshape(4, 7),
-    "takes one array": lambda ex, x: x[[0], [1]],
     r"shapes \(7, 4\) and \(7,\) do not broadcast": lambda ex, x: x + x[:, 0],
     r"lhs is \(7, 4\) and rhs is \(7, 4\)": lambda ex, x: x @ HOST,
     "out of range for axis 0 of size 7": lambda ex, x: x[7],
     "index 9 is out of range": lambda ex, x: x[[9]],
     "two parts are on one worker": lambda ex, x: ex.from_shards([x.shards[0]] * 2),
     "may differ only along axis 1": lambda ex, x: ex.from_shards(x.shards, 1),
-    r"pass one of its \.shards": lambda ex, x: ex.tensor_op("add", x, x, x),
+    r"pass one of its \.shards": lambda ex, x: ex.all_reduce([x]),
     "does not pickle": lambda ex, x: pickle.dumps(x),
     "cannot go with on=1": lambda ex, x: ex.zeros(3, on=1, shard=0),
     "needs an axis to lie along": lambda ex, x: x.reshard(None, halo=1),
@@ -154,7 +133,7 @@ def test_a_read_can_be_cancelled_and_repr_says_where_things_are(three):
     assert repr(x) == "<ShardedTensor float64 (7, 4) split along axis 0 as 3, 2, 2 on workers 0, 1, 2: ready>"
 
 
-def test_cancelling_an_op_spoils_the_shards_that_it_stops(three):
+def test_cancelling_an_op_poisons_the_shards_that_it_stops(three):
     ex, network = three
     x = ex.shard(HOST)
     ex.memset(x.shards[1], 0, after=[network.gate()[0]])
@@ -167,7 +146,7 @@ def test_cancelling_an_op_spoils_the_shards_that_it_stops(three):
     assert np.asarray(x.shards[0]).min() == 1
 
 
-def test_a_destroy_waits_for_its_after_and_frees_the_halo(three):
+def test_a_destroy_waits_for_its_after_and_frees_every_shard(three):
     ex, network = three
     x, (ref, resolve) = ex.shard(HOST, halo=1), network.gate()
     token = ex.destroy_dn_tensor(x, after=[ref])

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import tensorrelay as tr
-from tensorrelay._ops import collectives
+from tensorrelay._passes.reshard import builder
 
 BIG = 1e308
 
@@ -47,7 +47,7 @@ def test_what_rounding_loses_in_one_shard_is_kept_for_the_total(ex):
 
 @pytest.mark.parametrize("op", ["sum", "mean", "prod", "var", "std"])
 def test_many_totals_go_round_the_ring_whole(ex, op, monkeypatch):
-    monkeypatch.setattr(collectives, "SMALL_BYTES", 0)
+    monkeypatch.setattr(builder, "SMALL_BYTES", 0)
     host = np.random.default_rng(0).uniform(0.5, 2, (7, 5, 3))
     for axis, keepdims in (1, False), ((1, 2), True):
         found = getattr(tr, op)(ex.shard(host, 1), axis=axis, keepdims=keepdims)

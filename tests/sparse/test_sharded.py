@@ -1,14 +1,12 @@
 """Matrices that are split by rows, on a simulated cluster."""
 
 import itertools
-from unittest import mock
 
 import numpy as np
 import pytest
 import scipy.sparse as sp
 
 import tensorrelay as tr
-from tensorrelay._ops import collectives
 from tests.sparse.matrices import FORMATS, assert_identical, banded, numbers, sampled, untidy
 from tests.support.interpreter import interpreted
 
@@ -87,34 +85,33 @@ def test_the_workers_shares_of_a_transposed_product_are_summed_before_they_are_r
 def test_a_banded_matrix_moves_only_its_halo():
     with interpreted(0, 3) as (ex, _):
         a, x = ex.shard(banded(300)), ex.shard(numbers(300))
-        with mock.patch.object(collectives, "exchange", wraps=collectives.exchange) as exchange:
-            same(ex, a @ x, banded(300) @ numbers(300))
-        (call,) = exchange.call_args_list
-        moved = sorted((src.worker, dst.worker, src.size) for dst, src in call.args[2])
-        assert moved == [(0, 1, 2), (1, 0, 1), (1, 2, 2), (2, 1, 1)]
+        same(ex, a @ x, banded(300) @ numbers(300))
+        assert [each.sent_bytes // x.dtype.itemsize for each in ex.stats().result().workers] == [2, 3, 1]
 
 
-def test_a_layout_that_does_not_fit_names_the_call_that_mends_it():
-    with interpreted(0, 2) as (ex, _):
-        a, ones = ex.shard(banded(6)), np.ones((6, 6))
-        rows, columns, dense = ex.shard(ones), ex.shard(ones, axis=1), ex.create_dn_tensor(ones)
-        uneven = ex.from_shards([dense[:1], dense[1:].to(1)], 0)
-        cases = [
-            (lambda: ex.spmm(a, columns, rows), r"\.reshard\(0\)"),
-            (lambda: ex.spmm(a, rows, rows, transpose_b=True), r"\.reshard\(1\)"),
-            (lambda: ex.spmm(a, rows, columns), r"\.reshard\(0\)"),
-            (lambda: ex.spmm(a, rows, ex.replicate(ones)), r"\.reshard\(0\)"),
-            (lambda: ex.spmm(a, rows, uneven), r"split at \(0, 3, 6\).*\.reshard\(0\)"),
-            (lambda: ex.spmm(a, uneven, rows, transpose_a=True), r"\.reshard\(0\)"),
-            (lambda: ex.spmm(a, ex.from_shards([dense], None), rows), r"\.reshard\(None\)"),
-            (lambda: ex.sddmm(rows, rows, a), r"\.reshard\(1\)"),
-            (lambda: a @ dense, r"ex\.replicate\(b\)"),
-            (lambda: ex.create_sp_mat(banded(6)) @ rows, r"ex\.shard\(matrix\)"),
+@pytest.mark.parametrize("is_sharded", [False, True])
+def test_a_product_takes_its_dense_operands_in_any_placement(is_sharded):
+    host, values = banded(6), np.arange(36.0).reshape(6, 6) % 7
+    with interpreted(0, 3) as (ex, _):
+        places = [
+            ex.shard,
+            ex.replicate,
+            ex.create_dn_tensor,
+            lambda x: ex.shard(x, 1),
+            lambda x: ex.from_shards([ex.create_dn_tensor(x[:1], on=2), ex.create_dn_tensor(x[1:], on=0)]),
         ]
-        for call, remedy in cases:
-            with pytest.raises(tr.UsageError, match=remedy):
-                call()
-        same(ex, rows, ones)
+        for first, second in itertools.product(places, repeat=2):
+            a, b = (ex.shard if is_sharded else ex.create_sp_mat)(host), first(values)
+            for flip_a, flip_b, beta in (
+                (False, False, 0),
+                (False, True, 2),
+                (True, False, 2),
+                (True, True, 0),
+            ):
+                ex.spmm(a, b, c := second(values), beta=beta, transpose_a=flip_a, transpose_b=flip_b)
+                same(ex, c, (host.T if flip_a else host) @ (values.T if flip_b else values) + beta * values)
+            ex.sddmm(b, second(values), a)
+            assert np.array_equal(ex.read(a).result().data, (values @ values)[host.tocoo().coords])
 
 
 def test_cancelling_a_sharded_product_cancels_every_part():

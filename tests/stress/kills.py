@@ -42,11 +42,11 @@ def run(count, seed):
 
 
 def _kill_under_a_program(nodes, ex, seed, *, of_node):
-    chance, driver, workers = random.Random(f"kill {seed}"), ex._driver, whole(ex)
+    chance, client, workers = random.Random(f"kill {seed}"), ex._stream.client, whole(ex)
     on_second = [worker for worker in workers if worker.node == nodes.second.node_id]
     victims = on_second if of_node else [chance.choice(workers)]
     assert victims, "no worker is on the second node"
-    lanes = [driver.lanes[victim.index] for victim in victims]
+    queues = [client.pool.queues[victim.index] for victim in victims]
     program = Program(ex, seed, chance.choice(rig.SIDES), nodes.gate, faults=chance.random() < 0.5)
     refs, submitted, settled = [], {}, {}
 
@@ -54,12 +54,12 @@ def _kill_under_a_program(nodes, ex, seed, *, of_node):
         for _ in range(count):
             program.step()
             rig.maybe_take_ref(program, refs)
-            with driver.lock:
+            with client.lock:
                 # What is submitted once the loss is known may also wait for the replacement to start.
-                known = any(lane.lost for lane in lanes)
+                known = any(queue.lost for queue in queues)
                 for entry in [] if known else program.entries[len(submitted) :]:
                     submitted[entry.token] = time.time()
-                    driver.listen(entry.token, lambda token: settled.update({token: time.time()}))
+                    client.table.listen(entry.token, lambda token: settled.update({token: time.time()}))
             time.sleep(chance.choice([0, 0, 0.002, 0.02]))
 
     def kill():
@@ -72,13 +72,13 @@ def _kill_under_a_program(nodes, ex, seed, *, of_node):
     killer.start()
     steps(chance.randint(10, 40))
     killer.join()
-    eventually(lambda: all(lane.lost for lane in lanes), rig.PATIENCE)
+    eventually(lambda: all(queue.lost for queue in queues), rig.PATIENCE)
     # The gates are still closed, so this shows that nothing doomed waits for one.
     _eventually_passes(lambda: oracle.check_nothing_is_stranded(program))
     steps(chance.randint(0, 30))
     rig.check(program, refs)
 
-    noticed = min(_recorded_death(lane.peer.actor) for lane in lanes)
+    noticed = min(_recorded_death(queue.peer.actor) for queue in queues)
     delays = [settled[token] - max(noticed, at) for token, at in submitted.items() if _was_lost(token)]
     lost = sum(_was_lost(entry.token) for entry in program.entries)
     replaced = whole(ex)

@@ -50,8 +50,8 @@ def check(program, refs):
 
 def check_nothing_is_left(ex):
     eventually(lambda: ex.stats().result(PATIENCE).live_bytes == 0, PATIENCE)
-    driver = ex._driver
-    assert not any([driver.unsettled, driver.outside, driver._borrowed, driver.credits._halves])
+    table, pool = ex._stream.table, ex._stream.client.pool
+    assert not any([table.unsettled, table.outside, table._borrowed, pool.credits._halves])
 
 
 @contextlib.contextmanager

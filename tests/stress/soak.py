@@ -92,7 +92,7 @@ def _burst(ex, seed, length=1000):
 
 def _relay(ex):
     ray.get(ex.call(time.sleep, 0.1, after=[ray.put(None)]).ref, timeout=rig.PATIENCE)
-    relay = ex._driver.transport._promises._relay
+    relay = ex._stream.client.transport._promises._relay
     return ray.get(relay.__ray_call__.remote(lambda _: os.getpid()), timeout=rig.PATIENCE)
 
 

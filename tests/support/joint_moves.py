@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from tensorrelay._ops import collectives
 from tests.support.program_records import Entry, View
 
 
@@ -10,8 +9,8 @@ class JointMoves:
     def collective(self):
         workers = sorted({tensor.worker for tensor in self.tensors.values()})
         workers = self.random.sample(workers, self.random.choice([len(workers), *range(1, len(workers) + 1)]))
-        (after, keywords), before = self._after(), self.ex._driver._last_id
-        pattern = self.random.choice([self._all_reduce, self._broadcast, self._piecewise, self._exchange])
+        (after, keywords), before = self._after(), self.ex._stream.table.last_id
+        pattern = self.random.choice([self._all_reduce, self._broadcast, self._piecewise, self._all_to_all])
         token, outputs, values, reads = pattern(workers, keywords)
         places = [view.of for view in outputs]
 
@@ -22,7 +21,7 @@ class JointMoves:
         entry = self._record(token, effect, after, reads, outputs)
         entry.covers = {view.buffer for view in outputs if view.whole} - entry.reads
         entry.parts = {view.buffer: view.tensor.token for view in outputs}
-        entry.lanes |= {part._lane for part in entry.parts.values()} - {None}
+        entry.queues |= {part._queue for part in entry.parts.values()} - {None}
         assert self._capturing or all(part._id > before for part in entry.parts.values())
 
     def replay(self):
@@ -47,9 +46,9 @@ class JointMoves:
             entry.reads |= each.reads - entry.covers
             entry.writes |= each.writes
             entry.covers |= each.covers - entry.reads
-            entry.lanes |= each.lanes
+            entry.queues |= each.queues
         entry.parts = {buffer: self.tensors[buffer].token for buffer in entry.writes}
-        entry.lanes |= {part._lane for part in entry.parts.values()}
+        entry.queues |= {part._queue for part in entry.parts.values()}
         self.entries.append(entry)
 
     def _all_reduce(self, workers, keywords):
@@ -86,21 +85,25 @@ class JointMoves:
         parts = [view.of for view in wholes]
         return token, pieces, lambda m: np.split(sum(of(m) for of in parts), cuts, axis), wholes
 
-    def _exchange(self, workers, keywords):
-        dsts, srcs = [], []
-        for worker in workers:
-            shape = self.random.randint(1, self.side // 2), self.random.randint(1, self.side)
-            buffer = self._pick(worker)
-            for start in self.random.sample([0, self.side // 2], self.random.randint(1, 2)):
-                window = np.s_[start : start + shape[0], : shape[1]]
-                view = self.tensors[buffer][window]
-                dsts.append(
-                    View(buffer, view, lambda m, at=buffer, window=window: m[at][window], whole=False)
-                )
-                srcs.append(self._view(shape))
-        moves, parts = (
-            [(dst.tensor, src.tensor) for dst, src in zip(dsts, srcs, strict=True)],
-            [s.of for s in srcs],
+    def _all_to_all(self, workers, keywords):
+        widths = [[self.random.randint(1, self.side) for _ in workers] for _ in workers]
+        srcs = [
+            [self._view((1, width), worker) for width in row]
+            for worker, row in zip(workers, widths, strict=True)
+        ]
+        dsts = []
+        for j, buffer in enumerate(map(self._pick, workers)):
+            windows = [np.s_[i : i + 1, : row[j]] for i, row in enumerate(widths)]
+            dsts.append(
+                [
+                    View(buffer, self.tensors[buffer][key], lambda m, at=buffer, key=key: m[at][key], False)
+                    for key in windows
+                ]
+            )
+        outputs, inputs = ([[view.tensor for view in row] for row in rows] for rows in (dsts, srcs))
+        token, sources = (
+            self.ex.all_to_all(outputs, inputs, **keywords),
+            [row[j] for j in range(len(workers)) for row in srcs],
         )
-        token = collectives.exchange(self.ex._driver, "exchange at a test", moves, **keywords)
-        return token, dsts, lambda m: [of(m) for of in parts], srcs
+        parts = [view.of for view in sources]
+        return token, [view for row in dsts for view in row], lambda m: [of(m) for of in parts], sources

@@ -42,10 +42,10 @@ def check_outcomes(program, *, memory_is_limited=False):
             continue
 
         met += [item.token._failure for item in followed]
-        own = failure.origin in (token._id, entry.whole)
+        own = failure.origin == token._id
         if failure.error is tr.WorkerLostError:
             allowed = failure.origin in [cause.origin for cause in met] + [
-                lane.origin for lane in entry.lanes if lane.lost
+                queue.incarnation for queue in entry.queues if queue.lost
             ]
         elif failure.error is tr.OpCancelledError:
             allowed = entry.cancelled if own else failure in met
@@ -67,9 +67,9 @@ def check_outcomes(program, *, memory_is_limited=False):
         if entry.parts is not None:
             _settle_parts(entry, where, spoiled, unknown)
             continue
-        if entry.whole and failure.error is tr.WorkerLostError:
+        if entry.is_rank and failure.error is tr.WorkerLostError:
             unknown |= entry.writes
-        if entry.returns and failure.origin == token._lane.origin:
+        if entry.returns and failure.origin == token._queue.incarnation:
             # It may have run, and been built on, before its result was lost on the way home.
             entry.effect(model)
             failure = dataclasses.replace(failure)
@@ -96,16 +96,16 @@ def _settle_parts(entry, where, spoiled, unknown):
 
 def _was_sent_by_the_dead(entry, met):
     """A worker may run ops, and mail a peer what they made, but die before it reports them."""
-    dead = {lane.origin for lane in entry.lanes - {entry.token._lane} if lane.lost}
+    dead = {queue.incarnation for queue in entry.queues - {entry.token._queue} if queue.lost}
     return entry.parts is None and any(cause.origin in dead for cause in met)
 
 
 def _may_have_run(earlier, entry):
     """Only its result was lost, or only its report, after a peer had been told of its end."""
-    failure, lane = earlier.token._failure, earlier.token._lane
-    if lane is entry.token._lane:
+    failure, queue = earlier.token._failure, earlier.token._queue
+    if queue is entry.token._queue:
         return earlier.returns and failure.error is tr.WorkerLostError
-    return lane is not None and failure == lane.lost
+    return queue is not None and failure == queue.lost
 
 
 def check_nothing_is_stranded(program):
@@ -117,10 +117,10 @@ def check_nothing_is_stranded(program):
             met = (item.is_open if isinstance(item, Gate) else item.token.done() for item in entry.after)
             assert entry.token._failure or all(met), f"{where} ran before what it comes after"
             # An expression's earlier ops are not cancelled with its last.
-            pending += [entry] * any(op in entry.token._driver.unsettled for op in entry.intermediates)
+            pending += [entry] * any(op in entry.token._owner.table.unsettled for op in entry.intermediates)
             continue
         assert not entry.cancelled, f"{where} ignores its cancellation"
-        assert not any(lane.lost for lane in entry.lanes if entry.parts or lane is entry.token._lane), (
+        assert not any(queue.lost for queue in entry.queues if entry.parts or queue is entry.token._queue), (
             f"{where} outlives its worker"
         )
         followed = [item.token for item in entry.after if not isinstance(item, Gate)]
@@ -148,5 +148,5 @@ def check_nothing_goes_unreported(program, barrier):
     assert roots <= reported
     hidden = {origin for entry in program.entries if entry.token._failure for origin in entry.intermediates}
     # A large copy may fail as a whole, and its receiving worker die before it hears of that.
-    hidden |= {entry.whole for entry in program.entries if entry.token._failure}
+    hidden |= {entry.token._id for entry in program.entries if entry.is_rank and entry.token._failure}
     assert all(origin < 0 for origin in reported - roots - hidden)

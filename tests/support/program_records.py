@@ -35,15 +35,20 @@ class Entry:
     returns: bool = False
     raises: bool = False
     cancelled: bool = False
-    lanes: set = field(default_factory=set)
+    queues: set = field(default_factory=set)
     intermediates: range = range(0)
     """Ids that an expression's inner operators have, if they were launched by themselves."""
     replays: list | None = None
     """For a replay, the entries of its graph. Its effect also takes a number of turns."""
-    whole: int = 0
-    """For a large copy between workers, the id of the exchange that its token is a part of."""
+    is_rank: bool = False
+    """For a large copy between workers, whose token is that of the receiving rank of an exchange."""
     parts: dict | None = None
     """For a collective: the token of the part that writes each buffer."""
+
+
+def queue_of(tensor):
+    """That of the incarnation which holds it."""
+    return tensor._buffer.on(tensor.worker).queues[tensor.worker]
 
 
 @dataclass

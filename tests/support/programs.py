@@ -7,7 +7,7 @@ import scipy.sparse
 
 import tensorrelay as tr
 from tests.support.joint_moves import JointMoves
-from tests.support.program_records import Entry, Gate, View
+from tests.support.program_records import Entry, Gate, View, queue_of
 
 BLEND = "lambda a, x, y: a * x - y if x > y else y + 1"
 ACCUMULATE = """
@@ -153,7 +153,7 @@ class Program(JointMoves):
         self._assign(token, after, out, values, [a, b])
 
     def express(self):
-        shape, first = self._shape(), self.ex._driver._last_id + 1
+        shape, first = self._shape(), self.ex._stream.table.last_id + 1
         out = self._view(shape)
         a, b = self._view(shape, out.tensor.worker), self._view((1, shape[1]), out.tensor.worker)
         x, y, old = a.of, b.of, out.of
@@ -166,7 +166,7 @@ class Program(JointMoves):
         self.entries[-1].intermediates = range(first, out.tensor.token._id)
 
     def reduce(self):
-        a, first = self._view((2, 4)), self.ex._driver._last_id + 1
+        a, first = self._view((2, 4)), self.ex._stream.table.last_id + 1
         b = self._view((2, 4), a.tensor.worker)
         total, buffer, x, y = tr.max(a.tensor ^ b.tensor, axis=1), self._declare((2,)), a.of, b.of
         out = View(buffer, total, lambda m: m[buffer], whole=True)
@@ -185,7 +185,7 @@ class Program(JointMoves):
     def spmv(self):
         """Only ever a favourite. The matrix is dropped at once, and so lives only as long as its op."""
         rows, columns, count = (self.random.randint(1, self.side) for _ in range(3))
-        y, first = self._view((1, rows)), self.ex._driver._last_id + 1
+        y, first = self._view((1, rows)), self.ex._stream.table.last_id + 1
         x, (after, keywords) = self._view((1, columns), y.tensor.worker), self._after()
         places = [self._values.integers(extent, size=count) for extent in (rows, columns)]
         host = scipy.sparse.coo_array((self._host(count), places), shape=(rows, columns))
@@ -195,7 +195,7 @@ class Program(JointMoves):
         source, old = x.of, y.of
         self._assign(token, after, y, lambda m: (3 * host) @ source(m)[0] + beta * old(m), [x, *[y] * beta])
         self.entries[-1].intermediates = range(first, token._id)
-        self.entries[-1].lanes |= {each._buffer.lane for each in a._parts[0].stored}
+        self.entries[-1].queues |= {queue_of(each) for each in a._stored}
 
     def copy(self):
         shape, (after, keywords) = self._shape(), self._after()
@@ -265,11 +265,11 @@ class Program(JointMoves):
 
         entry = self._record(token, effect, after, reads, [out])
         entry.covers = {out.buffer} - entry.reads if out.whole else set()
-        entry.whole = token._group.token._id if token._group else 0
+        entry.is_rank = token._whole is not None
 
     def _record(self, token, effect, after, reads, writes):
         entry = Entry(token, effect, after, {view.buffer for view in reads}, {view.buffer for view in writes})
-        entry.lanes = {token._lane, *(view.tensor._buffer.lane for view in (*reads, *writes))} - {None}
+        entry.queues = {token._queue, *(queue_of(view.tensor) for view in (*reads, *writes))} - {None}
         self.entries.append(entry)
         return entry
 

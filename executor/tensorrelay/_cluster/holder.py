@@ -9,13 +9,13 @@ from collections.abc import Callable
 
 import ray
 
-from tensorrelay._core.driver import Driver
+from tensorrelay._client.client import Client
 from tensorrelay_workers.actors import ray_internals
 
 LOOK_SECONDS = 1
 
 
-def close_with_the_actor(driver: Driver, close: Callable[[str], None]) -> None:
+def close_with_the_actor(client: Client, close: Callable[[str], None]) -> None:
     """Once the work so far is done, as an async actor's other requests run to their end."""
     why = "the actor that holds the executor has exited"
 
@@ -24,12 +24,12 @@ def close_with_the_actor(driver: Driver, close: Callable[[str], None]) -> None:
         if ray_internals.actor_is_exiting():
             drain()
         else:
-            driver.transport.host.later(LOOK_SECONDS, look)
+            client.transport.host.later(LOOK_SECONDS, look)
 
-    @driver.locked
+    @client.loop.locked
     def drain() -> None:
-        barrier = driver.barrier("the exit of the executor's actor")
-        driver.listen(barrier, lambda _: threading.Thread(target=close, args=(why,)).start())
+        barrier = client.barrier("the exit of the executor's actor")
+        client.table.listen(barrier, lambda _: threading.Thread(target=close, args=(why,)).start())
 
     if ray.get_runtime_context().get_actor_id():
-        driver.transport.host.post(look)
+        client.transport.host.post(look)

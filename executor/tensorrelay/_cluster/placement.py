@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from tensorrelay._core.request import QUANTA, Wanted
+from tensorrelay._client.request import QUANTA, Wanted
 from tensorrelay_workers.protocol.errors import UsageError
 
 WORKER_BYTES = 256 << 20

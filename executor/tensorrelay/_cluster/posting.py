@@ -8,15 +8,14 @@ from functools import partial
 import psutil
 import ray
 
+from tensorrelay._client.client import Client
 from tensorrelay._cluster.session import Session
 from tensorrelay._cluster.survey import ANSWER_SECONDS, Board
-from tensorrelay._core.driver import Driver
-from tensorrelay._core.lane import Lane
 from tensorrelay_workers.actors.board import NAMESPACE, Poster, Record
 from tensorrelay_workers.actors.ray_internals import Store, Tables, in_task_or_actor
 
 
-def post_driver(name: str, driver: Driver, session: Session) -> Poster:
+def post_driver(name: str, client: Client, session: Session) -> Poster:
     with session:
         context = ray.get_runtime_context()
         # Ray titles a worker's process after the task or actor in it.
@@ -28,7 +27,7 @@ def post_driver(name: str, driver: Driver, session: Session) -> Poster:
             "pid": os.getpid(),
             "started": time.time(),
         }
-    return Poster(name, partial(_sample, identity, driver), session, _sweep)
+    return Poster(name, partial(_sample, identity, client), session, _sweep)
 
 
 def _script() -> str:
@@ -38,24 +37,17 @@ def _script() -> str:
     return "python" if name in ("", "-", "-c") else name
 
 
-def _sample(identity: Record, driver: Driver) -> Record:
+def _sample(identity: Record, client: Client) -> Record:
     workers = [
         {
             **vars(info),
-            "worker_up": int(lane.peer is not None),
-            "has_work": lane.submitted > lane.settled,
-            "driver_queued_ops": _unsent(lane),
+            "worker_up": int(queue.peer is not None),
+            "has_work": queue.submitted > queue.settled,
+            "driver_queued_ops": queue.count_unsent(),
         }
-        for lane, info in zip(driver.lanes, driver.crew.infos, strict=True)
+        for queue, info in zip(client.pool.queues, client.pool.infos, strict=True)
     ]
-    return identity | {"unfinished_tokens": len(driver.unsettled), "workers": workers}
-
-
-def _unsent(lane: Lane) -> int:
-    # With no lock held, the open queue may be sealed between these two looks. A note has the op id 0.
-    filling = lane.queue
-    queues = [filling, *(batch[0] for batch in lane._sealed.copy() if batch[0] is not filling)]
-    return sum(len(ids) - ids.count(0) for ids in (queue[::2] for queue in queues))
+    return identity | {"unfinished_tokens": len(client.table.unsettled), "workers": workers}
 
 
 def _sweep() -> None:

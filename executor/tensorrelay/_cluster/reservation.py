@@ -18,10 +18,10 @@ import ray
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from tensorrelay._client.request import QUANTA, Request
 from tensorrelay._cluster import placement
 from tensorrelay._cluster.placement import Bundle, Floor, Need, Node, misfit, place, shortage
 from tensorrelay._cluster.session import Session
-from tensorrelay._core.request import QUANTA, Request
 from tensorrelay_workers.actors.warden import appoint_warden
 from tensorrelay_workers.protocol.errors import UsageError
 

@@ -10,13 +10,13 @@ from typing import Any
 import ray
 from ray.exceptions import ActorUnavailableError, RayError
 
+from tensorrelay._client.records import WorkerInfo
+from tensorrelay._client.request import Request
+from tensorrelay._client.transport import Peer, loss
 from tensorrelay._cluster import connection, installation
 from tensorrelay._cluster.promises import Promises
 from tensorrelay._cluster.reservation import Reservation
 from tensorrelay._cluster.session import Session
-from tensorrelay._core.records import WorkerInfo
-from tensorrelay._core.request import Request
-from tensorrelay._core.transport import Peer, loss
 from tensorrelay_workers.actors.cache import cache_actor
 from tensorrelay_workers.actors.host import RayHost
 from tensorrelay_workers.actors.worker import RemoteWorker, Settings

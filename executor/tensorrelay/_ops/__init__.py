@@ -1,1 +1,1 @@
-"""A module an op family: check the call, emit an instruction."""
+"""A module for each family of ops: its primitives, and the functions that check a call and `bind` them."""

@@ -2,25 +2,22 @@
 
 from typing import Any, NoReturn
 
-from tensorrelay._core.driver import Driver
-from tensorrelay._core.handle import Handle
-from tensorrelay._core.tensor import DenseTensor
-from tensorrelay._core.token import Token
+from tensorrelay._client.token import Token
+from tensorrelay._ir.placement import Placement
+from tensorrelay._ir.spec import Spec
 from tensorrelay._ops import checks
+from tensorrelay._ops.bind import bind
+from tensorrelay._ops.files import Access
+from tensorrelay._ops.handle import Handle, tensor_of
+from tensorrelay._passes.stream import Stream
 from tensorrelay_workers.protocol.errors import UsageError
-from tensorrelay_workers.protocol.layout import OBJECT, Layout
+from tensorrelay_workers.protocol.layout import OBJECT
 from tensorrelay_workers.protocol.payload import Holds, Plain, Stored
 from tensorrelay_workers.protocol.signature import WRITE
 
-_ARRIVE = checks.signature("arrive", [("made", WRITE, OBJECT)])
 
-
-class Arrival(Token[DenseTensor]):
+class Arrival(Token[Any]):
     """Its result is a handle, which cannot leave this process."""
-
-    def __init__(self, driver: Driver, site: str) -> None:
-        super().__init__(driver, driver.token(site)._id, None, site, 0)
-        driver.unsettled[self._id] = self
 
     @property
     def ref(self) -> NoReturn:
@@ -30,29 +27,32 @@ class Arrival(Token[DenseTensor]):
         )
 
 
-def from_ref(driver: Driver, site: str, ref: Any, on: Any, after: Any) -> Token[DenseTensor]:
-    if not driver.transport.is_ref(ref):
+def from_ref(stream: Stream, site: str, ref: Any, on: Any, after: Any) -> Token[Any]:
+    if not stream.client.transport.is_ref(ref):
         hint = "Pass its .ref" if isinstance(ref, Token) else "For data that is here, use ex.create_dn_tensor"
         raise UsageError(f"from_ref: expected a ray.ObjectRef, got {type(ref).__name__}. {hint}")
-    worker, after = checks.worker(driver, "from_ref", on), driver.dependencies(site, after)
-    driver.refuse_in_capture(site, "a graph's shapes are fixed. Make the tensor outside")
-    driver.wait_for_room(worker)
+    placement = Placement.on(checks.worker(stream, "from_ref", on))
+    after, unknown = checks.dependencies(stream, site, after), Spec.of(placement, (OBJECT,))
+    stream.refuse_in_capture(site, "a graph's shapes are fixed. Make the tensor outside")
+    stream.wait_for_capacity(placement.workers)
 
     def arrived(op: Token[Any]) -> None:
         token._parts = ()
         if op._failure is not None:
-            driver.settle(token, op._failure)
+            stream.table.settle(token, op._failure)
         else:
             assert isinstance(op._payload, Plain)
-            layout, op._payload = Layout.dense(*op._payload.value), None
-            driver.settle(token, Plain(DenseTensor(holder._buffer, layout)))
+            spec, op._payload = Spec.fresh(*op._payload.value, placement), None
+            holder._buffer.nbytes = spec.shard_bytes
+            stream.table.settle(token, Plain(tensor_of(stream, holder._buffer, spec)))
         holder._end(site)
 
-    with driver.lock, driver.turn(site):
-        holder = Handle(driver.new_buffer(worker), OBJECT)
-        gates = (Stored(ref, Holds.VALUE),)
-        op = driver.submit(site, None, _ARRIVE, (holder,), (holder,), None, after, gates, may_wait=False)
-        token = Arrival(driver, site)
+    with stream.lock, stream.client.withdrawing():
+        holder, gates = Handle(stream, stream.new_buffer(unknown), unknown), (Stored(ref, Holds.VALUE),)
+        op = bind(
+            site, Access("arrive", WRITE), out=(holder,), after=after, gates=gates, may_wait=False
+        ).token
+        token = stream.client.token(site, Arrival)
         token._parts = (op,)
-        driver.listen(op, arrived)
+        stream.table.listen(op, arrived)
     return token

@@ -1,36 +1,58 @@
 """Users' Python on a worker."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from tensorrelay._core import replicas
-from tensorrelay._core.driver import Driver
-from tensorrelay._core.gates import Gate
-from tensorrelay._core.handle import Handle, WorkerObject
-from tensorrelay._core.lane import BYTES_A_UNIT
-from tensorrelay._core.site import op_of
-from tensorrelay._core.tensor import DenseTensor
-from tensorrelay._core.token import Token
+from tensorrelay._client.gates import Gate
+from tensorrelay._client.queue import BYTES_A_UNIT
+from tensorrelay._client.token import Token
+from tensorrelay._ir.placement import Placement
+from tensorrelay._ir.primitive import Kernel
+from tensorrelay._ir.program import Ref
+from tensorrelay._ir.site import op_of
+from tensorrelay._ir.spec import Spec
 from tensorrelay._ops import checks, transfer
 from tensorrelay._ops.arrival import Arrival
+from tensorrelay._ops.bind import bind
+from tensorrelay._ops.handle import Handle, Tensor, WorkerObject
+from tensorrelay._passes import replicas
+from tensorrelay._passes.reshard.builder import Builder, Composite
+from tensorrelay._passes.stream import Stream
 from tensorrelay_workers.protocol.errors import UsageError
 from tensorrelay_workers.protocol.layout import OBJECT
 from tensorrelay_workers.protocol.payload import Holds, Pickled, Stored
 from tensorrelay_workers.protocol.pickling import pickled
+from tensorrelay_workers.protocol.region import Region
 from tensorrelay_workers.protocol.signature import READ, WRITE
+
+
+class Call(Composite):
+    copies = True
+    has_kernel = False
+    kind: str
+    """`call`, or `object` to keep the result."""
+    worker: int
+    operands: tuple[tuple[str, int], ...]
+    """The role and the access of each."""
+
+    def distribute(self, plan: Builder, inputs: Sequence[Ref], outputs: Sequence[Ref]) -> None:
+        plan.local(self, *inputs, scalars=None, workers=[self.worker])
+
+    def lower(self, worker: int, *operands: Region) -> Kernel:
+        return Kernel(self.kind, [(*use, each) for use, each in zip(self.operands, operands, strict=True)])
 
 
 class _Invocation:
     """A function and its arguments as they are now, less the handles, tokens and refs among them."""
 
-    def __init__(self, driver: Driver, site: str, function: Any, args: Any, kwargs: Any) -> None:
+    def __init__(self, stream: Stream, site: str, function: Any, args: Any, kwargs: Any) -> None:
         op = op_of(site)
         if not callable(function):
             raise UsageError(f"{op}: expected a function first, got {type(function).__name__}")
         if not isinstance(kwargs, Mapping):
             raise UsageError(f"{op}: kwargs must be a dict, got {type(kwargs).__name__}")
         self.handles: list[Handle] = []
-        self._driver = driver
+        self._stream = stream
         self._site = site
         self._gates: list[Gate] = []
         self._names: dict[int, tuple[int, Any]] = {}
@@ -40,35 +62,36 @@ class _Invocation:
         )
 
     def submit(self, worker: int, writes: list[Handle], after: Any, made: Handle | None = None) -> Token[Any]:
-        driver, site = self._driver, self._site
-        driver.check(site, worker, self.handles + writes)
-        driver.wait_for_room(worker)
-        weight = 1 + sum(parcel.nbytes for parcel in self._parcels) // BYTES_A_UNIT
-        args = [self._shipped(parcel) for parcel in self._parcels]
-
-        written = {id(handle) for handle in writes}
+        stream, site, handles = self._stream, self._site, self.handles
+        checks.require_on(stream, site, worker, handles)
+        stream.wait_for_capacity([worker])
+        weight = sum(parcel.nbytes for parcel in self._parcels) // BYTES_A_UNIT
+        args, written = [self._shipped(parcel) for parcel in self._parcels], {*map(id, writes)}
         operands = [
-            (
-                "tensor" if isinstance(handle, DenseTensor) else "object",
-                READ | WRITE * (id(handle) in written),
-                handle._layout,
-            )
-            for handle in self.handles
+            ("tensor" if isinstance(handle, Tensor) else "object", READ | WRITE * (id(handle) in written))
+            for handle in handles
         ]
-        handles = self.handles
+        primitive = Call("call", worker, tuple(operands))
         if made is not None:
-            operands, handles, writes = [*operands, ("made", WRITE, OBJECT)], [*handles, made], [made]
-        signature = checks.signature("call" if made is None else "object", operands, checks.aliases(handles))
-        with driver.lock:
+            primitive, handles = Call("object", worker, (*operands, ("made", WRITE))), [*handles, made]
+        with stream.lock:
             # Nothing can stop a function from writing any of its arguments.
-            driver.fusion.before(self.handles, self.handles)
-            for handle in self.handles:
-                handle._buffer.calls += 1
-                replicas.lent(site, handle)
-            token = driver.submit(
-                site, worker, signature, handles, writes, args, after, self._gates, weight, False
-            )
-            driver.waits_outside(token, on_ref=False)
+            buffers = [handle._buffer for handle in handles]
+            stream.fusion.before(buffers, buffers)
+            for handle in handles:
+                replicas.lent(stream, site, handle._value)
+            token = bind(
+                site,
+                primitive,
+                *handles,
+                scalars=args,
+                after=after,
+                gates=self._gates,
+                weight=weight,
+                stream=stream,
+                may_wait=False,
+            ).token
+            stream.table.waits_outside(token, on_ref=False)
         return token
 
     def _pickled(self, what: str, value: Any, refer: Callable[[Any], Any] | None) -> Pickled:
@@ -78,7 +101,7 @@ class _Invocation:
             raise UsageError(f"{op_of(self._site)}: {what} cannot be sent to a worker: {error}") from error
 
     def _shipped(self, parcel: Pickled) -> Any:
-        shipped = transfer.pack(self._driver, self._site, parcel)
+        shipped = transfer.pack(self._stream, self._site, parcel)
         return self._gate(shipped) if isinstance(shipped, Stored) else shipped
 
     def _gate(self, gate: Gate) -> int:
@@ -87,8 +110,10 @@ class _Invocation:
 
     def _refer(self, value: Any) -> int | None:
         """Operands count up from 0 and gates down from -1."""
-        if not isinstance(value, Handle | Token) and not self._driver.transport.is_ref(value):
+        if not isinstance(value, Handle | Token) and not self._stream.client.transport.is_ref(value):
             return None
+        if isinstance(value, Handle) and value._spec.is_sharded:
+            return None  # Pickling it gives the error.
         if id(value) not in self._names:
             if isinstance(value, Handle):
                 name = len(self.handles)
@@ -101,23 +126,23 @@ class _Invocation:
     def _source(self, value: Any) -> Gate:
         if not isinstance(value, Token):
             return Stored(value, Holds.VALUE)
-        self._driver.dependencies(self._site, value)
+        checks.dependencies(self._stream, self._site, value)
         if isinstance(value, Arrival):
             raise UsageError(f"{value!r} stands for a tensor. Await it, and pass the tensor")
         if value._done and value._payload is None and value._fetched is not None:
-            return transfer.pack(self._driver, self._site, value._fetched)
+            return transfer.pack(self._stream, self._site, value._fetched)
         return value
 
     def place(self, on: Any) -> int:
         if on is not None:
-            return checks.worker(self._driver, op_of(self._site), on)
-        return self.handles[0].worker if self.handles else 0
+            return checks.worker(self._stream, op_of(self._site), on)
+        return self.handles[0]._worker if self.handles else 0
 
 
 def call(
-    driver: Driver, site: str, function: Any, args: Any, kwargs: Any, writes: Any, on: Any, after: Any
+    stream: Stream, site: str, function: Any, args: Any, kwargs: Any, writes: Any, on: Any, after: Any
 ) -> Token[Any]:
-    invocation = _Invocation(driver, site, function, args, {} if kwargs is None else kwargs)
+    invocation = _Invocation(stream, site, function, args, {} if kwargs is None else kwargs)
     writes = () if writes is None else writes
     written = [writes] if isinstance(writes, Handle) or not hasattr(writes, "__iter__") else list(writes)
     listed = []
@@ -132,11 +157,12 @@ def call(
 
 
 def create_object(
-    driver: Driver, site: str, factory: Any, args: Any, kwargs: Any, on: Any, after: Any
+    stream: Stream, site: str, factory: Any, args: Any, kwargs: Any, on: Any, after: Any
 ) -> WorkerObject:
-    invocation = _Invocation(driver, site, factory, args, {} if kwargs is None else kwargs)
+    invocation = _Invocation(stream, site, factory, args, {} if kwargs is None else kwargs)
     worker = invocation.place(on)
-    driver.check(site, worker, invocation.handles)
-    made = WorkerObject(driver.new_buffer(worker), OBJECT)
+    checks.require_on(stream, site, worker, invocation.handles)
+    spec = Spec.of(Placement.on(worker), (OBJECT,))
+    made = WorkerObject(stream, stream.new_buffer(spec), spec)
     invocation.submit(worker, [], after, made)
     return made

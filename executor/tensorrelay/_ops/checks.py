@@ -4,36 +4,116 @@ import contextvars
 import numbers
 import operator
 from collections.abc import Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorrelay._core.driver import Driver
-from tensorrelay._core.handle import Handle
-from tensorrelay._core.operators import Operators
-from tensorrelay._core.tensor import CONVERTING, DenseTensor
-from tensorrelay._core.token import Token
-from tensorrelay_workers.protocol.dtypes import DTYPES, FLOATS
+from tensorrelay._client.token import Token
+from tensorrelay._ir.layouts import OutOfRange
+from tensorrelay._ir.site import op_of
+from tensorrelay._ops.handle import Handle, Tensor
+from tensorrelay._passes.capture import Captured
+from tensorrelay._passes.stream import Stream
+from tensorrelay_workers.protocol.dtypes import DTYPES, DType
 from tensorrelay_workers.protocol.errors import UsageError
-from tensorrelay_workers.protocol.layout import Layout, Shape
-from tensorrelay_workers.protocol.signature import WRITE, Operand, Signature
+from tensorrelay_workers.protocol.layout import Shape
 
-CHECKED = 4096
-"""How many signatures each op remembers, so that a loop pays for its checks once."""
+CONVERTING: ContextVar[str] = ContextVar("converting", default="")
+"""The op that is making a host array of its argument, during which no tensor inside that may download."""
+
+_BY_NUMPY = {dtype: DType.named(name) for name, dtype in DTYPES.items()}
+"""A NumPy dtype's `name` takes microseconds."""
 
 
-def tensor(op: str, role: str, value: Any) -> DenseTensor:
-    if isinstance(value, DenseTensor):
+# Handles
+
+
+def tensor(op: str, role: str, value: Any) -> Tensor:
+    if isinstance(value, Tensor):
         return value
+    raise UsageError(f"{op}: {role} must be a DenseTensor or a ShardedTensor, {_got(value)}")
+
+
+def dense(op: str, role: str, value: Any) -> Tensor:
+    if isinstance(value, Tensor) and not value._spec.is_sharded:
+        return value
+    raise UsageError(f"{op}: {role} must be a DenseTensor, {_got(value)}")
+
+
+def _got(value: Any) -> str:
     hint = ""
     if isinstance(value, np.ndarray | list):
         hint = ". Upload it with ex.create_dn_tensor first"
-    elif isinstance(value, Operators):
+    elif isinstance(value, Tensor):
         hint = ". This op runs on one worker: pass one of its .shards"
     elif isinstance(value, Token):
         hint = ". Ops give tokens; pass the tensor that the op wrote"
-    raise UsageError(f"{op}: {role} must be a DenseTensor, got {type(value).__name__}{hint}")
+    return f"got {type(value).__name__}{hint}"
+
+
+def require_usable(stream: Stream, site: str, handles: Sequence[Handle]) -> None:
+    stream.client.require_open(site)
+    for handle in handles:
+        if handle._ended:
+            handle._require_alive(op_of(site))
+        if handle._stream is not stream:
+            raise UsageError(
+                f"{op_of(site)}: {handle!r} belongs to another executor. Read it there and upload it here"
+            )
+        for leaf in handle._buffer.leaves:
+            if leaf.capture is not None and stream.capture() is None:
+                raise UsageError(
+                    f"{op_of(site)}: {handle!r} has no values until the {leaf.capture.site} is replayed"
+                )
+
+
+def require_on(stream: Stream, site: str, worker: int, handles: Sequence[Handle]) -> None:
+    """For an op that moves none of its dense operands."""
+    require_usable(stream, site, handles)
+    for handle in handles:
+        if handle._worker != worker:
+            raise misplaced(site, worker, handle)
+
+
+def misplaced(site: str, worker: int, handle: Handle) -> UsageError:
+    return UsageError(
+        f"{op_of(site)}: runs on worker {worker}, but got {handle!r}. Copy a tensor with .to({worker})"
+    )
+
+
+def is_within(view: Handle, listed: Handle) -> bool:
+    """Whether listing one dense handle in `writes` covers another: `x[:2]` is a new handle each time."""
+    worker, layout = view._worker, listed._spec.view
+    if (
+        listed._spec.is_sharded
+        or listed._worker != worker
+        or view._buffer.on(worker) is not listed._buffer.on(worker)
+    ):
+        return False
+    return layout.size == layout.capacity or view._spec.view == layout
+
+
+def dependencies(stream: Stream, site: str, after: Any) -> list[Any]:
+    """The tokens and ObjectRefs in an `after=` argument."""
+    if hasattr(after, "completed"):  # A streaming task's generator, which would block to be listed.
+        after = after.completed()
+    lone = isinstance(after, Token | Handle | str) or not hasattr(after, "__iter__")
+    items = [item for item in ([after] if lone else after) if item is not None]
+    for item in items:
+        if isinstance(item, Token):
+            if item._owner is not stream.client:
+                raise UsageError(f"{op_of(site)}: {item!r} belongs to another executor. Pass its .ref")
+            if isinstance(item, Captured) and stream.capture() is None:
+                item.result()
+        elif not stream.client.transport.is_ref(item):
+            hint = ". Did you mean its .token?" if isinstance(item, Handle) else ""
+            raise UsageError(f"{op_of(site)}: can wait for tokens and ObjectRefs, got {item!r:.80}{hint}")
+    return items
+
+
+# Numbers
 
 
 def integer(op: str, role: str, value: Any) -> int:
@@ -42,41 +122,30 @@ def integer(op: str, role: str, value: Any) -> int:
     raise UsageError(f"{op}: {role} must be an integer, got {value!r:.80}")
 
 
-def worker(driver: Driver, op: str, on: Any) -> int:
+def worker(stream: Stream, op: str, on: Any) -> int:
     index = integer(op, "the worker", on)
-    if not 0 <= index < len(driver.lanes):
-        raise UsageError(f"{op}: there is no worker {index}; this executor has 0 to {len(driver.lanes) - 1}")
+    if not 0 <= index < len(stream.workers):
+        raise UsageError(
+            f"{op}: there is no worker {index}; this executor has 0 to {len(stream.workers) - 1}"
+        )
     return index
 
 
-def dtype(op: str, value: Any) -> str:
-    try:
-        name = value if isinstance(value, str) and value in DTYPES else np.dtype(value).name
-    except (TypeError, ValueError):
-        name = f"{value!r:.80}"
-    if name not in DTYPES:
-        raise UsageError(f"{op}: dtype {name} is not supported; use one of {', '.join(DTYPES)}")
-    return name
+def axis(op: str, given: Any, shape: Shape) -> int:
+    number = integer(op, "axis", given)
+    if not -len(shape) <= number < len(shape):
+        raise OutOfRange(f"{op}: shape {shape} has no axis {number}")
+    return number % len(shape)
 
 
-def host_array(op: str, value: Any, cast_to: str | None = None) -> NDArray[Any]:
-    """In native byte order; the caller's own memory where that is possible."""
-    if isinstance(value, np.ma.MaskedArray):
-        raise UsageError(f"{op}: a tensor has no mask. Pass array.filled(value)")
-    try:
-        # In a context of its own, which not even Ctrl-C can leave in force.
-        array = contextvars.copy_context().run(_converted, op, value)
-        if cast_to is not None and array.dtype.kind not in "cSU":
-            # From the value itself, so that a Python integer that does not fit is an error.
-            return np.asarray(value, DTYPES[cast_to])
-    except (TypeError, ValueError, OverflowError) as error:
-        raise UsageError(f"{op}: cannot make a host array of {type(value).__name__}: {error}") from None
-    return array.astype(DTYPES[dtype(op, array.dtype)], copy=False)
-
-
-def _converted(op: str, value: Any) -> NDArray[Any]:
-    CONVERTING.set(op)
-    return np.asarray(value)
+def axes(op: str, given: Any, shape: Shape) -> Shape:
+    """In the order given. None stands for all of them."""
+    if given is None:
+        return tuple(range(len(shape)))
+    found = tuple(axis(op, each, shape) for each in (given if isinstance(given, tuple | list) else (given,)))
+    if len(set(found)) < len(found):
+        raise UsageError(f"{op}: {given} names an axis twice")
+    return found
 
 
 def number(op: str, role: str, value: Any) -> int | float:
@@ -90,10 +159,10 @@ def number(op: str, role: str, value: Any) -> int | float:
     raise UsageError(f"{op}: {role} must be a real number, got {value!r:.80}")
 
 
-def scalar(op: str, role: str, value: Any, dtype: str) -> int | float:
+def scalar(op: str, role: str, value: Any, dtype: DType) -> int | float:
     """A number as the kernels of that dtype take it."""
     plain = value if type(value) is float or type(value) is int else number(op, role, value)
-    if dtype in FLOATS:
+    if dtype.kind == "f":
         try:
             return float(plain)
         except OverflowError:
@@ -107,33 +176,39 @@ def scalar(op: str, role: str, value: Any, dtype: str) -> int | float:
     return (int(plain) + (1 << 63)) % (1 << 64) - (1 << 63)
 
 
-def broadcasts(shape: Shape, to: Shape) -> bool:
-    pairs = zip(reversed(shape), reversed(to), strict=False)
-    return len(shape) <= len(to) and all(extent in (1, wanted) for extent, wanted in pairs)
+# Host data
 
 
-def require_writable(op: str, role: str, layout: Layout) -> None:
-    if any(extent > 1 and not stride for extent, stride in zip(layout.shape, layout.strides, strict=True)):
-        raise UsageError(f"{op}: {role} is a broadcast view, whose elements repeat. Write to its .copy()")
+def dtype(op: str, value: Any) -> DType:
+    try:
+        if isinstance(value, str) and value in DTYPES:
+            return DType.named(value)
+        given = np.dtype(value)
+        if (known := _BY_NUMPY.get(given)) is not None:
+            return known
+        name = given.name
+    except (TypeError, ValueError):
+        name = f"{value!r:.80}"
+    if name not in DTYPES:
+        raise UsageError(f"{op}: dtype {name} is not supported; use one of {', '.join(DTYPES)}")
+    return DType.named(name)
 
 
-def is_within(view: Handle, listed: Handle) -> bool:
-    """Whether listing one handle in `writes` covers another: `x[:2]` is a new handle each time."""
-    whole = listed._layout.size == listed._layout.capacity
-    return view._buffer is listed._buffer and (whole or view._layout == listed._layout)
+def host_array(op: str, value: Any, cast_to: DType | None = None) -> NDArray[Any]:
+    """In native byte order; the caller's own memory where that is possible."""
+    if isinstance(value, np.ma.MaskedArray):
+        raise UsageError(f"{op}: a tensor has no mask. Pass array.filled(value)")
+    try:
+        # In a context of its own, which not even Ctrl-C can leave in force.
+        array = contextvars.copy_context().run(_converted, op, value)
+        if cast_to is not None and array.dtype.kind not in "cSU":
+            # From the value itself, so that a Python integer that does not fit is an error.
+            return np.asarray(value, cast_to.numpy)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise UsageError(f"{op}: cannot make a host array of {type(value).__name__}: {error}") from None
+    return array.astype(dtype(op, array.dtype).numpy, copy=False)
 
 
-def aliases(handles: Sequence[Handle]) -> tuple[int, ...]:
-    buffers = [handle._buffer for handle in handles]
-    return tuple(map(buffers.index, buffers))
-
-
-def signature(
-    kind: str, operands: Sequence[tuple[str, int, Layout]], aliases: Sequence[int] = (0,), **params: Any
-) -> bytes:
-    """Each operand is a role, an access and a layout."""
-    for role, access, layout in operands:
-        if access & WRITE:
-            require_writable(kind, role, layout)
-    rows = (Operand(role, access, aliases[at], layout) for at, (role, access, layout) in enumerate(operands))
-    return Signature(kind, tuple(rows), params).pack()
+def _converted(op: str, value: Any) -> NDArray[Any]:
+    CONVERTING.set(op)
+    return np.asarray(value)

@@ -1,50 +1,59 @@
-"""Ops that move one tensor to or from a file, on its worker."""
+"""Ops that move one worker's part of a tensor to or from a file."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
-from tensorrelay._core.driver import Driver
-from tensorrelay._core.tensor import DenseTensor
-from tensorrelay._core.token import Token
-from tensorrelay._ops import checks
+from tensorrelay._client.token import Token
+from tensorrelay._ir.primitive import Kernel
+from tensorrelay._ops.bind import bind
+from tensorrelay._ops.handle import Tensor
+from tensorrelay._passes.reshard.builder import Local
+from tensorrelay._passes.stream import Stream
 from tensorrelay_workers.protocol.failure import Failure
+from tensorrelay_workers.protocol.layout import Shape
 from tensorrelay_workers.protocol.payload import Plain
-from tensorrelay_workers.protocol.signature import WRITE
+from tensorrelay_workers.protocol.region import Region
 
 Task = Callable[[Any], Any]
 """A function of `tensorrelay_workers.files` that lacks only its tensor."""
 
 
-def submit(site: str, tensor: DenseTensor, access: int, task: Task | None, after: Any = ()) -> Token[Any]:
+class Access(Local):
+    """An op of the kind `file`, or a `wait`, which only fails if its tensor has."""
+
+    kind: str
+    access: int
+
+    def lower(self, worker: int, *operands: Region) -> Kernel:
+        return Kernel(self.kind, [("tensor", self.access, operands[0])])
+
+
+def parts(x: Tensor) -> list[tuple[Tensor, Shape]]:
+    """A dense view of each worker's part, with where that starts in the whole."""
+    boxes = x._spec.boxes.items()
+    return [
+        (x._view("file", x._spec.shard(worker)), tuple(start for start, _ in box)) for worker, box in boxes
+    ]
+
+
+def submit(site: str, part: Tensor, access: int, task: Task | None, after: Any = ()) -> Token[Any]:
     """With no task, the op waits for the caller to open its gate with one."""
-    driver = tensor._buffer.driver
-    signature = checks.signature("file", [("tensor", access, tensor._layout)])
     args, gates = (None, (None,)) if task is None else (Plain(task), ())
-    writes = (tensor,) if access & WRITE else ()
     # The node is part of the site, as a file that only some nodes see is the likeliest failure.
-    where = f"{site}, on node {driver.crew.infos[tensor.worker].node}"
-    return driver.submit(where, None, signature, (tensor,), writes, args, after, gates, may_wait=False)
+    where = f"{site}, on node {part._stream.client.pool.infos[part._worker].node}"
+    return bind(
+        where, Access("file", access), part, scalars=args, after=after, gates=gates, may_wait=False
+    ).token
 
 
-def when_ended(driver: Driver, tokens: Sequence[Token[Any]], then: Callable[[], None]) -> None:
-    """However each of them ends. The caller holds the lock."""
-    lacking = len(tokens) + 1
-
-    def ended(_: object) -> None:
-        nonlocal lacking
-        lacking -= 1
-        if lacking == 0:
-            then()
-
-    for token in tokens:
-        driver.listen(token, ended)
-        driver.hurry(token, spare_a_call=False)
-    ended(None)
+def count_once(stream: Stream, tokens: Sequence[Token[Any]]) -> None:
+    stream.table.when_ended(tokens, partial(absorb, stream, tokens))
 
 
-def absorb(driver: Driver, tokens: Sequence[Token[Any]], reported: Failure | None = None) -> None:
+def absorb(stream: Stream, tokens: Sequence[Token[Any]], reported: Failure | None = None) -> None:
     """One bad file or full disk fails several ops. Only `reported`, or else the first, has to be seen."""
     own = [token._failure for token in tokens if token._failure and token._failure.origin == token._id]
     for failure in own:
         if failure.origin != (reported or own[0]).origin:
-            driver.unseen.see(failure)
+            stream.table.unseen.see(failure)

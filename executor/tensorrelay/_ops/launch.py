@@ -1,6 +1,5 @@
 """Users' kernels: C, CUDA C and portable expressions."""
 
-import functools
 import itertools
 import math
 import numbers
@@ -10,19 +9,24 @@ from typing import Any
 
 import numpy as np
 
-from tensorrelay._core.driver import Driver
-from tensorrelay._core.kernels import TARGETS, Code
-from tensorrelay._core.lane import BYTES_A_UNIT
-from tensorrelay._core.tensor import DenseTensor
-from tensorrelay._core.token import Token
+from tensorrelay._client.registry import TARGETS, Code
+from tensorrelay._client.token import Token
+from tensorrelay._ir import layouts
+from tensorrelay._ir.primitive import Kernel, Primitive, Use
+from tensorrelay._ir.program import Ref
+from tensorrelay._ir.spec import CACHED
 from tensorrelay._ops import checks
+from tensorrelay._ops.bind import bind
+from tensorrelay._ops.handle import Tensor
+from tensorrelay._passes.reshard.builder import Builder, Composite
+from tensorrelay._passes.stream import Stream
 from tensorrelay_workers.kernels import expression
 from tensorrelay_workers.kernels.builtins import BUILTINS
-from tensorrelay_workers.kernels.declaration import Declaration, Parameter
+from tensorrelay_workers.kernels.declaration import Parameter
 from tensorrelay_workers.kernels.registry import KernelDescriptor
 from tensorrelay_workers.protocol.dtypes import FLOATS, INTEGERS
 from tensorrelay_workers.protocol.errors import UsageError
-from tensorrelay_workers.protocol.layout import Layout
+from tensorrelay_workers.protocol.region import Region
 from tensorrelay_workers.protocol.signature import READ, WRITE
 
 # CUDA's limits. That on shared memory is the highest of any card; a worker's own may refuse less.
@@ -34,15 +38,88 @@ _MAX_SHARED = 227 << 10
 _RANGES = {dtype: (int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)) for dtype in INTEGERS} | {
     "bool": (0, 1)
 }
-_CHECKED = 512
-"""Fewer than other ops remember, as each signature holds a source."""
 _SIZES = frozenset((int, type(None)))
 _OUTPUTS: dict[str, int] = {}
 """For a site, a guess at which argument the kernel writes."""
 
 
+class Expression(Primitive):
+    op: str
+    code: Code
+    dtype: str
+    numbers: tuple[bool, ...]
+    """For each parameter, whether it is given a number."""
+
+    def lower(self, worker: int, *operands: Region) -> Kernel:
+        parameters, output = expression.parse(self.code.source).parameters, operands[-1].layout
+        names = [name for name, is_number in zip(parameters, self.numbers, strict=True) if not is_number]
+        for name, (_, layout) in zip((*names, "the output"), operands, strict=True):
+            if layout.dtype != self.dtype:
+                raise UsageError(
+                    f"{self.op}: {name} is {layout.dtype}, but the kernel takes {self.dtype}. "
+                    "Register the same expression for that precision"
+                )
+            if not layouts.broadcasts(layout.shape, output.shape):
+                raise UsageError(
+                    f"{self.op}: {name} is {layout.shape}, which does not broadcast to the "
+                    f"output's {output.shape}"
+                )
+        uses: list[Use] = [
+            ("input", READ, x.viewed(x.layout.broadcast_to(output.shape))) for x in operands[:-1]
+        ]
+        params = {"numbers": list(self.numbers), **self.code.params()}
+        return Kernel("expression", [*uses, ("output", WRITE, operands[-1])], params)
+
+
+class Native(Composite):
+    """C or CUDA C, with an operand for each pointer."""
+
+    has_kernel = False
+    op: str
+    code: Code
+
+    @property
+    def _pointers(self) -> list[Parameter]:
+        assert self.code.declaration is not None
+        return [each for each in self.code.declaration.parameters if each.pointer]
+
+    def distribute(self, plan: Builder, inputs: Sequence[Ref], outputs: Sequence[Ref]) -> None:
+        plan.local(self, *inputs, scalars=None)
+        (worker,) = inputs[0].spec.layouts
+        for (first, one), (second, other) in itertools.combinations(
+            zip(self._pointers, inputs, strict=True), 2
+        ):
+            starts, stops = zip(one.spec.view.span, other.spec.view.span, strict=True)
+            if (
+                plan.alias(one.slot, worker) == plan.alias(other.slot, worker)
+                and (first.restrict or second.restrict)
+                and (first.written or second.written)
+                and max(starts) < min(stops)
+            ):
+                raise UsageError(
+                    f"{self.op}: `{first}` and `{second}` overlap, which `restrict` forbids. "
+                    "Pass a .copy() as one"
+                )
+
+    def lower(self, worker: int, *operands: Region) -> Kernel:
+        pairs = list(zip(self._pointers, operands, strict=True))
+        for parameter, (_, layout) in pairs:
+            if not parameter.points_to(layout.dtype):
+                raise UsageError(
+                    f"{self.op}: `{parameter}` takes a {parameter.dtype} tensor, got {layout.dtype}"
+                )
+            if not layout.is_contiguous:
+                raise UsageError(
+                    f"{self.op}: `{parameter}` takes a contiguous tensor, got shape {layout.shape} with "
+                    f"strides {layout.strides}. Pass its .copy()"
+                )
+        # Nothing says that a kernel writes every element, so a write also counts as a read.
+        uses = [("tensor", READ | WRITE * parameter.written, region) for parameter, region in pairs]
+        return Kernel("launch", uses, self.code.params())
+
+
 def launch(
-    driver: Driver,
+    stream: Stream,
     site: str,
     kernel: Any,
     args: tuple[Any, ...],
@@ -50,73 +127,77 @@ def launch(
     geometry: tuple[Any, Any, Any],
     after: Any,
 ) -> Token[None]:
-    key, output = None, _OUTPUTS.get(site, -1)
+    key, output, dense = None, _OUTPUTS.get(site, -1), stream.tensor_types[0]
     if writes is None and type(after) is tuple and not after:
-        key = _key(site, output, kernel, args, geometry)
-        if key and (token := driver.repeat(args[output]._buffer, key, site)) is not None:
+        key = _key(site, output, kernel, args, geometry, dense)
+        if key and (token := stream.repeat(args[output]._buffer, key, site)) is not None:
             return token
-    generation = driver.kernels._generation
-    tensors = [arg for arg in args if type(arg) is DenseTensor]
+    tensors = [checks.dense("launch", "each tensor", arg) for arg in args if isinstance(arg, Tensor)]
     if not tensors:
         hint = ". Upload arrays with ex.create_dn_tensor" if np.ndarray in map(type, args) else ""
         raise UsageError(
             f"launch: a kernel runs where its tensors are, but no argument is a DenseTensor{hint}"
         )
-    worker = tensors[0].worker
-    driver.check(site, worker, tensors)
-    descriptor, code = _find(driver, kernel, tensors, driver.crew.infos[worker].device)
-    op = f"launch of {descriptor.name!r:.80}"
-    # A name may stand for CUDA C on one worker and for C on another, so that one call suits both.
-    if code.language != "cuda" and _has_geometry(*geometry) and not isinstance(kernel, str):
-        raise UsageError(f"{op}: grid, block and shared_memory are for CUDA C. Leave them out")
-    layouts = tuple([arg._layout if type(arg) is DenseTensor else None for arg in args])
-    aliases = checks.aliases(tensors)
+    worker = tensors[0]._worker
+    # The lock is kept from the choice of the kernel on, as another thread may register one.
+    with stream.lock:
+        stream.wait_for_capacity([worker])
+        checks.require_on(stream, site, worker, tensors)
+        descriptor, code = _find(stream, kernel, tensors, stream.client.pool.infos[worker].device)
+        op = f"launch of {descriptor.name!r:.80}"
+        # A name may stand for CUDA C on one worker and for C on another, so that one call suits both.
+        if code.language != "cuda" and _has_geometry(*geometry) and not isinstance(kernel, str):
+            raise UsageError(f"{op}: grid, block and shared_memory are for CUDA C. Leave them out")
+        primitive, scalars, written = _call(op, code, descriptor.precision.value, args, geometry)
+        if writes is not None:
+            _check_writes(op, writes, written)
+        outputs = [*written.values()]
+        if len(outputs) != 1 or not -len(args) <= output < len(args) or args[output] is not outputs[0]:
+            key = None
+            if len(outputs) == 1:
+                if len(_OUTPUTS) >= CACHED:
+                    _OUTPUTS.clear()
+                _OUTPUTS[site] = [arg is outputs[0] for arg in args].index(True)
+        return bind(
+            site, primitive, *tensors, scalars=tuple(scalars), after=after, key=key, may_wait=False
+        ).token
+
+
+def _call(
+    op: str, code: Code, dtype: str, args: tuple[Any, ...], geometry: tuple[Any, Any, Any]
+) -> tuple[Primitive, list[Any], dict[str, Tensor]]:
+    """The primitive, its scalars, and what it writes by name."""
     if code.declaration is None:
-        dtype = descriptor.precision.value
         names = expression.parse(code.source).parameters
         _count(op, (*names, "output"), args)
-        written = {"the output": checks.tensor(op, "the output, which comes last,", args[-1])}
+        written = {"the output": checks.dense(op, "the output, which comes last,", args[-1])}
         scalars: list[Any] = [
             _scalar(op, name, arg, "float64" if dtype in FLOATS else dtype)
             for name, arg in zip(names, args, strict=False)
-            if type(arg) is not DenseTensor
+            if not isinstance(arg, Tensor)
         ]
-        signature = _expression(op, code, dtype, layouts, aliases)
-    else:
-        parameters = code.declaration.parameters
-        _count(op, parameters, args)
-        pairs = list(zip(parameters, args, strict=True))
-        scalars = [_geometry(op, *geometry) if code.language == "cuda" else ()]
-        scalars += [_argument(op, parameter, arg) for parameter, arg in pairs]
-        written = {f"`{parameter}`": arg for parameter, arg in pairs if parameter.written}
-        signature = _native(op, code, code.declaration, layouts, aliases)
-    if writes is not None:
-        _check_writes(op, writes, written)
-    weight = 1 + len(signature) // BYTES_A_UNIT
-    outputs = [*written.values()]
-    if len(outputs) != 1 or not -len(args) <= output < len(args) or args[output] is not outputs[0]:
-        key = None
-        if len(outputs) == 1:
-            if len(_OUTPUTS) >= checks.CHECKED:
-                _OUTPUTS.clear()
-            _OUTPUTS[site] = [arg is outputs[0] for arg in args].index(True)
-    with driver.lock:
-        values = tuple(scalars)
-        token = driver.submit(site, worker, signature, tensors, outputs, values, after, (), weight, key=key)
-        # Another thread may have changed which kernel the next call gets.
-        if driver.kernels._generation != generation:
-            driver.lanes[worker].repeatable.pop(key, None)
-    return token
+        return (
+            Expression(op, code, dtype, tuple(not isinstance(x, Tensor) for x in args[:-1])),
+            scalars,
+            written,
+        )
+    _count(op, code.declaration.parameters, args)
+    pairs = list(zip(code.declaration.parameters, args, strict=True))
+    scalars = [_geometry(op, *geometry) if code.language == "cuda" else ()]
+    scalars += [_argument(op, parameter, arg) for parameter, arg in pairs]
+    return Native(op, code), scalars, {f"`{parameter}`": arg for parameter, arg in pairs if parameter.written}
 
 
-def _key(site: str, output: int, kernel: Any, args: tuple[Any, ...], geometry: tuple[Any, ...]) -> Hashable:
-    """For `Driver.repeat`, or None if the call has more than handles and Python's own numbers."""
+def _key(
+    site: str, output: int, kernel: Any, args: tuple[Any, ...], geometry: tuple[Any, ...], dense: Any
+) -> Hashable:
+    """For `Stream.repeat`, or None if the call has more than handles and Python's own numbers."""
     try:
-        if type(args[output]) is not DenseTensor or type(kernel) not in (int, str):
+        if type(args[output]) is not dense or type(kernel) not in (int, str):
             return None
         key = [site, output, kernel]
         for arg in args:
-            if type(arg) is DenseTensor:
+            if type(arg) is dense:
                 key.append(arg._identity)
             elif type(arg) is int or (type(arg) is float and repr(arg) != "-0.0"):  # It would pass for 0.0.
                 key.append(arg)
@@ -127,15 +208,13 @@ def _key(site: str, output: int, kernel: Any, args: tuple[Any, ...], geometry: t
     return (*key, *geometry) if _SIZES.issuperset(map(type, geometry)) else None
 
 
-def _find(
-    driver: Driver, kernel: Any, tensors: list[DenseTensor], device: str
-) -> tuple[KernelDescriptor, Code]:
+def _find(stream: Stream, kernel: Any, tensors: list[Tensor], device: str) -> tuple[KernelDescriptor, Code]:
     if isinstance(kernel, str):
-        record = driver.kernels._choose_among(kernel, [each._layout.dtype for each in tensors], device)
+        record = stream.planner.kernels._choose_among(kernel, [each._spec.dtype for each in tensors], device)
     elif isinstance(kernel, KernelDescriptor):
-        record = driver.kernels._exactly(kernel)
+        record = stream.planner.kernels._exactly(kernel)
     elif isinstance(kernel, numbers.Integral) and not isinstance(kernel, bool):
-        record = driver.kernels._exactly(int(kernel))
+        record = stream.planner.kernels._exactly(int(kernel))
     else:
         raise UsageError(f"launch: expected a kernel's id, descriptor or name first, got {kernel!r:.80}")
     found = record.descriptor
@@ -165,8 +244,7 @@ def _count(op: str, parameters: Sequence[object], args: Sequence[Any]) -> None:
 def _argument(op: str, parameter: Parameter, value: Any) -> Any:
     """What travels in a parameter's place. The worker fills in a pointer."""
     if parameter.pointer:
-        if type(value) is not DenseTensor:
-            checks.tensor(op, f"`{parameter}`", value)
+        checks.dense(op, f"`{parameter}`", value)
         return None
     return _scalar(op, parameter, value, parameter.dtype)
 
@@ -186,63 +264,9 @@ def _scalar(op: str, role: str | Parameter, value: Any, dtype: str) -> int | flo
     return int(plain)
 
 
-@functools.lru_cache(_CHECKED)
-def _expression(op: str, code: Code, dtype: str, layouts: tuple[Any, ...], aliases: tuple[int, ...]) -> bytes:
-    """`layouts` has None for each number."""
-    output: Layout = layouts[-1]
-    operands = []
-    for at, name in enumerate((*expression.parse(code.source).parameters, "the output")):
-        layout: Layout | None = layouts[at]
-        if layout is None:
-            continue
-        if layout.dtype != dtype:
-            raise UsageError(
-                f"{op}: {name} is {layout.dtype}, but the kernel takes {dtype}. "
-                "Register the same expression for that precision"
-            )
-        if not checks.broadcasts(layout.shape, output.shape):
-            raise UsageError(
-                f"{op}: {name} is {layout.shape}, which does not broadcast to the output's {output.shape}"
-            )
-        operands.append(("input", READ, layout.broadcast_to(output.shape)))
-    operands[-1] = ("output", WRITE, output)
-    numbers = [layout is None for layout in layouts[:-1]]
-    return checks.signature("expression", operands, aliases, numbers=numbers, **code.params())
-
-
-@functools.lru_cache(_CHECKED)
-def _native(
-    op: str, code: Code, kernel: Declaration, layouts: tuple[Any, ...], aliases: tuple[int, ...]
-) -> bytes:
-    pointers = [
-        (each, layout) for each, layout in zip(kernel.parameters, layouts, strict=True) if each.pointer
-    ]
-    for parameter, layout in pointers:
-        if not parameter.points_to(layout.dtype):
-            raise UsageError(f"{op}: `{parameter}` takes a {parameter.dtype} tensor, got {layout.dtype}")
-        if not layout.is_contiguous:
-            raise UsageError(
-                f"{op}: `{parameter}` takes a contiguous tensor, got shape {layout.shape} with strides "
-                f"{layout.strides}. Pass its .copy()"
-            )
-    for (i, (first, one)), (j, (second, other)) in itertools.combinations(enumerate(pointers), 2):
-        if (
-            aliases[i] == aliases[j]
-            and (first.restrict or second.restrict)
-            and (first.written or second.written)
-            and max(one.span[0], other.span[0]) < min(one.span[1], other.span[1])
-        ):
-            raise UsageError(
-                f"{op}: `{first}` and `{second}` overlap, which `restrict` forbids. Pass a .copy() as one"
-            )
-    # Nothing says that a kernel writes every element, so a write also counts as a read.
-    operands = [("tensor", READ | WRITE * parameter.written, layout) for parameter, layout in pointers]
-    return checks.signature("launch", operands, aliases, **code.params())
-
-
-def _check_writes(op: str, writes: Any, written: dict[str, DenseTensor]) -> None:
-    lone = isinstance(writes, DenseTensor | np.ndarray) or not hasattr(writes, "__iter__")
-    listed = [checks.tensor(op, "each of writes", each) for each in ([writes] if lone else writes)]
+def _check_writes(op: str, writes: Any, written: dict[str, Tensor]) -> None:
+    lone = isinstance(writes, Tensor | np.ndarray) or not hasattr(writes, "__iter__")
+    listed = [checks.dense(op, "each of writes", each) for each in ([writes] if lone else writes)]
 
     for role, tensor in written.items():
         if not any(checks.is_within(tensor, each) for each in listed):

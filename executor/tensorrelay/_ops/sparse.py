@@ -2,110 +2,127 @@
 
 from typing import Any
 
-from tensorrelay._arrays import library, linalg
-from tensorrelay._core.driver import Driver
-from tensorrelay._core.site import op_of
-from tensorrelay._core.sparse import SparseMatrix
-from tensorrelay._core.tensor import DenseTensor
-from tensorrelay._core.token import Token
-from tensorrelay._ops import checks, memory, sparse_formats, sparse_parts
-from tensorrelay._ops.sparse_memory import usable
-from tensorrelay._ops.sparse_parts import Call, Lines
-from tensorrelay._sharded import placing
-from tensorrelay._sharded import sparse as sharded
-from tensorrelay._sharded.tensor import ShardedTensor
-from tensorrelay_workers.protocol.dtypes import DTYPES, FLOATS
+from tensorrelay._client.token import Token
+from tensorrelay._ir import layouts
+from tensorrelay._ir.placement import Placement
+from tensorrelay._ir.site import op_of
+from tensorrelay._ir.spec import Spec
+from tensorrelay._ops import checks, linalg, memory, sparse_formats, transfer
+from tensorrelay._ops.bind import bind
+from tensorrelay._ops.gathers import Gather
+from tensorrelay._ops.handle import Tensor, blank
+from tensorrelay._ops.sparse_memory import Rows, Sparse, Transposed, usable
+from tensorrelay._ops.sparse_products import Product, Transpose, TransposedProduct
+from tensorrelay._passes.capture import outside
+from tensorrelay._passes.stream import Stream
 from tensorrelay_workers.protocol.errors import UsageError
 from tensorrelay_workers.protocol.layout import Shape
-
-_NAMES = {dtype: name for name, dtype in DTYPES.items()}
-"""`dtype.name` takes microseconds."""
 
 Scalars = tuple[Any, Any]
 Flips = tuple[bool, bool]
 
 
 def product(
-    driver: Driver, site: str, a: Any, given: dict[str, Any], scalars: Scalars, flips: Flips, after: Any
+    stream: Stream, site: str, a: Any, given: dict[str, Any], scalars: Scalars, flips: Flips, after: Any
 ) -> Token[None]:
     """`given` holds the dense input and then the output, by role."""
     op, (in_role, out_role) = op_of(site), given
-    a = usable(driver, op, "a", a)
-    b, c = (_dense(op, role, value, a) for role, value in given.items())
+    matrix = usable(stream, op, "a", a)
+    b, c = (checks.tensor(op, role, value) for role, value in given.items())
     if op != "matmul" and len(b.shape) != (1 if op == "spmv" else 2):
         wanted = "a vector. For a matrix, use spmm" if op == "spmv" else "a matrix. For a vector, use spmv"
         raise UsageError(f"{op}: {in_role} is {b.shape}, but must be {wanted}")
     _require_shape(op, {"a": a, in_role: b, out_role: c}, flips)
-    for each in (c,) if a._split is None else c._shards:
-        checks.require_writable(op, out_role, each._layout)
-    call = _call(driver, site, "spmm", (a, b, c), out_role, scalars, after)
-    source = Lines(b, int(flips[1]))
-    if a._split is not None:
-        return sharded.submit(call, a, source, Lines(c), transposed=flips[0])
-    (part,) = a._parts
+    layouts.require_writable(op, out_role, c._spec.view)
+    scalars = _scalars(op, (matrix._rows.values, b, c), out_role, scalars)
+    rows, reads, axis = matrix._placement, scalars[1] != 0, int(flips[1])
     if not flips[0]:
-        return sparse_parts.submit(call, part.rows, source, Lines(c))
-    with driver.lock, driver.turn(site, part.rows.values):
-        driver.check(site, part.rows.values.worker, (b, c))
-        return sparse_parts.submit(call, sparse_parts.transposed(site, part, a.shape[1]), source, Lines(c))
+        direct = Product("spmm", rows, matrix._touched, matrix._canonical, reads, (axis, 0))
+        return bind(site, direct, *matrix._rows, b, out=(c,), scalars=scalars, after=after).token
+
+    def submit() -> Token[None]:
+        checks.require_usable(stream, site, (b, c))
+        primitive = TransposedProduct(rows, matrix._canonical, reads, axis)
+        return bind(
+            site, primitive, *_transposed(site, matrix), b, out=(c,), scalars=scalars, after=after
+        ).token
+
+    return stream.atomically(rows.workers, submit)
 
 
 def sddmm(
-    driver: Driver, site: str, a: Any, b: Any, c: Any, scalars: Scalars, flips: Flips, after: Any
+    stream: Stream, site: str, a: Any, b: Any, c: Any, scalars: Scalars, flips: Flips, after: Any
 ) -> Token[None]:
-    c = usable(driver, "sddmm", "c", c)
-    a, b = _dense("sddmm", "a", a, c), _dense("sddmm", "b", b, c)
+    indptr, indices, values = usable(stream, "sddmm", "c", c)._rows
+    a, b = checks.tensor("sddmm", "a", a), checks.tensor("sddmm", "b", b)
     if len(a.shape) != 2 or len(b.shape) != 2:
         raise UsageError(f"sddmm: a is {a.shape} and b is {b.shape}; both must be matrices. Reshape a vector")
     _require_shape("sddmm", {"a": a, "b": b, "c": c}, flips)
-    call = _call(driver, site, "sddmm", (a, b, c), "c", scalars, after)
-    by_row, by_column = Lines(a, int(flips[0])), Lines(b, 1 - flips[1])
-    if c._split is not None:
-        return sharded.submit(call, c, by_column, by_row, transposed=False)
-    return sparse_parts.submit(call, c._parts[0].rows, by_column, by_row)
+    scalars, axes = _scalars("sddmm", (a, b, values), "c", scalars), (1 - flips[1], int(flips[0]))
+    primitive = Product("sddmm", c._placement, c._touched, c._canonical, scalars[1] != 0, axes)
+    return bind(site, primitive, indptr, indices, b, a, out=(values,), scalars=scalars, after=after).token
 
 
-def matmul(site: str, a: SparseMatrix, b: Any) -> Any:
-    driver = a._driver
-    usable(driver, "matmul", "a", a)
-    if isinstance(b, SparseMatrix) or sparse_formats.is_scipy(b):
+def matmul(site: str, a: Sparse, b: Any) -> Tensor:
+    stream = a._rows.values._stream
+    usable(stream, "matmul", "a", a)
+    if isinstance(b, Sparse) or sparse_formats.is_scipy(b):
         raise UsageError("matmul: both operands are sparse. The right one must be a dense vector or matrix")
-    workers = [part.rows.values.worker for part in a._parts]
-    if not isinstance(b, DenseTensor | ShardedTensor):
-        host = checks.host_array("matmul", b)
-        b = (
-            placing.shard(driver, site, host, None, 0)
-            if a._split
-            else memory.create(driver, site, host, on=a.worker)
-        )
+    if not isinstance(b, Tensor):
+        b = transfer.uploaded(stream, site, checks.host_array("matmul", b), a._placement.along(None))
     if len(b.shape) not in (1, 2):
         raise UsageError(
             f"matmul: b is {b.shape}, but a sparse matrix takes a vector or a matrix. Reshape it"
         )
-    dtype = linalg.product_dtype(a.dtype, b.dtype)
-    heights = (part.rows.indptr.size - 1 for part in a._parts)
-    shards = [
-        library.blank(driver, site, worker, dtype, (height, *b.shape[1:]))
-        for worker, height in zip(workers, heights, strict=True)
-    ]
-    out = shards[0] if a._split is None else ShardedTensor(shards, 0)
-    product(driver, site, a, {"b": b, "the result": out}, (1, 0), (False, False), ())
+    dtype = linalg.product_dtype(a._rows.values._spec.dtype, b._spec.dtype)
+    out = memory.fresh(stream, "matmul", dtype, (a.shape[0], *b.shape[1:]), a._placement)
+    product(stream, site, a, {"b": b, "the result": out}, (1, 0), (False, False), ())
     return out
 
 
-def _dense(op: str, role: str, value: Any, matrix: SparseMatrix) -> Any:
-    if isinstance(value, ShardedTensor):
-        if matrix._split is None:
-            raise UsageError(
-                f"{op}: {role} is {value!r}, but the matrix is on one worker. Make it with ex.shard(matrix)"
-            )
-        return value
-    if matrix._split is not None:
-        raise UsageError(
-            f"{op}: the matrix is sharded, so {role} must be a ShardedTensor, got {type(value).__name__}. "
-            f"Use ex.shard({role}) or ex.replicate({role})"
-        )
-    return checks.tensor(op, role, value)
+def _transposed(site: str, matrix: Sparse) -> Rows:
+    """Each worker's rows, transposed at first use and kept.
+
+    Adding each entry into its column instead would take atomic adds, whose order differs from run to run.
+    """
+    rows, known = matrix._rows, matrix._transposed
+    if (capture := rows.values._stream.capture()) is not None:
+        if rows.indices._buffer.capture is not None:  # It has no pattern until it is replayed.
+            return _with_values(site, matrix, *_transposed_pattern(site, matrix))
+        # The values may change between replays. The pattern cannot.
+        indptr, indices, _ = outside(lambda: _transposed(site, matrix))
+        assert matrix._transposed is not None
+        capture.constants += indptr, indices, matrix._transposed.order
+        return _with_values(site, matrix, indptr, indices, matrix._transposed.order)
+    written = rows.values.token
+    if known is None or any(each.token._failure for each in (*known.rows[:2], known.order)):
+        indptr, indices, order = _transposed_pattern(site, matrix)
+    elif known.written is not written or known.rows.values.token._failure:
+        indptr, indices, order = *known.rows[:2], known.order
+    else:
+        return known.rows
+    matrix._transposed = Transposed(_with_values(site, matrix, indptr, indices, order), order, written)
+    return matrix._transposed.rows
+
+
+def _transposed_pattern(site: str, matrix: Sparse) -> tuple[Tensor, Tensor, Tensor]:
+    (indptr, indices, _), placement, length = matrix._rows, matrix._placement, matrix.shape[1] + 1
+    stream, count, spec = indices._stream, len(placement.workers), indices._spec
+    starts = placement if placement.is_dense else Placement.even(placement.workers, 0, count * length)
+    pattern = (
+        memory.fresh(stream, op_of(site), spec.dtype, (count * length,), starts),
+        blank(stream, spec),
+        blank(stream, Spec.fresh("int64", spec.shape, spec.placement)),
+    )
+    bind(site, Transpose(), indptr, indices, out=pattern)
+    return pattern
+
+
+def _with_values(site: str, matrix: Sparse, indptr: Tensor, indices: Tensor, order: Tensor) -> Rows:
+    given = matrix._rows.values
+    values = blank(given._stream, given._spec)
+    bind(site, Gather(0, (None,), order.shape, True), given, order, out=(values,))
+    return Rows(indptr, indices, values)
 
 
 def _require_shape(op: str, operands: dict[str, Any], flips: Flips) -> None:
@@ -130,11 +147,8 @@ def _flipped(shape: Shape, flip: bool) -> Shape:
     return shape[::-1] if flip else shape
 
 
-def _call(
-    driver: Driver, site: str, kind: str, operands: tuple[Any, ...], role: str, scalars: Scalars, after: Any
-) -> Call:
-    op, (lhs, rhs, out) = op_of(site), (_NAMES[each.dtype] for each in operands)
-    if out == "bool" or (out not in FLOATS and (lhs in FLOATS or rhs in FLOATS)):
+def _scalars(op: str, operands: tuple[Tensor, ...], role: str, scalars: Scalars) -> Scalars:
+    lhs, rhs, out = (each._spec.dtype for each in operands)
+    if out == "bool" or (not out.is_float and (lhs.is_float or rhs.is_float)):
         raise UsageError(f"{op}: {role} is {out}, which cannot hold {lhs} by {rhs}. Use a wider dtype for it")
-    alpha, beta = (checks.scalar(op, *pair, out) for pair in zip(("alpha", "beta"), scalars, strict=True))
-    return Call(driver, site, kind, (alpha, beta), driver.dependencies(site, after))
+    return checks.scalar(op, "alpha", scalars[0], out), checks.scalar(op, "beta", scalars[1], out)

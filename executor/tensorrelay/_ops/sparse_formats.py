@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorrelay._core import views
+from tensorrelay._ir import layouts
 from tensorrelay._ops import checks
 from tensorrelay_workers.protocol.errors import UsageError
 
@@ -115,7 +115,7 @@ def _checked(op: str, scipy: Any, matrix: Any) -> tuple[Form, tuple[Array, Array
             f"{op}: a sparse matrix holds integers, float32 or float64, got {values.dtype}. Use .astype"
         )
     shape = (int(matrix.shape[0]), int(matrix.shape[1]))
-    views.require_sane(op, (shape[0] + 1,), "int64")
+    layouts.require_sane(op, (shape[0] + 1,), "int64")
     if values.ndim != (3 if name == "bsr" else 1):
         wanted = "(blocks, rows, columns)" if name == "bsr" else "a vector"
         raise _malformed(op, name, f"data must be {wanted}, got shape {values.shape}")
@@ -149,7 +149,9 @@ def _require_within(op: str, name: str, role: str, indices: Array, extent: int) 
 
 
 def _malformed(op: str, name: str, fault: str) -> UsageError:
-    return UsageError(f"{op}: the {name.upper()} matrix is malformed: {fault}. Mend the arrays it is made of")
+    return UsageError(
+        f"{op}: the {name.upper()} matrix is malformed: {fault}. Correct the arrays it is made of"
+    )
 
 
 def _extents(form: Form) -> tuple[int, int]:

@@ -1,46 +1,81 @@
 """The k best along an axis, with their indices."""
 
-import functools
+from collections.abc import Sequence
 from typing import Any
 
-from tensorrelay._core import views
-from tensorrelay._core.driver import Driver
-from tensorrelay._core.tensor import DenseTensor
-from tensorrelay._ops import checks, dispatch
+from tensorrelay._ir import layouts
+from tensorrelay._ir.placement import Placement
+from tensorrelay._ir.primitive import Kernel, Outline
+from tensorrelay._ir.program import Ref
+from tensorrelay._ir.spec import Spec
+from tensorrelay._ir.strategy import Rule
+from tensorrelay._ops import checks
+from tensorrelay._ops.bind import bind
+from tensorrelay._ops.gathers import TakeAlong
+from tensorrelay._ops.ordering import shifted
+from tensorrelay._passes.reshard.builder import Builder, Composite
+from tensorrelay._passes.stream import Stream
 from tensorrelay_workers.protocol.errors import UsageError
-from tensorrelay_workers.protocol.layout import Layout, axis_last, resized
+from tensorrelay_workers.protocol.layout import Shape, axis_last, resized
+from tensorrelay_workers.protocol.region import Region
 from tensorrelay_workers.protocol.signature import READ, WRITE
 
 
-def topk(
-    driver: Driver, site: str, x: Any, k: Any, axis: Any, largest: bool, after: Any
-) -> tuple[DenseTensor, DenseTensor]:
-    x = checks.tensor("topk", "x", x)
+class TopK(Composite):
+    k: int
+    axis: int
+    largest: bool
+
+    def infer(self, *inputs: Spec) -> Sequence[Outline]:
+        (x,), k, axis = inputs, self.k, self.axis
+        if x.dtype == "bool":
+            raise UsageError("topk: bool tensors are not supported; use uint8")
+        if not 0 <= k <= x.shape[axis]:
+            raise UsageError(
+                f"topk: k is {k}, but must be from 0 to {x.shape[axis]}, the size of axis {axis} of {x.shape}"
+            )
+        shape = resized(x.shape, axis, k)
+        layouts.require_sane("topk", shape, "int64")
+        return [(x.dtype, shape), ("int64", shape)]
+
+    def lower(self, worker: int, *operands: Region) -> Kernel:
+        order = axis_last(len(operands[0].layout.shape), self.axis)
+        x, values, indices = (each.viewed(each.layout.permute(order)) for each in operands)
+        uses = [("x", READ, x), ("values", WRITE, values), ("indices", WRITE, indices)]
+        return Kernel("topk", uses, {"largest": self.largest}, ("topk", "topk", x.layout.dtype))
+
+    def rule(self, inputs: Sequence[Spec], shape: Shape) -> Rule:
+        return Rule.broadcasting(inputs, shape, whole=(self.axis,))
+
+    def place(self, inputs: Sequence[Spec], shape: Shape) -> Placement:
+        placement = inputs[0].placement
+        return placement.along(None) if placement.axis == self.axis else placement
+
+    def distribute(self, plan: Builder, inputs: Sequence[Ref], outputs: Sequence[Ref]) -> None:
+        """Along the split axis, every worker picks again from the best of each."""
+        (x,), (values, indices) = inputs, outputs
+        spec, placement = x.spec, x.spec.placement
+        if placement.axis != self.axis:
+            plan.by_rule(self, inputs, outputs)
+            return
+        own = Placement.split(
+            placement.workers, self.axis, [min(self.k, length) for length in placement.lengths]
+        )
+        shape = resized(spec.shape, self.axis, own.bounds[-1])
+        best, places = plan.new(spec.dtype, shape, own), plan.new("int64", shape, own)
+        plan.local(self, x, best, places)
+        shifted(plan, places, placement)
+        # The candidates lie in the order of their shards, so a tie still goes to the lowest index.
+        best, places = plan.copied(best, own.along(None)), plan.copied(places, own.along(None))
+        chosen = plan.temporary(indices.spec)
+        plan.local(self, best, values, chosen)
+        plan.local(TakeAlong(self.axis), places, chosen, indices)
+
+
+def topk(stream: Stream, site: str, x: Any, k: Any, axis: Any, largest: bool, after: Any) -> tuple[Any, Any]:
+    rank = checks.tensor("topk", "x", x).ndim
     k, axis = checks.integer("topk", "k", k), checks.integer("topk", "axis", axis)
-    packed, *layouts = signature(x._layout, k, axis, bool(largest))
-    packed = dispatch.routed("topk", "topk", x, packed)
-    with driver.lock, driver.turn(site, x):
-        values, indices = (DenseTensor(driver.new_buffer(x.worker), layout) for layout in layouts)
-        driver.submit(site, None, packed, (x, values, indices), (values, indices), (), after, may_wait=False)
-    return values, indices
-
-
-@functools.lru_cache(checks.CHECKED)
-def signature(x: Layout, k: int, axis: int, largest: bool) -> tuple[bytes, Layout, Layout]:
-    rank = len(x.shape)
-    if x.dtype == "bool":
-        raise UsageError("topk: bool tensors are not supported; use uint8")
     if not -rank <= axis < rank:
         raise UsageError(f"topk: x is {x.shape}, which has no axis {axis}")
-    axis %= rank
-    if not 0 <= k <= x.shape[axis]:
-        raise UsageError(
-            f"topk: k is {k}, but must be from 0 to {x.shape[axis]}, the size of axis {axis} of {x.shape}"
-        )
-    shape = resized(x.shape, axis, k)
-    views.require_sane("topk", shape, "int64")
-    values, indices = Layout.dense(x.dtype, shape), Layout.dense("int64", shape)
-    order = axis_last(rank, axis)
-    operands = [("x", READ, x), ("values", WRITE, values), ("indices", WRITE, indices)]
-    moved = [(role, access, layout.permute(order)) for role, access, layout in operands]
-    return checks.signature("topk", moved, (0, 1, 2), largest=largest), values, indices
+    values, indices = bind(site, TopK(k, axis % rank, bool(largest)), x, after=after, stream=stream).results
+    return values, indices

@@ -1,209 +1,285 @@
-"""Moving values: host to worker, worker to host, and worker to worker.
+"""Moving values: host to workers, workers to host, and the user's own copies between workers.
 
-A small copy between workers is a send whose mail opens the gate of a receive. A large one is an exchange of
-two. A large transfer is metered: each half asks for credit once it lacks nothing else.
+A small copy between two workers is a send whose message opens the gate of a receive. A large one is a
+collective of two. A large transfer is metered: each end asks for credit once it lacks nothing else.
 """
 
-import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
-from tensorrelay._core.capture import outside
-from tensorrelay._core.credits import Transfer
-from tensorrelay._core.driver import Driver
-from tensorrelay._core.gates import Gate
-from tensorrelay._core.lane import BYTES_A_UNIT, LIMIT
-from tensorrelay._core.tensor import DenseTensor
-from tensorrelay._core.token import Token
-from tensorrelay._ops import checks, collectives, dispatch
+from tensorrelay._client.credits import Transfer
+from tensorrelay._client.queue import BYTES_A_UNIT
+from tensorrelay._client.token import Token
+from tensorrelay._ir.basics import Copy
+from tensorrelay._ir.placement import Kind, PerWorker, Placement
+from tensorrelay._ir.primitive import Kernel
+from tensorrelay._ir.program import Ref
+from tensorrelay._ir.site import op_of
+from tensorrelay._ir.spec import Spec
+from tensorrelay._ops import checks, joins
+from tensorrelay._ops.bind import bind
+from tensorrelay._ops.handle import Tensor, blank, tensor_of
+from tensorrelay._passes.capture import outside
+from tensorrelay._passes.reshard.builder import Builder, Composite
+from tensorrelay._passes.reshard.exchange import Exchange
+from tensorrelay._passes.stream import Stream
 from tensorrelay_workers.protocol.failure import Failure
-from tensorrelay_workers.protocol.layout import Layout
+from tensorrelay_workers.protocol.layout import Shape
 from tensorrelay_workers.protocol.payload import INLINE_BYTES, ArrayParcel, Holds, Parcel, Stored, ship
+from tensorrelay_workers.protocol.region import Region
 from tensorrelay_workers.protocol.signature import READ, WRITE
 
 
-@functools.lru_cache(checks.CHECKED)
-def _half(kind: str, layout: Layout, metered: bool) -> bytes:
-    access = WRITE if kind in ("import", "receive") else READ
-    return checks.signature(kind, [("tensor", access, layout)], metered=metered)
+class End(Composite):
+    """A worker's end of a transfer: an import, an export, a send or a receive."""
+
+    kind: str
+    metered: bool = False
+    first_only: bool = False
+    """Whether only the first copy of a replicated tensor takes part. After an import, it is broadcast."""
+
+    def distribute(self, plan: Builder, inputs: Sequence[Ref], outputs: Sequence[Ref]) -> None:
+        (ref,) = (*inputs, *outputs)
+        workers = ref.spec.placement.workers
+        plan.local(self, ref, scalars=None, workers=workers[:1] if self.first_only else workers)
+        if self.first_only and outputs:
+            plan.broadcast(ref, workers[0])
+
+    def lower(self, worker: int, *operands: Region) -> Kernel:
+        access = WRITE if self.kind in ("import", "receive") else READ
+        return Kernel(self.kind, [("tensor", access, operands[0])], {"metered": self.metered})
 
 
-@functools.lru_cache(checks.CHECKED)
-def _local_copy(src: Layout, dst: Layout, aliased: bool) -> bytes:
-    return checks.signature("copy", [("src", READ, src), ("dst", WRITE, dst)], (0, 0 if aliased else 1))
+class MeteredCopy(Composite):
+    """Between two workers. Each rank has a first gate, which the driver opens when there is credit."""
+
+    copies = True
+
+    def distribute(self, plan: Builder, inputs: Sequence[Ref], outputs: Sequence[Ref]) -> None:
+        exchange = Exchange(inputs, outputs)
+        (source,), (target,) = inputs[0].spec.layouts, outputs[0].spec.layouts
+        src, dst = (Region(slot, spec.view) for slot, spec in (*inputs, *outputs))
+        exchange.move(source, src, target, dst)
+        plan.exchange(exchange, metered=True)
 
 
 def _weight(nbytes: int) -> int:
-    return 1 + nbytes // BYTES_A_UNIT if nbytes <= INLINE_BYTES else 1
+    return nbytes // BYTES_A_UNIT if nbytes <= INLINE_BYTES else 0
 
 
-def pack(driver: Driver, site: str, parcel: Parcel) -> Parcel | Stored:
+def pack(stream: Stream, site: str, parcel: Parcel) -> Parcel | Stored:
     """Copies host data out of the caller's hands."""
     try:
-        return ship(parcel, driver.transport.host.put)
+        return ship(parcel, stream.loop.host.put)
     except Exception as error:
         raise Failure.of(error, 0, site).exception() from error
 
 
-def upload(driver: Driver, site: str, dst: DenseTensor, host: NDArray[Any], after: Any) -> Token[None]:
+def _meter(
+    stream: Stream, token: Token[Any], route: Hashable, nbytes: int, start: Callable[[], None]
+) -> None:
+    credits, transfer = stream.client.pool.credits, Transfer(token._id, [token], route, nbytes, start)
+    stream.table.listen(token, lambda _: credits.end(transfer))
+    if not token._done:
+        credits.add(transfer)
+
+
+# From the host
+
+
+def _shares(spec: Spec, host: NDArray[Any]) -> tuple[dict[int, NDArray[Any]], bool]:
+    """What each worker is sent, and whether that is only the first, which then broadcasts it."""
+    if spec.placement.axis is not None:
+        return {
+            worker: host[tuple(slice(*span) for span in box)] for worker, box in spec.boxes.items()
+        }, False
+    workers = spec.placement.workers
+    first_only = len(workers) > 1 and host.nbytes > INLINE_BYTES
+    return dict.fromkeys(workers[:1] if first_only else workers, host), first_only
+
+
+def upload(site: str, dst: Tensor, host: NDArray[Any], after: Any = ()) -> Token[None]:
     """Takes the values as they are now."""
-    driver.check(site, dst.worker, (dst,))
-    if (capture := driver.capture()) is not None:
-        layout = Layout.dense(dst._layout.dtype, dst.shape)
-        frozen = DenseTensor(outside(lambda: driver.new_buffer(dst.worker)), layout)
-        outside(lambda: upload(driver, site, frozen, host, ()))
+    stream, spec = dst._stream, dst._spec
+    checks.require_usable(stream, site, (dst,))
+    if (capture := stream.capture()) is not None:
+        frozen = outside(lambda: uploaded(stream, site, host.reshape(spec.shape), spec.placement))
         capture.constants.append(frozen)
-        return copy(driver, site, dst, frozen, after)
-    driver.wait_for_room(dst.worker)
-    parcel = pack(driver, site, ArrayParcel.of(host))
-    args, gates = (None, (parcel,)) if isinstance(parcel, Stored) else (parcel, ())
-    signature, weight = _half("import", dst._layout, False), 1 + host.nbytes // BYTES_A_UNIT
-    return driver.submit(site, None, signature, (dst,), (dst,), args, after, gates, weight, may_wait=False)
+        capture.frozen.append(frozen._buffer)
+        return copy(site, dst, frozen, after)
+    stream.wait_for_capacity(spec.layouts)
+    shares, first_only = _shares(spec, host)
+    args, gates = PerWorker[Any](), PerWorker[Any]()
+    for worker, share in shares.items():
+        parcel = pack(stream, site, ArrayParcel.of(share))
+        args[worker], gates[worker] = (None, (parcel,)) if isinstance(parcel, Stored) else (parcel, ())
+    weight, end = (
+        max(share.nbytes for share in shares.values()) // BYTES_A_UNIT,
+        End("import", False, first_only),
+    )
+    own, opened = (args[worker], gates[worker]) if len(shares) == 1 else (args, gates)
+    return bind(
+        site, end, out=(dst,), scalars=own, after=after, gates=opened, weight=weight, may_wait=False
+    ).token
 
 
-def lend(driver: Driver, site: str, dst: DenseTensor, host: NDArray[Any], after: Any) -> Token[None]:
-    """Takes the values on another thread, when the worker is ready for them."""
-    if host.nbytes <= INLINE_BYTES or driver.capture():
-        return upload(driver, site, dst, host, after)
-
-    def stored(ref: Any, error: BaseException | None) -> None:
-        driver.open(token, 0, Stored(ref) if error is None else Failure.of(error, token._id, site))
-
-    def start() -> None:
-        threads = driver.transport.host
-        threads.background("transfer", lambda: threads.put(ArrayParcel.of(host)), driver.locked(stored))
-
-    with driver.lock, driver.turn(site, dst):
-        token = _import(driver, site, dst, after, None, metered=True)
-        _meter(driver, token, ("host", dst.worker), host.nbytes, start)
-    return token
-
-
-def adopt(driver: Driver, site: str, dst: DenseTensor, ref: Any, after: Any) -> Token[None]:
-    """Takes the values from a user's ObjectRef, which only the worker fetches."""
-    with driver.lock, driver.turn(site, dst):
-        return _import(driver, site, dst, after, Stored(ref, Holds.VALUE), metered=False)
-
-
-def read(driver: Driver, site: str, src: DenseTensor, after: Any) -> Token[NDArray[Any]]:
-    with driver.lock, driver.turn(site, src):
-        src, nbytes = _in_place(driver, src), src._layout.nbytes
-        gates = (None,) if nbytes > INLINE_BYTES else ()
-        signature, weight = _half("export", src._layout, bool(gates)), _weight(nbytes)
-        token = driver.submit(site, None, signature, (src,), (), None, after, gates, weight, may_wait=False)
-        if gates:
-            _meter(driver, token, (src.worker, "host"), nbytes, lambda: driver.open(token, 0, None))
-    return token
-
-
-def _in_place(driver: Driver, tensor: DenseTensor) -> DenseTensor:
-    """An element that has not had to be copied yet is read where it lies, with no kernel and no memory."""
-    buffer = tensor._buffer
-    if buffer.is_element and not tensor.shape:
-        driver.fusion.unstage(tensor.worker)  # That may be a write to its source.
-        if buffer.node is not None and buffer.node.rule.op == "astype":
-            ((source, layout),) = buffer.node.sources
-            if source is not None and layout.dtype == tensor._layout.dtype:
-                return DenseTensor(source, layout)
+def uploaded(stream: Stream, site: str, host: NDArray[Any], placement: Placement) -> Tensor:
+    tensor = blank(stream, Spec.fresh(checks.dtype(op_of(site), host.dtype), host.shape, placement))
+    upload(site, tensor, host)
     return tensor
 
 
-def copy(driver: Driver, site: str, dst: DenseTensor, src: DenseTensor, after: Any) -> Token[None]:
-    if dst.worker == src.worker:
-        signature = _local_copy(src._layout, dst._layout, src._buffer is dst._buffer)
-        signature = dispatch.routed("memcpy", "memcpy", dst, signature)
-        return driver.submit(site, None, signature, (src, dst), (dst,), (), after)
+def beside(stream: Stream, site: str, host: NDArray[Any], placement: Placement, shape: Shape) -> Tensor:
+    """Uploads an array where it lines up, by broadcasting, with a tensor of this placement and shape."""
+    axis = placement.axis
+    if axis is not None:
+        at = axis - len(shape) + host.ndim
+        axis = at if at >= 0 and host.shape[at] == shape[axis] else None
+    return uploaded(stream, site, host, placement.along(axis))
 
-    if driver.capture():
-        return collectives.exchange(driver, site, [(dst, src)], after)
-    with driver.lock:
-        if src._buffer.driver is dst._buffer.driver is driver:
-            driver.wait_for_room(src.worker, dst.worker)
-        mark = driver._last_id
+
+def lend(site: str, dst: Tensor, host: NDArray[Any], after: Any = ()) -> Token[None]:
+    """Takes the values on another thread, when the workers are ready for them."""
+    stream = dst._stream
+    shares, first_only = _shares(dst._spec, host)
+    if max(share.nbytes for share in shares.values()) <= INLINE_BYTES or stream.capture():
+        return upload(site, dst, host, after)
+
+    def stored(token: Token[Any], ref: Any, error: BaseException | None) -> None:
+        stream.table.open(token, 0, Stored(ref) if error is None else Failure.of(error, token._id, site))
+
+    def start(token: Token[Any], share: NDArray[Any]) -> None:
+        threads, then = stream.loop.host, stream.loop.locked(partial(stored, token))
+        threads.background("transfer", lambda: threads.put(ArrayParcel.of(share)), then)
+
+    def submit() -> Token[None]:
+        with stream.client.withdrawing():
+            bound = bind(
+                site, End("import", True, first_only), out=(dst,), scalars=None, after=after, gates=(None,)
+            )
+            for worker, share in shares.items():
+                rank = bound.tokens[0]._on(worker)
+                _meter(stream, rank, ("host", worker), share.nbytes, partial(start, rank, share))
+        return bound.token
+
+    return stream.atomically(shares, submit)
+
+
+def adopt(site: str, dst: Tensor, ref: Any, after: Any) -> Token[None]:
+    """Takes the values from a user's ObjectRef, which only the worker fetches."""
+    gates, weight = (Stored(ref, Holds.VALUE),), _weight(dst._spec.nbytes)
+    return bind(site, End("import"), out=(dst,), scalars=None, after=after, gates=gates, weight=weight).token
+
+
+# To the host
+
+
+def read(stream: Stream, site: str, src: Tensor, after: Any = ()) -> Token[NDArray[Any]]:
+    def submit() -> Token[NDArray[Any]]:
+        with stream.client.withdrawing():
+            ranks, axis = exports(stream, site, _in_place(src), after), src._spec.placement.axis
+            if len(ranks) == 1:
+                return ranks[0]
+            return joins.assembled(stream, site, ranks, partial(np.concatenate, axis=axis))
+
+    return stream.atomically(src._spec.layouts, submit)
+
+
+def exports(stream: Stream, site: str, src: Tensor, after: Any) -> list[Token[Any]]:
+    """Under the lock: a token for the values of each shard, or of the one copy that is read."""
+    spec = src._spec
+    first_only = spec.placement.kind is Kind.REPLICATED
+    sizes = {worker: layout.nbytes for worker, layout in [*spec.layouts.items()][: 1 if first_only else None]}
+    largest = max(sizes.values())
+    end = End("export", largest > INLINE_BYTES, first_only)
+    token = bind(
+        site,
+        end,
+        src,
+        scalars=None,
+        after=after,
+        gates=(None,) * end.metered,
+        weight=_weight(largest),
+        stream=stream,
+    ).token
+    ranks = [*map(token._on, sizes)]
+    for (worker, nbytes), rank in zip(sizes.items(), ranks, strict=True) if end.metered else ():
+        _meter(stream, rank, (worker, "host"), nbytes, partial(stream.table.open, rank, 0, None))
+    return ranks
+
+
+def _in_place(tensor: Tensor) -> Tensor:
+    """An element that has not had to be copied yet is read where it lies, with no kernel and no memory."""
+    buffer = tensor._buffer
+    if buffer.is_element and not (tensor.shape or tensor._ended or buffer.capture):
+        tensor._stream.fusion.unstage()  # That may be a write to its source.
+        if buffer.node is not None and buffer.node.loop.op == "astype":
+            ((source, spec),) = buffer.node.sources
+            if source is not None and spec.dtype == tensor._spec.dtype:
+                return tensor_of(tensor._stream, source, spec)
+    return tensor
+
+
+# Between workers
+
+
+def copy(site: str, dst: Tensor, src: Tensor, after: Any = ()) -> Token[None]:
+    """Between any two placements."""
+    stream, source, target = dst._stream, src._spec, dst._spec
+    if source.mask == target.mask or source.is_sharded or target.is_sharded or stream.capture():
+        return bind(site, Copy(True), src, out=(dst,), after=after, stream=stream).token
+    with stream.lock:
+        stream.wait_for_capacity((src._worker, dst._worker))
+        checks.require_usable(stream, site, (src, dst))
+        mark = stream.table.last_id
         try:
-            return _across(driver, site, dst, src, after)
+            return _across(stream, site, dst, src, after)
         except BaseException:
-            driver.withdraw(mark)
+            stream.client.withdraw(mark)
             raise
 
 
-def _across(driver: Driver, site: str, dst: DenseTensor, src: DenseTensor, after: Any) -> Token[None]:
+def _across(stream: Stream, site: str, dst: Tensor, src: Tensor, after: Any) -> Token[None]:
     """A send has no effect of its own, so a small copy happens or not as its receive does."""
-    driver.check(site, src.worker, (src,))
-    driver.check(site, dst.worker, (dst,))
-    source, target, nbytes = src._buffer.lane, dst._buffer.lane, src._layout.nbytes
-    # Only a part can wait for the address of a worker that is still starting.
-    if nbytes > INLINE_BYTES or target.peer is None:
-        return _stream(driver, site, dst, src, after)
+    here, there, nbytes = src._worker, dst._worker, src._spec.nbytes
+    source, target = src._buffer.on(here).queues[here], dst._buffer.on(there).queues[there]
+    # Only a collective can wait for the address of a worker that is still starting. A write that is copied
+    # on to a mirror must not come between the receive and the send.
+    if nbytes > INLINE_BYTES or target.peer is None or dst._buffer.on(there).mirrors:
+        return _in_bulk(stream, site, dst, src, after)
     weight = _weight(nbytes)
-    key = (site, dst._identity, src._identity) if weight == 1 and type(after) is tuple and not after else None
-    half = _half("receive", dst._layout, False)
-    receive = driver.submit(
-        site, None, half, (dst,), (dst,), source.index, after, (None,), weight, False, key
-    )
+    receive = bind(
+        site, _RECEIVE, out=(dst,), scalars=here, after=after, gates=(None,), weight=weight, may_wait=False
+    ).token
     if not receive._done:
-        driver.crew.connect(source, target)
-        half, args = _half("send", src._layout, False), (target.index, target.origin, receive._id, 0)
-        driver.join(driver.submit(site, None, half, (src,), (), args, (), (), weight, False, key), receive)
+        stream.client.pool.connect(source, target)
+        args = (there, target.incarnation, receive._id, 0)
+        stream.table.join(bind(site, _SEND, src, scalars=args, weight=weight, may_wait=False).token, receive)
     return receive
 
 
-def copy_again(driver: Driver, site: str, dst: DenseTensor, src: DenseTensor) -> Token[None] | None:
-    """`Driver.repeat` for a small copy between workers, whose send names a new receive each time."""
-    with driver.lock:
-        if dst._ended or src._ended or src._buffer.node is not None:
-            return None
-        source, target, key = src._buffer.lane, dst._buffer.lane, (site, dst._identity, src._identity)
-        send = source.repeatable.get(key)
-        if type(send) is not tuple or source.submitted - source.settled >= LIMIT:
-            return None
-        mark = driver._last_id
-        try:
-            if (receive := driver.repeat(dst._buffer, key, site)) is not None:
-                driver.crew.connect(source, target)
-                args = (target.index, target.origin, receive._id, 0)
-                driver.join(
-                    driver.append(source, source.pack((*send[:2], args, *send[3:])), site, 1), receive
-                )
-                driver.wake()
-        except BaseException:
-            driver.withdraw(mark)
-            raise
-        return receive
+_SEND, _RECEIVE = End("send"), End("receive")
 
 
-def _stream(driver: Driver, site: str, dst: DenseTensor, src: DenseTensor, after: Any) -> Token[None]:
-    route, nbytes = (src.worker, dst.worker), src._layout.nbytes
-    metered = not driver.credits.can_advance(route, nbytes)
-    whole = collectives.copy(driver, site, dst, src, after, metered=metered)
-    if (group := whole._group) is not None:
-        parts, landing = list(group.parts.values()), dst._buffer.token
-        if not landing._done:
-            landing._behind = (*landing._behind, src._buffer.token)
+def _in_bulk(stream: Stream, site: str, dst: Tensor, src: Tensor, after: Any) -> Token[None]:
+    route, nbytes, credits = (src._worker, dst._worker), src._spec.nbytes, stream.client.pool.credits
+    metered = nbytes > 0 and not credits.can_advance(route, nbytes)
+    primitive, gates = (MeteredCopy(), (None,)) if metered else (Copy(), ())
+    whole = bind(site, primitive, src, out=(dst,), after=after, gates=gates, may_wait=False).token
+    landing = whole._on(dst._worker)
+    if nbytes and not whole._done:
+        ranks = [whole._on(worker) for worker in route]
+        landing._behind = (*landing._behind, *filter(None, [src._buffer.writer(src._worker)]))
 
         def start() -> None:
-            for part in parts:
-                driver.open(part, 0, None)
+            for rank in ranks:
+                stream.table.open(rank, 0, None)
 
-        transfer = Transfer([part._id for part in parts], route, nbytes, start if metered else None)
-        driver.listen(whole, lambda _: driver.credits.end(transfer))
-        driver.credits.add(transfer)
-    return dst._buffer.token
-
-
-def _import(
-    driver: Driver, site: str, dst: DenseTensor, after: Any, gate: Gate, *, metered: bool
-) -> Token[None]:
-    signature, weight = _half("import", dst._layout, metered), _weight(dst._layout.nbytes)
-    return driver.submit(site, None, signature, (dst,), (dst,), None, after, (gate,), weight, may_wait=False)
-
-
-def _meter(
-    driver: Driver, token: Token[Any], route: Hashable, nbytes: int, start: Callable[[], None]
-) -> None:
-    transfer = Transfer([token._id], route, nbytes, start)
-    driver.listen(token, lambda _: driver.credits.end(transfer))
-    if not token._done:
-        driver.credits.add(transfer)
+        transfer = Transfer(whole._id, ranks, route, nbytes, start if metered else None)
+        stream.table.listen(whole, lambda _: credits.end(transfer))
+        credits.add(transfer)
+    return landing

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from tensorrelay._core.site import op_of
+from tensorrelay._ir.site import op_of
 from tensorrelay._trace.track import COMPILE, COMPUTE, DRIVER, PEERS, Track, use_of
 
 _OPS, _DEVICE, _COMPILES = 1, 2, 3
@@ -83,12 +83,15 @@ def _arrows(tracks: Sequence[Track]) -> Iterator[Event]:
 
     by_worker = {track.worker.index: track for track in tracks}
     # Mail for a gate leads to its op, and a collective's to where it was taken.
-    starts = {span.op: span.began for track in tracks for span in reversed(track.timeline.spans)}
+    starts = {
+        (span.op, at): span.began for at, track in by_worker.items() for span in track.timeline.spans[::-1]
+    }
     sent = ((track, *each) for track in tracks for each in track.timeline.sent.items())
     for number, (source, key, left) in enumerate(sent):
-        addressee, sender, receiver, _ = key
+        addressee, sender, receiver, step = key
         target = by_worker.get(receiver)
-        if target is None or (came := target.timeline.taken.get(key, starts.get(addressee))) is None:
+        start = starts.get((addressee, receiver)) if isinstance(step, int) else None
+        if target is None or (came := target.timeline.taken.get(key, start)) is None:
             continue
         # Perfetto drops an arrow that points back in time, as one may between two nodes' clocks.
         left = min(left, came + target.shift - source.shift - _LEAST_HOP)

@@ -28,6 +28,9 @@ def of(tracks: Sequence[Track], workers: int, seconds: float, lost: Collection[i
     if busiest := _ranked(map(_by_line, tracks))[:LINES]:
         lines += ["", "The lines that took longest, summed over the workers:"]
         lines += [f"{_duration(spent):>10}  {_printable(site)}" for site, spent in busiest]
+    if heaviest := _ranked(map(_sent_by_line, tracks))[:LINES]:
+        lines += ["", "The lines that moved most data between workers:"]
+        lines += [f"{_size(nbytes):>10}  {_printable(site)}" for site, nbytes in heaviest]
     if unfinished:
         lines.append(f"The trace ended with {unfinished:,} op{'s' * (unfinished != 1)} unfinished.")
     for track in tracks:
@@ -70,6 +73,15 @@ def _by_line(track: Track) -> dict[str, float]:
     """A GPU's host only starts the work, so there it is the device's times that count."""
     timed = ({track.site(op_id): ended - began} for op_id, began, ended in track.timeline.on_device)
     return track.by_line | dict(_ranked(timed))
+
+
+def _sent_by_line(track: Track) -> dict[str, float]:
+    return dict(_ranked({track.site(op_id): nbytes} for op_id, nbytes in track.timeline.sent_bytes.items()))
+
+
+def _size(nbytes: float) -> str:
+    power = min((int(nbytes).bit_length() - 1) // 10, 3)
+    return f"{nbytes / 1024**power:,.1f} {('KiB', 'MiB', 'GiB')[power - 1]}" if power else f"{nbytes:.0f} B"
 
 
 def _printable(site: str) -> str:

@@ -11,21 +11,18 @@ from typing import Any, Self
 import anyio
 import anyio.to_thread
 
-from tensorrelay._core.driver import Driver
-from tensorrelay._core.token import Token
-from tensorrelay._ops import files
+from tensorrelay._client.client import START_TRACE
+from tensorrelay._client.token import Token
+from tensorrelay._passes.stream import Stream
 from tensorrelay._trace import chrome, summary
 from tensorrelay._trace.track import Track
 from tensorrelay_workers.protocol.errors import UsageError
-from tensorrelay_workers.protocol.messages import Control
 from tensorrelay_workers.protocol.questions import MAX_SLICES, Question
 
 PATIENCE = 30.0
 """Seconds for which a worker's timeline is waited for."""
 HURRIED_PATIENCE = 3.0
 """The same when the block ends on an exception."""
-
-_START = (Control.ASK, 0, Question.START_TRACE, None)
 
 
 class _Submitted(dict[int, tuple[str, float]]):
@@ -41,32 +38,35 @@ class _Submitted(dict[int, tuple[str, float]]):
 class Trace:
     """`with ex.trace(path) as trace:` writes a timeline of the block. `async with` does not block a loop."""
 
-    def __init__(self, driver: Driver, site: str, path: Any) -> None:
+    def __init__(self, stream: Stream, site: str, path: Any) -> None:
         """Internal."""
         if not isinstance(path, str | os.PathLike):
             raise UsageError(f"trace: needs the path of a file, got {path!r:.80}")
         self.summary = ""
         """Where the time went, once the block has ended."""
-        self._driver, self._site, self._path = driver, site, Path(path).absolute()
+        self._stream, self._site, self._path = stream, site, Path(path).absolute()
         self._began = 0.0
-        self._origins: list[int] = []
+        self._incarnations: list[int] = []
 
     def __enter__(self) -> Self:
-        driver = self._driver
-        driver.refuse_in_capture(self._site)
+        client = self._stream.client
+        self._stream.refuse_in_capture(self._site)
         self._write("a", "")  # So that a bad path shows before the run, not after it.
-        with driver.lock:
-            driver.check(self._site, 0, ())
-            if driver.traced is not None:
+        with client.lock:
+            client.require_open(self._site)
+            if client.commands.traced is not None:
                 raise UsageError("trace: this executor is being traced already. End that block first")
-            self._began, self._origins = time.monotonic(), [lane.origin for lane in driver.lanes]
-            driver.traced = traced = _Submitted(
-                (op_id, (token._site, self._began)) for op_id, token in driver.unsettled.items()
+            self._began, self._incarnations = (
+                time.monotonic(),
+                [queue.incarnation for queue in client.pool.queues],
             )
-            traced.limit = 2 * MAX_SLICES * len(driver.lanes)
-            for lane in driver.lanes:
-                lane.controls.append(_START)
-            driver.wake()
+            client.commands.traced = traced = _Submitted(
+                (op_id, (token._site, self._began)) for op_id, token in client.table.unsettled.items()
+            )
+            traced.limit = 2 * MAX_SLICES * len(client.pool.queues)
+            for queue in client.pool.queues:
+                queue.controls.append(START_TRACE)
+            client.loop.wake()
         return self
 
     def __exit__(
@@ -100,34 +100,38 @@ class Trace:
 
     def _drained(self) -> Token[None]:
         """Ends with the work so far, however that ends, unless some waits for an ObjectRef of the user's."""
-        driver = self._driver
-        with driver.lock:
-            if driver.closed:
-                return Token.finished(driver, self._site)
-            driver.fusion.flush()
-            token: Token[None] = driver.token(self._site)
-            earlier = [] if any(driver.outside.values()) else [*driver.unsettled.values()][:-1]
-            files.when_ended(driver, earlier, lambda: driver.settle(token, None))
+        client = self._stream.client
+        with client.lock:
+            if client.loop.closed:
+                return Token.finished(client, self._site)
+            self._stream.fusion.flush()
+            token: Token[None] = client.token(self._site)
+            earlier = [] if any(client.table.outside.values()) else [*client.table.unsettled.values()][:-1]
+            client.table.when_ended(earlier, lambda: client.table.settle(token, None))
             return token
 
     def _finish(self, patience: float, raised: BaseException | None) -> None:
-        driver, asked = self._driver, time.monotonic()
-        with driver.lock:
-            submitted, driver.traced = driver.traced or {}, None
-            unfinished = sum(token._lane is not None for token in driver.unsettled.values())
-            lost = {lane.index for lane in driver.lanes if lane.origin not in self._origins}
-            for lane in driver.lanes:
+        client, asked = self._stream.client, time.monotonic()
+        with client.lock:
+            submitted, client.commands.traced = client.commands.traced or {}, None
+            unfinished = sum(len(token._waits_on()) for token in client.table.unsettled.values())
+            lost = {
+                queue.index for queue in client.pool.queues if queue.incarnation not in self._incarnations
+            }
+            for queue in client.pool.queues:
                 # A worker that is still starting is not asked, and would trace for the rest of its life.
-                if lane.peer is None:
-                    lane.controls = [control for control in lane.controls if control != _START]
-        timelines = driver.questions.ask(Question.END_TRACE, patience)
+                if queue.peer is None:
+                    queue.controls = [control for control in queue.controls if control != START_TRACE]
+        timelines = client.pool.questions.ask(client.pool.queues, Question.END_TRACE, patience)
         window = self._began, asked, time.monotonic()
-        mailed = {addressee for timeline in timelines.values() for addressee, *_ in timeline.sent}
+        addressed = {
+            op_id for each in timelines.values() for op_id, *_, step in each.sent if isinstance(step, int)
+        }
         tracks = [
-            Track(driver.crew.infos[lane.index], timeline, submitted, mailed, *window)
-            for lane, timeline in timelines.items()
+            Track(client.pool.infos[queue.index], timeline, submitted, addressed, *window)
+            for queue, timeline in timelines.items()
         ]
-        self.summary = summary.of(tracks, len(driver.lanes), asked - self._began, lost, unfinished)
+        self.summary = summary.of(tracks, len(client.pool.queues), asked - self._began, lost, unfinished)
         document = {"traceEvents": chrome.events(tracks), "metadata": {"summary": self.summary}}
         try:
             self._write("w", json.dumps(document, separators=(",", ":")))

@@ -5,7 +5,7 @@ from collections import defaultdict, deque
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
-from tensorrelay._core.records import WorkerInfo
+from tensorrelay._client.records import WorkerInfo
 from tensorrelay_workers.protocol.questions import Span, Timeline
 
 COMPUTE, TRANSFER, COMPILE, PEERS, DRIVER = USES = ("compute", "transfer", "compile", "peers", "driver")
@@ -31,16 +31,16 @@ class Track:
         worker: WorkerInfo,
         timeline: Timeline,
         submitted: Mapping[int, tuple[str, float]],
-        mailed: Collection[int],
+        addressed: Collection[int],
         began: float,
         asked: float,
         answered: float,
     ) -> None:
-        """`mailed` has the ops for which a peer sent something.
+        """`addressed` has the ops for which a peer sent something.
 
         The last three are on the driver's clock: the start, the question, and its answer.
         """
-        self.worker, self.timeline, self._submitted, self._mailed = worker, timeline, submitted, mailed
+        self.worker, self.timeline, self._submitted, self._addressed = worker, timeline, submitted, addressed
         # The wall clocks line the two up, unless that puts the answering outside the time of asking.
         offset = timeline.epoch - (time.time() - time.monotonic())
         self._offset = min(max(offset, asked - timeline.now), answered - timeline.now)
@@ -86,9 +86,9 @@ class Track:
 
     def _lacked(self, span: Span) -> str:
         if span.op in self._started:
-            # A part needs no peer to start, and one that has no peer steps aside only for its own kernels.
+            # A rank needs no peer to start, and one that has no peer steps aside only for its own kernels.
             return PEERS if self.timeline.sent or self.timeline.taken else COMPUTE
-        return PEERS if span.kind == "receive" or span.op in self._mailed else DRIVER
+        return PEERS if span.kind == "receive" or span.op in self._addressed else DRIVER
 
     def _add(self, use: str, began: float, ended: float) -> float:
         """While its GPU is busy, a worker loses nothing by waiting."""

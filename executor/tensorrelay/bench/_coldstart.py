@@ -66,4 +66,4 @@ def _first_results(ex: tr.Executor, *, alone: bool) -> float:
 
 def _go_without_cache() -> None:
     """Runs on a worker. A kernel with no key is compiled at once, so the peer pays for no look-up."""
-    mock.patch("tensorrelay_workers.cache.loader.cache_key", return_value=None).start()
+    mock.patch("tensorrelay_workers.loading.loader.cache_key", return_value=None).start()

@@ -17,10 +17,10 @@ import click
 import tensorrelay as tr
 from tensorrelay.cli._text import columns, count, plain
 from tensorrelay_workers.cache import bundle
-from tensorrelay_workers.cache.catalogue import FAMILIES
 from tensorrelay_workers.cache.disk import Disk, DiskError, File
 from tensorrelay_workers.cache.entry import Entry
 from tensorrelay_workers.cache.settings import CacheSettings
+from tensorrelay_workers.loading.catalogue import FAMILIES
 from tensorrelay_workers.protocol.dtypes import DTYPES
 
 _json = click.option("--json", "as_json", is_flag=True, help="Print JSON instead of text.")
@@ -124,7 +124,7 @@ def warm(disk: Disk, targets: tuple[str, ...], ops: tuple[str, ...], dtypes: tup
     """
     # Here, so that the other commands do not import the back ends.
     from tensorrelay_workers.backends.cpu.compiler import host_target
-    from tensorrelay_workers.cache.warm import fill, plan
+    from tensorrelay_workers.loading.warm import fill, plan
 
     plans = [
         plan(each, ops or FAMILIES, dtypes or DTYPES) for each in dict.fromkeys(targets or [host_target()])

@@ -5,15 +5,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 import tensorrelay as tr
-
-if TYPE_CHECKING:
-    from tensorrelay_workers.files.arrays import ArrayFile
+from tensorrelay_workers.files.arrays import ArrayFile
 
 PIECE_ELEMENTS = 1 << 21
 _SAMPLE_RUNS = 128
@@ -68,7 +66,7 @@ class ArrayVectors(Vectors):
 class FileVectors(Vectors):
     """Where the rows lie in a file. It holds none of them, so it travels to the workers."""
 
-    file: "ArrayFile"
+    file: ArrayFile
 
     def sample(self, most: int) -> NDArray[Any]:
         if self.file.header.member is None or self.rows <= most:

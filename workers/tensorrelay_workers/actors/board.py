@@ -45,6 +45,7 @@ COUNTERS = {
     "compiles": "Kernels compiled.",
     "cache_hits": "Kernels loaded from the disk or from another worker instead of compiled.",
     "cache_faults": "Times that the kernel cache failed.",
+    "sent_bytes": "Tensor data sent to other workers.",
 }
 
 Record = dict[str, Any]

@@ -15,10 +15,10 @@ from tensorrelay_workers.actors.host import RayHost
 from tensorrelay_workers.actors.links import open_links
 from tensorrelay_workers.backends import open_backend
 from tensorrelay_workers.cache.counters import Counters
-from tensorrelay_workers.cache.loader import Loader
 from tensorrelay_workers.cache.settings import CacheSettings
 from tensorrelay_workers.cache.tiers import Tiers
 from tensorrelay_workers.links.ring import Door
+from tensorrelay_workers.loading.loader import Loader
 from tensorrelay_workers.protocol.errors import UsageError
 from tensorrelay_workers.protocol.failure import Failure
 from tensorrelay_workers.protocol.messages import Message

@@ -9,13 +9,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
 from tensorrelay_workers.backends.trace import open_trace
 from tensorrelay_workers.cache.tiers import Tiers
-from tensorrelay_workers.kernels.source import KernelSource
+from tensorrelay_workers.kernels.source import Compiler, KernelSource
 from tensorrelay_workers.protocol.errors import OutOfMemoryError
 from tensorrelay_workers.protocol.layout import Layout
 from tensorrelay_workers.protocol.replay import Express, Hop
@@ -97,26 +97,6 @@ def in_turn(steps: Sequence[Step]) -> Tape:
                         raise
 
     return tape
-
-
-class Compiler(Protocol):
-    """Its three attributes are part of every cache key. It needs no device."""
-
-    @property
-    def version(self) -> str: ...
-
-    @property
-    def target(self) -> str:
-        """Resolved, such as `sm_90` or `x86_64_v3`."""
-
-    @property
-    def options(self) -> tuple[str, ...]: ...
-
-    def included(self, source: KernelSource) -> bytes | None:
-        """A digest of the files that it reads, for the key. None if they cannot all be known."""
-
-    def compile(self, source: KernelSource) -> bytes:
-        """Raises CompileError with the compiler's log."""
 
 
 class Backend(ABC):

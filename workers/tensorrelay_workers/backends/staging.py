@@ -3,46 +3,20 @@
 import math
 from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
-from types import SimpleNamespace
 from typing import Any
-
-import numpy as np
-from numpy.typing import NDArray
 
 from tensorrelay_workers.backends.base import Backend, Block, Launch, Plan
 from tensorrelay_workers.protocol.layout import Layout
+from tensorrelay_workers.protocol.region import Region
 from tensorrelay_workers.protocol.signature import READ, WRITE, Operand, Signature
-
-# Deciding overlap exactly is NP-hard. Past this many steps the answer is "yes", which costs only a copy.
-_OVERLAP_EFFORT = 1000
 
 
 def overlaps(first: Operand, second: Operand) -> bool:
-    """Whether two operands may share an element."""
-    if first.alias != second.alias or not first.layout.size or not second.layout.size:
-        return False
-    return bool(np.may_share_memory(_outline(first.layout), _outline(second.layout), _OVERLAP_EFFORT))  # type: ignore[arg-type]
+    return Region(first.alias, first.layout).overlaps(Region(second.alias, second.layout))
 
 
 def coincides(first: Operand, second: Operand) -> bool:
-    """Whether two operands have the same element at every index."""
-    a, b = first.layout, second.layout
-    return (first.alias, a.dtype, a.shape, a.offset) == (second.alias, b.dtype, b.shape, b.offset) and all(
-        extent == 1 or one == other for extent, one, other in zip(a.shape, a.strides, b.strides, strict=True)
-    )
-
-
-def _outline(layout: Layout) -> NDArray[Any]:
-    """An array at a made-up address, for NumPy to do arithmetic on. It must never be read."""
-    size = layout.itemsize
-    interface = {
-        "version": 3,
-        "typestr": f"<u{size}",
-        "shape": layout.shape,
-        "strides": tuple(stride * size for stride in layout.strides),
-        "data": (4096 + layout.offset * size, True),
-    }
-    return np.asarray(SimpleNamespace(__array_interface__=interface))
+    return Region(first.alias, first.layout).coincides(Region(second.alias, second.layout))
 
 
 def with_staging(

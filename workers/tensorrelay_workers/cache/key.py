@@ -2,9 +2,8 @@
 
 import hashlib
 
-from tensorrelay_workers.backends.base import Compiler
 from tensorrelay_workers.cache.entry import FORMAT
-from tensorrelay_workers.kernels.source import KernelSource
+from tensorrelay_workers.kernels.source import Compiler, KernelSource
 from tensorrelay_workers.protocol import canonical
 
 

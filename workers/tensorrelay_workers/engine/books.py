@@ -7,23 +7,9 @@ holds nobody behind a dependency that was only its own.
 
 from collections.abc import Callable
 
-from tensorrelay_workers.engine.op import ALONE, COVER, Op
+from tensorrelay_workers.engine.op import ALONE, COVER, Op, Turn
 from tensorrelay_workers.protocol.failure import Failure, earliest
 from tensorrelay_workers.protocol.signature import READ, WRITE
-
-
-class Turn:
-    __slots__ = ("buffer", "doom", "failure", "mode", "next", "ops")
-
-    def __init__(self, buffer: int, mode: int, doom: Failure | None) -> None:
-        self.buffer = buffer
-        self.mode = mode
-        self.ops: dict[int, Op] = {}
-        self.next: Turn | None = None
-        self.failure: Failure | None = None
-        """Its writer's failure, which spoils the buffer when the turn comes."""
-        self.doom = doom
-        """An urgent failure that is sure to be in the buffer after this turn."""
 
 
 class Line:

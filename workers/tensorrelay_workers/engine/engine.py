@@ -234,6 +234,8 @@ class Engine(Held):
         self, op_id: int, instruction: Instruction, step: Step, failure: Failure | None = None
     ) -> None:
         _, buffers, args, after, gates, site = instruction
+        if step.joint:
+            buffers = [buffers[at] for at in step.slots]
         op = self._held[op_id] = Op(op_id, step, buffers, args, gates, self._names[site])
         op.lacking += 1  # Until all of its dependencies are counted.
         self._books.enter(op)

@@ -1,13 +1,10 @@
 """What the engine knows of an op."""
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tensorrelay_workers.protocol.failure import Failure
 from tensorrelay_workers.protocol.signature import READ, WRITE, Signature
-
-if TYPE_CHECKING:
-    from tensorrelay_workers.engine.books import Turn
 
 Run = Callable[[Sequence[int], Any, Sequence[Any]], Any]
 """Takes an op's buffer ids, its args and what its gates brought. Gives its result, or None."""
@@ -38,6 +35,7 @@ class Step:
         "scratch",
         "sends",
         "sizes",
+        "slots",
         "slow",
         "waiting",
     )
@@ -65,6 +63,8 @@ class Step:
         """Whether it waits for every op before it, however that ends."""
         self.joint = signature.is_joint
         """Whether it is a collective's part, whose `run` gives a coroutine."""
+        self.slots: Sequence[int] = signature.params["buffers"] if self.joint else ()
+        """For each operand of a collective, a position among the buffers, which all ranks are sent alike."""
         self.scratch = 0
         """The bytes that a part keeps while it runs, as a buffer whose id is the op's, negated."""
         self.run: Run | None = None
@@ -135,3 +135,19 @@ class Op:
         return {
             buffer: READ | WRITE if mode == READ | WRITE | COVER else mode for buffer, mode in claims.items()
         }
+
+
+class Turn:
+    """One writer of a buffer, or any number of its readers."""
+
+    __slots__ = ("buffer", "doom", "failure", "mode", "next", "ops")
+
+    def __init__(self, buffer: int, mode: int, doom: Failure | None) -> None:
+        self.buffer = buffer
+        self.mode = mode
+        self.ops: dict[int, Op] = {}
+        self.next: Turn | None = None
+        self.failure: Failure | None = None
+        """Its writer's failure, which spoils the buffer when the turn comes."""
+        self.doom = doom
+        """An urgent failure that is sure to be in the buffer after this turn."""

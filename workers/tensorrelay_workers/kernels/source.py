@@ -1,6 +1,6 @@
 """A kernel as the cache and the compilers see it."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 
 class KernelSource(NamedTuple):
@@ -14,3 +14,23 @@ class KernelSource(NamedTuple):
     """Compiler options beyond those that `Compiler.options` gives every kernel."""
     edition: int = 0
     """A worker reads the included files once for each edition. It is no part of the key."""
+
+
+class Compiler(Protocol):
+    """Its three attributes are part of every cache key. It needs no device."""
+
+    @property
+    def version(self) -> str: ...
+
+    @property
+    def target(self) -> str:
+        """Resolved, such as `sm_90` or `x86_64_v3`."""
+
+    @property
+    def options(self) -> tuple[str, ...]: ...
+
+    def included(self, source: KernelSource) -> bytes | None:
+        """A digest of the files that it reads, for the key. None if they cannot all be known."""
+
+    def compile(self, source: KernelSource) -> bytes:
+        """Raises CompileError with the compiler's log."""

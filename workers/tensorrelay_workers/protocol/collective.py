@@ -1,21 +1,24 @@
-"""A collective as it travels: one op of the kind `collective`, a *part*, on each of its members.
+"""A collective as it travels: one op of the kind `collective`, with a signature for each of its ranks.
 
-A part's args start with the collective's id. Its params are `pattern`, `members` (workers' indices), `rank`
-(its own position among them), `small` (whether the data rides on the tree), `near` (whether it is cut for
-shared memory), and by pattern:
+Its args are the op's id, then the scalars of its kernels. Its params are `pattern`, `members` (workers'
+indices), `rank` (its own position among them), `buffers` (for each operand, a position among the
+instruction's buffers), `small` (whether the data rides on the tree), `near` (whether it is cut for shared
+memory), and by pattern:
 
 all_reduce      tensor; `op`, and `totals` if the tensor holds the totals of that reduction, which are merged.
 reduce_scatter  input, output; `op`, `axis`, and `extents`, those of each rank's output along it.
 broadcast       tensor; `root`, a rank.
 all_gather      input, output; `axis`, and `extents`, those of each rank's input along it.
-exchange        any operands; `sends` and `receives`: for each move that is not empty, the rank at its other
-                end, the operand's position and the move's number.
+exchange        any operands; `rounds`, each a `Round`, and `scratch`, the bytes that their regions lie in.
+route           `route`, a `Route`.
+partition       `partition`, a `Partition`.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from tensorrelay_workers.protocol.failure import Failure
+from tensorrelay_workers.protocol.layout import Layout, Shape
 from tensorrelay_workers.protocol.messages import Mail
 
 COMBINERS = {
@@ -27,6 +30,67 @@ COMBINERS = {
     "all": "logical_and",
 }
 """Each reduction's link in a chain."""
+
+
+class Move(NamedTuple):
+    """One end of a copy between two ranks, which may be the same."""
+
+    peer: int
+    item: int
+    """Its number, which both ends share."""
+    operand: int
+    """The position of an operand in its buffer, or SCRATCH."""
+    layout: Layout
+
+
+class Round(NamedTuple):
+    """Copies that act as if all were read before any is written, then kernels on what they brought."""
+
+    sends: Sequence[Move]
+    receives: Sequence[Move]
+    kernels: Sequence[tuple[bytes, Sequence[int]]]
+    """A packed signature, and for each of its operands a position as in a `Move`."""
+    early: int
+    """How many of the first kernels need nothing from a peer, and so can run while the data travels."""
+
+
+class Route(NamedTuple):
+    """A gather or a scatter through indices into a split axis.
+
+    An owner's first operand is its shard of the table, (*indexed axes, *row). A sender's last operands are
+    its share of the rows, (*picks, *row), and an index of the shape (*picks) for each indexed axis.
+    """
+
+    function: str
+    """`gather`, `scatter` or `scatter_add`."""
+    extents: Shape
+    """Of the whole table's indexed axes."""
+    labels: Sequence[int | None]
+    """For each index, the axis that an error names, or None if the driver has seen that it is in range."""
+    axis: int
+    """The indexed axis that is split."""
+    bounds: Shape
+    owners: Sequence[int]
+    """The rank of each shard."""
+    senders: Sequence[int]
+    """The ranks that have picks, in the order of those."""
+    batch: int
+    """The most picks that a rank handles in a round."""
+    rounds: int
+
+
+class Partition(NamedTuple):
+    """Deals out sorted runs so that no key of a rank comes after any of the next rank.
+
+    The operands are the run of keys and what receives the rank's share of all runs; then, optionally, the
+    same pair for values that travel with the keys. Each line along the last axis is dealt by itself.
+    """
+
+    lengths: Shape
+    """Of each rank's run, and so of its share."""
+    descending: bool
+    batch: int
+    """The most elements that go from one rank to another in a round."""
 
 
 class Wire(NamedTuple):

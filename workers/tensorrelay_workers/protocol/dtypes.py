@@ -5,12 +5,55 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-INTEGERS = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
-FLOATS = ("float8_e4m3fn", "bfloat16", "float16", "float32", "float64")
 
-DTYPES: dict[str, np.dtype[Any]] = {
-    name: np.dtype(getattr(ml_dtypes, name, name)) for name in ("bool", *INTEGERS, *FLOATS)
-}
+class DType(str):
+    """An element type. It equals its name, and travels as that. `DType.named` gives the only instance."""
+
+    numpy: np.dtype[Any]
+    kind: str
+    """"b", "i", "u" or "f"."""
+    itemsize: int
+
+    @staticmethod
+    def named(name: str) -> "DType":
+        return _BY_NAME[name]
+
+    @property
+    def is_float(self) -> bool:
+        return self.kind == "f"
+
+    @property
+    def is_integer(self) -> bool:
+        return self.kind in "iu"
+
+    @property
+    def is_foreign(self) -> bool:
+        """Whether it is not NumPy's own. An array library can move it, but may not compute with it."""
+        return self in ("float8_e4m3fn", "bfloat16")
+
+    @property
+    def accumulator(self) -> "DType":
+        """A type of 32 or 64 bits whose sums, cast back, are right for this one."""
+        # Integers wrap alike at any width, and a float count of True never comes back to zero.
+        return self if self.itemsize >= 4 else _BY_NAME["int32" if self.is_integer else "float32"]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return DType.named, (str(self),)
+
+
+def _made(name: str, kind: str) -> DType:
+    dtype = DType(name)
+    dtype.numpy = np.dtype(getattr(ml_dtypes, name, name))
+    dtype.kind, dtype.itemsize = kind, dtype.numpy.itemsize
+    return dtype
+
+
+INTEGERS = tuple(_made(f"{sign}int{bits}", sign or "i") for sign in ("", "u") for bits in (8, 16, 32, 64))
+FLOATS = tuple(_made(name, "f") for name in ("float8_e4m3fn", "bfloat16", "float16", "float32", "float64"))
+_BY_NAME: dict[str, DType] = {dtype: dtype for dtype in (_made("bool", "b"), *INTEGERS, *FLOATS)}
+
+DTYPES: dict[str, np.dtype[Any]] = {str(name): dtype.numpy for name, dtype in _BY_NAME.items()}
+"""NumPy's dtype for each name."""
 
 HIGHEST_NUMBER = {
     "float8_e4m3fn": 0x7E,

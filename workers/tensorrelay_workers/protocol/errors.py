@@ -27,3 +27,7 @@ class WorkerLostError(Error):
 
 class OpCancelledError(Error):
     """The op, or one that it depends on, was cancelled."""
+
+
+class PerformanceWarning(UserWarning):
+    """An op has to gather or replicate a large tensor that the program did not ask it to move."""

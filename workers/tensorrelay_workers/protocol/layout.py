@@ -9,6 +9,8 @@ MAX_RANK = 32
 MAX_BYTES = 1 << 48
 
 Shape = tuple[int, ...]
+Box = tuple[tuple[int, int], ...]
+"""A start and a stop for each axis."""
 
 
 def row_major(shape: Shape) -> Shape:
@@ -102,6 +104,12 @@ class Layout(NamedTuple):
         """The same elements seen at a shape that this one broadcasts to."""
         kept = (0 if extent == 1 else stride for extent, stride in zip(self.shape, self.strides, strict=True))
         return self._replace(shape=shape, strides=(0,) * (len(shape) - len(self.shape)) + tuple(kept))
+
+    def cut(self, box: Box) -> "Layout":
+        """The elements within a box, which may leave out trailing axes."""
+        shape = (*(stop - start for start, stop in box), *self.shape[len(box) :])
+        offset = self.offset + sum(start * step for (start, _), step in zip(box, self.strides, strict=False))
+        return Layout(self.dtype, shape, self.strides, offset if all(shape) else 0, self.capacity)
 
     def permute(self, axes: Shape) -> "Layout":
         return self._replace(

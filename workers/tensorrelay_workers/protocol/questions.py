@@ -77,6 +77,8 @@ class Timeline(NamedTuple):
     """The seconds of each run of captured kernels."""
     sent: dict[MailKey, float]
     taken: dict[MailKey, float]
+    sent_bytes: dict[int, int]
+    """By op, the tensor data that it sent to other workers."""
     began: float
     ended: float
     is_cut_short: bool

@@ -21,7 +21,7 @@ class Recorded(NamedTuple):
     slots: Sequence[int]
     """For each of its operands, a position among the replay's."""
     args: Any
-    """Its scalars or, for a collective's part, that collective's number within the graph."""
+    """Its scalars. A collective's follow its number within the graph."""
 
 
 class Until(NamedTuple):

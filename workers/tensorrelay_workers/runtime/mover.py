@@ -1,23 +1,32 @@
 """Carries out a schedule's actions, as a coroutine that steps aside whenever it has to wait."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tensorrelay_workers.backends.base import Backend, Block, Launch
+from tensorrelay_workers.engine.op import Job
 from tensorrelay_workers.protocol.dtypes import DTYPES
 from tensorrelay_workers.protocol.host import Host
 from tensorrelay_workers.protocol.layout import Layout
 from tensorrelay_workers.protocol.payload import bytes_of
+from tensorrelay_workers.protocol.region import Region
 from tensorrelay_workers.runtime.post import Post
-from tensorrelay_workers.runtime.schedule import Action, Compute, Land, Pack, Receive, Send
+from tensorrelay_workers.runtime.schedule import Action, Compute, Land, Pack, Receive, Routine, Send
 
 BREATH = 8 << 20
 """Bytes that a part moves before it lets the worker look at the outside."""
 
 _BYTE = np.dtype(np.uint8)
+
+
+class Kernel(NamedTuple):
+    launch: Launch
+    is_slow: bool
+    """Whether it runs off the loop thread, which meanwhile goes on answering."""
 
 
 class Mover:
@@ -35,7 +44,8 @@ class Mover:
         """`patience` gives the seconds for which it blocks for mail before it steps aside."""
         self.items: dict[int, NDArray[Any]] = {}
         self._host = host
-        self._backend = backend
+        self.backend = backend
+        self.worker = post.index
         self._post = post
         self._collective = collective
         self._wake = wake
@@ -49,11 +59,12 @@ class Mover:
         actions: Sequence[Action],
         members: Sequence[int],
         blocks: Mapping[int, Block],
-        launches: Sequence[Launch] = (),
+        kernels: Sequence[Kernel] = (),
         tag: int = 0,
-    ) -> Iterator[None]:
+        scalars: Sequence[Any] = (),
+    ) -> Iterator[Job | None]:
         """`tag` tells the mail of this schedule from that of the part's others."""
-        backend, post, items, collective = self._backend, self._post, self.items, self._collective
+        backend, post, items, collective = self.backend, self._post, self.items, self._collective
         # A `match` on classes would take as long as all the rest of a small hop.
         for action in actions:
             if type(action) is Pack:
@@ -68,7 +79,7 @@ class Mover:
                 if self._downloading and names:
                     yield from self.fence()
                 while post.addresses.get(members[peer]) is None:
-                    yield
+                    yield None
                 parcels = []
                 for name in names:
                     parcel = items[name]
@@ -82,7 +93,7 @@ class Mover:
                 mail = post.wait(collective, members[peer], (tag, step), brief, self._patience())
                 while mail is None:
                     self._moved = 0
-                    yield
+                    yield None
                     mail = post.take(collective, members[peer], (tag, step), brief)
                 for at, name in enumerate(mail.items):
                     items[name] = np.frombuffer(mail.parcels[at], _BYTE)
@@ -97,7 +108,9 @@ class Mover:
                     backend.upload(blocks[slot], layout, typed)
                 self._moved += values.nbytes
             elif type(action) is Compute:
-                launches[action.kernel]([blocks[slot] for slot in action.slots], ())
+                yield from _launch(kernels, action, blocks, scalars if action.is_own else ())
+            elif type(action) is Routine:
+                yield from action.run(_Peers(self, members, blocks, kernels, tag))
             if self._moved > BREATH:
                 yield from self.breathe()
 
@@ -118,7 +131,7 @@ class Mover:
             passed = True
             self._wake()
 
-        self._host.background("fence", self._backend.fence(), then)
+        self._host.background("fence", self.backend.fence(), then)
         while not passed:
             yield
         self._downloading = False
@@ -128,7 +141,65 @@ class Mover:
         try:
             return self._windows[block, layout]
         except KeyError:
-            direct = not self._backend.asynchronous and layout.is_contiguous
-            window = bytes_of(self._backend.array(block, layout, writable=True)) if direct else None
+            direct = not self.backend.asynchronous and layout.is_contiguous
+            window = bytes_of(self.backend.array(block, layout, writable=True)) if direct else None
             self._windows[block, layout] = window
             return window
+
+
+def _launch(
+    kernels: Sequence[Kernel], action: Compute, blocks: Mapping[int, Block], scalars: Sequence[Any]
+) -> Iterator[Job]:
+    launch, is_slow = kernels[action.kernel]
+    job = partial(launch, [blocks[slot] for slot in action.slots], scalars)
+    if is_slow:
+        yield job
+    else:
+        job()
+
+
+class _Peers:
+    """Carries out what a routine asks for."""
+
+    def __init__(
+        self,
+        mover: Mover,
+        members: Sequence[int],
+        blocks: Mapping[int, Block],
+        kernels: Sequence[Kernel],
+        tag: int,
+    ) -> None:
+        self.rank, self.size = members.index(mover.worker), len(members)
+        self._mover = mover
+        self._members = members
+        self._blocks = blocks
+        self._kernels = kernels
+        self._tag = tag
+        self._step = 0
+        """Step 0 is that of the round along the tree."""
+
+    def download(self, regions: Sequence[Region]) -> Generator[Any, None, list[NDArray[Any]]]:
+        backend = self._mover.backend
+        arrays = [backend.download(self._blocks[slot], layout) for slot, layout in regions]
+        if backend.asynchronous:
+            yield from self._mover.fence()
+        return arrays
+
+    def upload(self, region: Region, values: NDArray[Any]) -> None:
+        self._mover.backend.upload(self._blocks[region.slot], region.layout, values)
+
+    def launch(self, kernel: Compute, *scalars: Any) -> Iterator[Any]:
+        return _launch(self._kernels, kernel, self._blocks, scalars)
+
+    def swap(self, outgoing: Sequence[NDArray[Any]]) -> Generator[Any, None, list[NDArray[Any]]]:
+        mover, rank = self._mover, self.rank
+        self._step += 1
+        others = [(rank + shift) % self.size for shift in range(1, self.size)]
+        for peer in others:
+            mover.items[rank] = outgoing[peer]
+            send = Send(peer, self._step, (rank,) if outgoing[peer].size else ())
+            yield from mover.run([send], self._members, {}, (), self._tag)
+        mover.items.clear()
+        mover.items[rank] = bytes_of(outgoing[rank])
+        yield from mover.run([Receive(peer, self._step) for peer in others], self._members, {}, (), self._tag)
+        return [mover.items.pop(peer, np.empty(0, _BYTE)) for peer in range(self.size)]

@@ -1,14 +1,11 @@
 """What each kind of op does on a worker, apart from the kernels that a back end prepares."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tensorrelay_workers.backends import library, sparse
 from tensorrelay_workers.backends.base import Launch
 from tensorrelay_workers.files.tensors import Tensor
-from tensorrelay_workers.kernels import chain, ir
 from tensorrelay_workers.protocol.copies import unshared
 from tensorrelay_workers.protocol.errors import UsageError
 from tensorrelay_workers.protocol.layout import Layout
@@ -18,37 +15,12 @@ from tensorrelay_workers.protocol.signature import WRITE, Operand, Signature
 from tensorrelay_workers.runtime import batches
 from tensorrelay_workers.runtime.store import Store
 
-_CORES_A_GPU = 400
-_TRANSFERS = ("import", "export", "send", "receive")
-
 
 @dataclass(frozen=True, slots=True)
 class Unfinished:
     """A result that can be shipped only once the device has caught up."""
 
     finish: Callable[[], Parcel | Stored]
-
-
-def cost(signature: Signature, *, on_gpu: bool) -> float:
-    """A guess at an op's time, in microseconds."""
-    if signature.kind in ("call", "object", "file", "arrive") or signature.params.get("language") == "c":
-        return math.inf
-    if signature.kind == "wait":
-        return 3
-    if signature.kind == "collective":
-        return 100  # For each stretch between two waits.
-    if signature.kind == "library":
-        # CuPy may compile, or wait for the stream, in a call of any size.
-        return math.inf if on_gpu else library.cost(signature)
-    layouts = [operand.layout for operand in signature.operands]
-    flops = 2 * layouts[2].size * layouts[0].shape[-1] if signature.kind == "matmul" else 0
-    if signature.kind in ("spmm", "sddmm"):
-        flops = 50 * sparse.Problem.of(signature).work
-    if links := signature.params.get("links"):
-        flops = 10 * max(layout.size for layout in layouts) * ir.cost(chain.build(links)[0])
-    on_a_core = sum(layout.nbytes for layout in layouts) / 5_000 + flops / 50_000
-    # The host does the work of a transfer, and only starts a kernel.
-    return 3 + on_a_core / (_CORES_A_GPU if on_gpu and signature.kind not in _TRANSFERS else 1)
 
 
 class Ops:

@@ -12,14 +12,16 @@ from tensorrelay_workers.engine.op import Job, Op, Run, Step
 from tensorrelay_workers.protocol.failure import Failure
 from tensorrelay_workers.protocol.host import Host
 from tensorrelay_workers.protocol.payload import Plain
+from tensorrelay_workers.protocol.region import SCRATCH
 from tensorrelay_workers.protocol.signature import Signature
-from tensorrelay_workers.runtime.mover import Mover
+from tensorrelay_workers.runtime.costs import cost_of
+from tensorrelay_workers.runtime.mover import Kernel, Mover
 from tensorrelay_workers.runtime.patterns import schedule_of
 from tensorrelay_workers.runtime.post import EAGER_SECONDS, Post
 from tensorrelay_workers.runtime.recording import Recording, Script
 from tensorrelay_workers.runtime.replay import Replay
 from tensorrelay_workers.runtime.rota import Rota
-from tensorrelay_workers.runtime.schedule import SCRATCH, Schedule
+from tensorrelay_workers.runtime.schedule import Schedule
 from tensorrelay_workers.runtime.store import Store
 
 
@@ -51,8 +53,11 @@ class Parts:
         """By collective."""
         self._rota = Rota(host.now)
 
-    def prepare(self, signature: Signature, step: Step) -> tuple[Plan, Callable[[Any], Run]]:
-        """The plan of all its kernels, and what makes a `Run` of that plan once it is bound."""
+    def prepare(self, signature: Signature, step: Step, slow: float) -> tuple[Plan, Callable[[Any], Run]]:
+        """The plan of all its kernels, and what makes a `Run` of that plan once it is bound.
+
+        A kernel that costs more than `slow` runs off the loop thread.
+        """
         if signature.params["pattern"] == "replay":
             script = Script(self._backend, signature)
             named: Any = lambda programs: dict(zip(script.kernels, programs, strict=True))  # noqa: E731
@@ -61,9 +66,10 @@ class Parts:
             )
         schedule = schedule_of(signature)
         step.scratch = schedule.scratch
-        together: Any = lambda *launches: launches  # noqa: E731
+        are_slow = [cost_of(each, on_gpu=self._backend.asynchronous) > slow for each in schedule.kernels]
+        together: Any = lambda *launches: [*map(Kernel, launches, are_slow)]  # noqa: E731
         plan = joined([self._backend.prepare(kernel) for kernel in schedule.kernels], together)
-        return plan, lambda launches: partial(self._run, signature, schedule, launches)
+        return plan, lambda kernels: partial(self._run, signature, schedule, schedule.computes, kernels)
 
     def admit(self, op: Op) -> None:
         self._parts[op.collective] = _Part(op)
@@ -107,8 +113,15 @@ class Parts:
         part.fresh = fresh
 
     def _run(
-        self, signature: Signature, schedule: Schedule, launches: Sequence[Launch], _: Any, args: Any, __: Any
-    ) -> Iterator[None]:
+        self,
+        signature: Signature,
+        schedule: Schedule,
+        computes: bool,
+        kernels: Sequence[Kernel],
+        _: Any,
+        args: Any,
+        __: Any,
+    ) -> Iterator[Job | None]:
         part = self._parts[args[0]]
         with self._holding(signature, part) as held:
             blocks = dict(enumerate(held))
@@ -117,7 +130,18 @@ class Parts:
         # Once a large one is under way, each chunk follows the last at once.
         patience = 0 if schedule.params["small"] else EAGER_SECONDS
         mover = self._mover(args[0], lambda: patience)
-        yield from mover.run(schedule.actions, schedule.members, blocks, launches)
+        if computes and self._post.tracer is not None:
+            kernels = [
+                each._replace(launch=partial(self._timed, part.op.site, each.launch)) for each in kernels
+            ]
+        yield from mover.run(schedule.actions, schedule.members, blocks, kernels, 0, args[1:])
+        self._store.launches += computes
+
+    def _timed(self, site: str, launch: Launch, blocks: Sequence[Block], scalars: Sequence[Any]) -> None:
+        began = self._host.now()
+        launch(blocks, scalars)
+        if self._post.tracer is not None:
+            self._post.tracer.computed(site, began, self._host.now())
 
     def _replay(
         self, signature: Signature, script: Script, programs: Any, buffers: Sequence[int], args: Any, _: Any

@@ -10,9 +10,14 @@ exchange. The order in which values are combined depends only on the shape, the 
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import Any
 
+from tensorrelay_workers.protocol.collective import Move, Round
+from tensorrelay_workers.protocol.layout import Layout
+from tensorrelay_workers.protocol.region import SCRATCH, Region
 from tensorrelay_workers.protocol.signature import Signature
-from tensorrelay_workers.runtime.schedule import Region, Schedule
+from tensorrelay_workers.runtime.routing import Partitioner, Router
+from tensorrelay_workers.runtime.schedule import Compute, Routine, Schedule
 
 CHUNK_BYTES = 16 << 20
 """A hop through the object store costs milliseconds at any size, but smaller chunks overlap more."""
@@ -251,34 +256,20 @@ def _move(plan: Schedule, dst: Region, src: Region) -> None:
 
 
 def _exchange(plan: Schedule) -> None:
-    rank, size, small = plan.rank, plan.size, plan.params["small"]
-    written = [plan.operands[at] for _, at, _ in plan.params["receives"]]
-    leaving: dict[int, dict[int, Region]] = {}
-    arriving: dict[int, dict[int, Region]] = {}
-    for peer, at, item in plan.params["receives"]:
-        arriving.setdefault(peer, {})[item] = plan.operands[at]
-    for peer, at, item in plan.params["sends"]:
-        src = plan.operands[at]
-        if peer == rank and src.coincides(arriving[rank][item]):
-            written.remove(arriving[rank].pop(item))
-        else:
-            leaving.setdefault(peer, {})[item] = src
-    for peer, moves in leaving.items():
-        # Small mail has all left before anything is written.
-        if peer == rank or not small:
-            moves.update({item: plan.aside(src, written) for item, src in moves.items()})
-    local = leaving.pop(rank, {}), arriving.pop(rank, {})
-
-    if small:
-        _swap_at_once(plan, leaving, arriving)
-    else:
-        with _streaming(plan):
-            # In each turn a worker has one peer to send to and one to hear from.
-            shifts = {(peer - rank) % size for peer in leaving} | {(rank - peer) % size for peer in arriving}
-            for shift in sorted(shifts):
+    rounds = [Round(*each) for each in plan.params["rounds"]]
+    if plan.params["small"]:
+        _exchange_at_once(plan, _Copies(plan, rounds[0]), rounds[0])
+        return
+    rank, size = plan.rank, plan.size
+    with _streaming(plan):
+        for each in rounds:
+            copies = _Copies(plan, each)
+            # In each step of the ring a worker has one peer to send to and one to hear from.
+            shifts = {(peer - rank) % size for peer in copies.leaving}
+            for shift in sorted(shifts | {(rank - peer) % size for peer in copies.arriving}):
                 to, source = (rank + shift) % size, (rank - shift) % size
-                flows = (leaving.get(to, {}).values(), arriving.get(source, {}).values())
-                streams = [[chunk for each in _chunks(plan, list(flow)) for chunk in each] for flow in flows]
+                flows = (copies.leaving.get(to, {}).values(), copies.arriving.get(source, {}).values())
+                streams = [[chunk for part in _chunks(plan, list(flow)) for chunk in part] for flow in flows]
                 for sent, received in _laps(streams):
                     if sent:
                         plan.pack(0, sent)
@@ -286,27 +277,79 @@ def _exchange(plan: Schedule) -> None:
                     if received:
                         plan.receive(source, brief=True)
                         plan.land(0, received)
-    for item, src in local[0].items():
-        plan.copy(local[1][item], src)
+            for dst, src in copies.local:
+                plan.copy(dst, src)
+            _compute(plan, each.kernels)
 
 
-def _swap_at_once(
-    plan: Schedule, leaving: Mapping[int, Mapping[int, Region]], arriving: Mapping[int, Mapping[int, Region]]
-) -> None:
+class _Copies:
+    """Those of one round: by peer and item, and within the worker. An overwritten source is set aside."""
+
+    def __init__(self, plan: Schedule, moves: Round) -> None:
+        self.leaving: dict[int, dict[int, Region]] = {}
+        self.arriving: dict[int, dict[int, Region]] = {}
+        for peer, item, dst in (_region(plan, each) for each in moves.receives):
+            self.arriving.setdefault(peer, {})[item] = dst
+        for peer, item, src in (_region(plan, each) for each in moves.sends):
+            if peer == plan.rank and src.coincides(self.arriving[peer][item]):
+                del self.arriving[peer][item]
+            else:
+                self.leaving.setdefault(peer, {})[item] = src
+        written = [dst for items in self.arriving.values() for dst in items.values()]
+        for peer, items in self.leaving.items():
+            # Small messages have all left before anything is written.
+            if peer == plan.rank or not plan.params["small"]:
+                items.update({item: plan.aside(src, written) for item, src in items.items()})
+        targets = self.arriving.pop(plan.rank, {})
+        self.local = [(targets[item], src) for item, src in self.leaving.pop(plan.rank, {}).items()]
+
+
+def _slot(plan: Schedule, operand: int) -> int:
+    return SCRATCH if operand == SCRATCH else plan.operands[operand].slot
+
+
+def _region(plan: Schedule, move: Sequence[Any]) -> tuple[int, int, Region]:
+    peer, item, operand, layout = Move(*move)
+    return peer, item, Region(_slot(plan, operand), Layout(*layout))
+
+
+def _compute(plan: Schedule, kernels: Sequence[tuple[bytes, Sequence[int]]]) -> None:
+    for packed, operands in kernels:
+        plan.actions.append(Compute(len(plan.kernels), tuple(_slot(plan, at) for at in operands), True))
+        plan.kernels.append(Signature.unpack(packed))
+
+
+def _exchange_at_once(plan: Schedule, copies: _Copies, moves: Round) -> None:
     """What is for a neighbour in the tree rides on the round, and the rest goes straight."""
-    neighbours = set() if plan.agreed else {above(plan.rank), *_below(plan)}
-    for moves in leaving.values():
-        for item, src in moves.items():
+    neighbours, leaving = set() if plan.agreed else {above(plan.rank), *_below(plan)}, copies.leaving
+    for items in leaving.values():
+        for item, src in items.items():
             plan.pack(item, src)
     for peer in sorted(leaving.keys() - neighbours):
         plan.send(peer, list(leaving[peer]))
     if not plan.agreed:
         _round(plan, lambda peer: list(leaving.get(peer, ())))
-    for peer, moves in arriving.items():
+    for dst, src in copies.local:
+        plan.copy(dst, src)
+    _compute(plan, moves.kernels[: moves.early])
+    for peer, items in copies.arriving.items():
         if peer not in neighbours:
             plan.receive(peer)
-        for item, dst in moves.items():
+        for item, dst in items.items():
             plan.land(item, dst)
+    _compute(plan, moves.kernels[moves.early :])
+
+
+def _route(plan: Schedule) -> None:
+    router = Router(plan)
+    plan.actions.append(Routine(router.check))
+    with _streaming(plan):
+        plan.actions.append(Routine(router.run))
+
+
+def _partition(plan: Schedule) -> None:
+    with _streaming(plan):
+        plan.actions.append(Routine(Partitioner(plan).run))
 
 
 _PATTERNS = {
@@ -315,4 +358,6 @@ _PATTERNS = {
     "broadcast": _broadcast,
     "all_gather": _all_gather,
     "exchange": _exchange,
+    "route": _route,
+    "partition": _partition,
 }

@@ -36,9 +36,10 @@ class Post:
         self.addresses: dict[int, Any] = {}
         """By worker. None while its replacement starts."""
         self.tracer: Tracer | None = None
+        self.sent_bytes = 0
         self._host = host
         self._links = links
-        self._index = index
+        self.index = index
         self._origin = origin
         self._arrived = arrived
         self._opened = opened
@@ -68,22 +69,31 @@ class Post:
     ) -> None:
         """Copies the parcels, which are flat bytes."""
         if self.tracer is not None:
-            self.tracer.mailed((collective, self._index, worker, step), sent=True)
-        self._links.send(worker, Mail(collective, self._index, step, items, parcels))
+            self.tracer.mailed((collective, self.index, worker, step), sent=True)
+        if step[0] >= 0:  # A negative tag is a replay's agreement, which holds no tensor data.
+            self.count(collective, sum(map(len, parcels)))
+        self._links.send(worker, Mail(collective, self.index, step, items, parcels))
 
     def open_gate(self, gate: Sequence[int], parcels: list[Any]) -> None:
         """Brings at most one parcel to a gate: a worker, its origin, an op's id and the gate's number."""
         worker, origin, op_id, number = gate
         if self.tracer is not None:
-            self.tracer.mailed((op_id, self._index, worker, number), sent=True)
+            self.tracer.mailed((op_id, self.index, worker, number), sent=True)
         if self.addresses.get(worker) is not None:
-            self._links.send(worker, Mail(op_id, self._index, (origin, number), (0,) * len(parcels), parcels))
+            self.count(op_id, len(parcels[0]) if parcels else 0)
+            self._links.send(worker, Mail(op_id, self.index, (origin, number), (0,) * len(parcels), parcels))
+
+    def count(self, op_id: int, nbytes: int) -> None:
+        """Notes tensor data that has left for a peer."""
+        self.sent_bytes += nbytes
+        if self.tracer is not None and nbytes:
+            self.tracer.sent_bytes[op_id] += nbytes
 
     def take(self, collective: int, sender: int, step: tuple[int, int], brief: bool = False) -> Mail | None:
         """With `brief`, its parcels last only until the caller next waits or steps aside."""
         mail = self._boxes[collective].pop((sender, step), None)
         if self.tracer is not None and mail is not None:
-            self.tracer.mailed((collective, sender, self._index, step), sent=False)
+            self.tracer.mailed((collective, sender, self.index, step), sent=False)
         if mail is not None and mail is self._lent:
             self._lent = None
             return mail if brief else _kept(mail)
@@ -156,7 +166,7 @@ class Post:
             self._failed(mail.collective, failure)
 
     def bounce(self, collective: int, worker: int, error: BaseException) -> None:
-        why = f"worker {self._index} cannot reach worker {worker} with data that it needs: {error}"
+        why = f"worker {self.index} cannot reach worker {worker} with data that it needs: {error}"
         self._failed(collective, Failure(collective, OpError, why))
 
     def _open(self, mail: Mail, value: Bytes | Failure | None) -> None:

@@ -7,18 +7,19 @@ from typing import Any, NamedTuple
 
 from tensorrelay_workers.backends.base import Backend, Block, Bound, Plan, Tape, noting
 from tensorrelay_workers.kernels.source import KernelSource
-from tensorrelay_workers.protocol.replay import Express, Hop, Recorded
+from tensorrelay_workers.protocol.region import SCRATCH, Region
+from tensorrelay_workers.protocol.replay import Express, Hop, Recorded, Stretch
 from tensorrelay_workers.protocol.signature import Signature
-from tensorrelay_workers.runtime import ops
+from tensorrelay_workers.runtime.costs import cost_of
+from tensorrelay_workers.runtime.mover import Kernel
 from tensorrelay_workers.runtime.patterns import schedule_of
 from tensorrelay_workers.runtime.schedule import (
-    SCRATCH,
     Action,
     Compute,
     Land,
     Pack,
     Receive,
-    Region,
+    Routine,
     Schedule,
     Send,
 )
@@ -48,6 +49,8 @@ class _Passage(NamedTuple):
     """Whether they pack and send one mail, or receive and land one."""
     whole: bool
     """Whether they share no item with others."""
+    plans: Sequence[Plan]
+    """Those of the kernels that a routine among them may launch."""
 
     def only(self, *kinds: type) -> bool:
         return self.whole and all(isinstance(action, kinds) for action in self.actions)
@@ -122,33 +125,40 @@ class Script:
         wanted = (kernel for plan, _ in self._plans.values() for kernel in plan.kernels)
         self.kernels = tuple(dict.fromkeys((*backend.recorder().kernels, *wanted)))
 
-    def _add_kernel(self, form: bytes, slots: Sequence[int], scalars: Sequence[Any], site: str) -> None:
+    def _plan(self, form: bytes, site: str) -> tuple[Plan, float]:
         if form not in self._plans:
             signature, backend = Signature.unpack(form), self._backend
             with noting(site):
                 plan = backend.prepare(signature)
-            self._plans[form] = plan, ops.cost(signature, on_gpu=backend.asynchronous)
+            self._plans[form] = plan, cost_of(signature, on_gpu=backend.asynchronous)
+        return self._plans[form]
+
+    def _add_kernel(self, form: bytes, slots: Sequence[int], scalars: Sequence[Any], site: str) -> None:
         if not self.stages or not isinstance(run := self.stages[-1], list):
             self.stages.append(run := [])
-        run.append(_Kernel(*self._plans[form], slots, scalars, site))
+        run.append(_Kernel(*self._plan(form, site), slots, scalars, site))
 
-    def _add_part(self, schedule: Schedule, slots: Sequence[int], number: int, site: str) -> None:
+    def _add_part(self, schedule: Schedule, slots: Sequence[int], args: Sequence[Any], site: str) -> None:
+        number, *scalars = args
+        self.launches += schedule.computes
         self.scratch = max(self.scratch, schedule.scratch)
         # A GPU is waited for once for all that a run of actions packs.
         apart = schedule.params["small"] and not self._backend.asynchronous
         slots, sizes = (*slots, SCRATCH), {}
         for piece in (_by_mail if apart else _between_kernels)(schedule.actions):
             if isinstance(piece, Compute):
-                self._add_kernel(
-                    schedule.kernels[piece.kernel].pack(), [slots[at] for at in piece.slots], (), site
-                )
+                form, own = schedule.kernels[piece.kernel].pack(), scalars if piece.is_own else ()
+                self._add_kernel(form, [slots[at] for at in piece.slots], own, site)
                 continue
             for action in piece:
                 if isinstance(action, Pack):
                     sizes[action.item] = action.region.layout.nbytes
                 elif isinstance(action, Send):
                     self.sent += _BYTES_A_MAIL + sum(sizes.get(item, 0) for item in action.items)
-            passage = _Passage(piece, schedule.members, slots, number, apart, apart or not schedule.kernels)
+            launched = schedule.kernels if Routine in map(type, piece) else ()
+            plans = [self._plan(kernel.pack(), site)[0] for kernel in launched]
+            whole = apart or not schedule.kernels
+            passage = _Passage(piece, schedule.members, slots, number, apart, whole, plans)
             self.stages.append(passage)
             if passage.only(Pack, Send):
                 self._hoist(passage)
@@ -179,6 +189,7 @@ class Traffic(NamedTuple):
     members: Sequence[int]
     blocks: Mapping[int, Block]
     number: int
+    kernels: Sequence[Kernel]
 
 
 class Recording:
@@ -207,7 +218,9 @@ class Recording:
             if isinstance(stage, _Passage):
                 used = {at: blocks[slot] for at, slot in enumerate(stage.slots)} | {SCRATCH: self._scratch}
                 legs.append(stage.hop(blocks))
-                self.stages.append(Traffic(stage.actions, stage.members, used, stage.number))
+                launches = [plan.bind([programs[key] for key in plan.kernels]) for plan in stage.plans]
+                kernels = [Kernel(launch, is_slow=self._backend.asynchronous) for launch in launches]
+                self.stages.append(Traffic(stage.actions, stage.members, used, stage.number, kernels))
                 continue
             bound = [
                 Bound(plan, [programs[key] for key in plan.kernels], [blocks[at] for at in slots], args, site)
@@ -218,8 +231,14 @@ class Recording:
             site += f", with {len(stage) - 1:,} more in one run" * (len(stage) > 1)
             legs.append(tape := self._recorder.record(own, bound))
             self.stages.append(Kernels(tape, guess, site))
+        sizes = (sum(span[1] for span in leg.spans) * leg.sends if type(leg) is Hop else 0 for leg in legs)
+        self._sent_before = [0, *itertools.accumulate(sizes)]
         if any(isinstance(leg, Hop) for leg in legs):
             self.express = self._recorder.express(own, legs, script.members[script.rank], script.collectives)
+
+    def sent_natively(self, way: Stretch) -> int:
+        """The bytes that the native loop would have sent on coming this far. Only differences count."""
+        return way.turn * self._sent_before[-1] + self._sent_before[way.at]
 
     def release(self) -> None:
         self.stages, self.express = [], None

@@ -118,9 +118,9 @@ class Replay:
                 else:
                     self._launch(stage, count)
             else:
-                actions, members, blocks, number = stage
+                actions, members, blocks, number, kernels = stage
                 yield from mover.run(
-                    actions, members, blocks, (), way.turn * self._script.collectives + number
+                    actions, members, blocks, kernels, way.turn * self._script.collectives + number
                 )
             way.at += 1
             if way.at == len(stages):
@@ -137,7 +137,9 @@ class Replay:
         way.seconds, way.patience = max(self._breath_at - began, 0), self._share().patience
         way.itemised = tracer is not None
         way.computed = way.waited = 0
+        before = self._recording.sent_natively(way)
         self._post.lend(way.collective, partial(express.run, way))
+        self._post.count(way.collective, self._recording.sent_natively(way) - before)
         if tracer is not None:
             tracer.passed(way.computed, way.waited)
         return self._host.now() - began - way.seconds - way.patience
@@ -183,7 +185,7 @@ class Replay:
         seconds = min(max(self._host.now() - self._began, LAP_SECONDS / 10), LAP_SECONDS)
         return min(left, max(int(min(seconds / pace, LAP_BYTES / (self._script.sent or 1))), 1))
 
-    def _agree(self, *, is_set: bool) -> Generator[None, None, int]:
+    def _agree(self, *, is_set: bool) -> Generator[Job | None, None, int]:
         least, rank, size = self._offer(is_set=is_set), self._script.rank, len(self._script.members)
         if size == 1:
             return least
@@ -196,7 +198,7 @@ class Replay:
             yield from self._pass(least, *(Send(child, 0, (_OFFER,)) for child in children))
         return least
 
-    def _pass(self, least: int, *actions: Action) -> Generator[None, None, int]:
+    def _pass(self, least: int, *actions: Action) -> Generator[Job | None, None, int]:
         mover = self._mover
         mover.items[_OFFER] = np.array([least], np.int64)
         yield from mover.run(actions, self._script.members, {}, (), -self._rounds)

@@ -4,64 +4,20 @@ Data passes between workers as *items*: host copies of regions, under small numb
 until it packs or receives another of that number.
 """
 
-import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
 
-from tensorrelay_workers.backends.staging import coincides, overlaps
+from numpy.typing import NDArray
+
 from tensorrelay_workers.protocol.chain import INPUT, Link
 from tensorrelay_workers.protocol.collective import COMBINERS
-from tensorrelay_workers.protocol.layout import Layout, Shape, resized, row_major
+from tensorrelay_workers.protocol.layout import Shape
+from tensorrelay_workers.protocol.region import Region, Scratch
 from tensorrelay_workers.protocol.signature import READ, WRITE, Operand, Signature
 
-SCRATCH = -1
 WINDOW = 3
 """Chunks that a worker may have sent to a peer that has not taken them."""
-_ALIGNMENT = 64
-
-
-class Region(NamedTuple):
-    slot: int
-    """The position of the first operand in its buffer, or SCRATCH."""
-    layout: Layout
-
-    def along(self, axis: int, start: int, stop: int) -> "Region":
-        shape, offset = self.layout.shape, self.layout.offset + start * self.layout.strides[axis]
-        cut = resized(shape, axis, stop - start)
-        return Region(self.slot, self.layout._replace(shape=cut, offset=offset))
-
-    def split(self, axis: int, extents: Iterable[int]) -> list["Region"]:
-        pieces, start = [], 0
-        for extent in extents:
-            pieces.append(self.along(axis, start, start + extent))
-            start += extent
-        return pieces
-
-    def chunks(self, nbytes: int, axis: int = 0) -> Iterator["Region"]:
-        """Boxes of at most `nbytes`, or one element. Regions of one shape and dtype are cut alike."""
-        layout = self.layout
-        if layout.size > 1 and layout.nbytes > nbytes:
-            extent = layout.shape[axis]
-            count = min(extent, math.ceil(extent / max(nbytes // (layout.nbytes // extent), 1)))
-            for at in range(count):
-                box = self.along(axis, at * extent // count, (at + 1) * extent // count)
-                yield from box.chunks(nbytes, axis + 1)
-        elif layout.size:
-            yield self
-
-    def dense(self, shape: Shape) -> "Region":
-        """The start of a temporary, at a shape that is no larger."""
-        return Region(self.slot, self.layout._replace(shape=shape, strides=row_major(shape)))
-
-    def overlaps(self, other: "Region") -> bool:
-        return overlaps(self._operand(), other._operand())
-
-    def coincides(self, other: "Region") -> bool:
-        return coincides(self._operand(), other._operand())
-
-    def _operand(self) -> Operand:
-        return Operand("", READ, self.slot, self.layout)
 
 
 class Pack(NamedTuple):
@@ -93,9 +49,34 @@ class Compute(NamedTuple):
     kernel: int
     """A position in `Schedule.kernels`."""
     slots: tuple[int, ...]
+    is_own: bool = False
+    """Whether it is the op's own kernel, which takes the op's scalars, rather than a step of moving data."""
 
 
-Action = Pack | Land | Send | Receive | Compute
+class Peers(Protocol):
+    """What a `Routine` works with. The generators step aside whenever they have to wait."""
+
+    rank: int
+    size: int
+
+    def download(self, regions: Sequence[Region]) -> Generator[Any, None, list[NDArray[Any]]]:
+        """The arrays may be the regions' own memory."""
+
+    def upload(self, region: Region, values: NDArray[Any]) -> None: ...
+
+    def launch(self, kernel: Compute, *scalars: Any) -> Iterator[Any]: ...
+
+    def swap(self, outgoing: Sequence[NDArray[Any]]) -> Generator[Any, None, list[NDArray[Any]]]:
+        """Sends each rank its array, and gives the bytes that each rank sent here."""
+
+
+class Routine(NamedTuple):
+    """Actions that depend on the data, and so cannot be listed ahead."""
+
+    run: Callable[[Peers], Iterator[Any]]
+
+
+Action = Pack | Land | Send | Receive | Compute | Routine
 
 
 class Schedule:
@@ -110,16 +91,22 @@ class Schedule:
         self.operands = [Region(operand.alias, operand.layout) for operand in signature.operands]
         self.actions: list[Action] = []
         self.kernels: list[Signature] = []
-        self.scratch = 0
-        """The bytes of all its temporaries, which are taken at the start so that it fails whole."""
+        self._scratch = Scratch(self.params.get("scratch", 0))
         self._sent: Counter[int] = Counter()
         self._received: Counter[int] = Counter()
 
+    @property
+    def scratch(self) -> int:
+        """The bytes of all its temporaries, which are taken at the start so that it fails whole."""
+        return self._scratch.used
+
+    @property
+    def computes(self) -> bool:
+        """Whether it does more than move data, and so counts as a launch."""
+        return any(type(each) is Routine or (type(each) is Compute and each.is_own) for each in self.actions)
+
     def temporary(self, dtype: str, shape: Shape) -> Region:
-        layout = Layout.dense(dtype, shape)
-        offset = -(-self.scratch // _ALIGNMENT) * _ALIGNMENT // layout.itemsize
-        self.scratch = (offset + layout.size) * layout.itemsize
-        return Region(SCRATCH, layout._replace(offset=offset, capacity=offset + layout.size))
+        return self._scratch.take(dtype, shape)
 
     def aside(self, region: Region, written: Iterable[Region]) -> Region:
         """The region, or a copy made now if one of `written` would change it."""
@@ -157,14 +144,16 @@ class Schedule:
         links = (Link(INPUT, dtype), Link(INPUT, dtype), result)
         self._compute("chain", ("input", "input", "output"), (first, second, dst), links=links)
 
+    def kernel(self, kind: str, operands: Sequence[tuple[str, int, Region]], **params: object) -> Compute:
+        """Adds a kernel, and gives the action that runs it. An operand is a role, an access, a region."""
+        slots = tuple(region.slot for *_, region in operands)
+        rows = (Operand(role, access, slots.index(slot), layout) for role, access, (slot, layout) in operands)
+        self.kernels.append(Signature(kind, tuple(rows), params))
+        return Compute(len(self.kernels) - 1, slots)
+
     def _compute(self, kind: str, roles: Sequence[str], regions: Sequence[Region], **params: object) -> None:
-        slots = tuple(region.slot for region in regions)
-        operands = (
-            Operand(role, WRITE if role == roles[-1] else READ, slots.index(region.slot), region.layout)
-            for role, region in zip(roles, regions, strict=True)
-        )
-        self.actions.append(Compute(len(self.kernels), slots))
-        self.kernels.append(Signature(kind, tuple(operands), params))
+        accesses = [*[READ] * (len(roles) - 1), WRITE]
+        self.actions.append(self.kernel(kind, [*zip(roles, accesses, regions, strict=True)], **params))
 
     def meter(self, start: int) -> None:
         """From that action on, keeps a sender from running more than WINDOW mails ahead of a receiver."""

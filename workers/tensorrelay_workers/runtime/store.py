@@ -2,13 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tensorrelay_workers.backends.base import Backend, Block
 from tensorrelay_workers.protocol.signature import READ, Operand
-
-if TYPE_CHECKING:
-    from tensorrelay_workers.runtime.recording import Recording
+from tensorrelay_workers.runtime.recording import Recording
 
 
 class Store:

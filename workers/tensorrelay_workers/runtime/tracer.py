@@ -18,6 +18,7 @@ class Tracer:
     """One op runs at a time, so only `beside` is called from several threads at once."""
 
     def __init__(self, now: Callable[[], float], backend: Backend) -> None:
+        self.sent_bytes: Counter[int] = Counter()
         self._now = now
         self._backend = backend
         self._spans: list[Any] = []
@@ -117,6 +118,7 @@ class Tracer:
                 replayed,
                 self._sent,
                 self._taken,
+                dict(self.sent_bytes),
                 self._began,
                 ended,
                 is_cut_short,

@@ -5,11 +5,11 @@ from functools import partial
 from typing import Any
 
 from tensorrelay_workers.backends.base import Backend, DeviceLostError
-from tensorrelay_workers.cache.loader import Loader
 from tensorrelay_workers.engine.engine import Engine
 from tensorrelay_workers.engine.op import Job, Op, Run, Step
 from tensorrelay_workers.engine.outcomes import Outcomes
 from tensorrelay_workers.engine.session import Reply, Session
+from tensorrelay_workers.loading.loader import Loader
 from tensorrelay_workers.protocol import messages
 from tensorrelay_workers.protocol.collective import Links
 from tensorrelay_workers.protocol.failure import Failure
@@ -19,6 +19,7 @@ from tensorrelay_workers.protocol.payload import Holds, Plain, Stored, ship
 from tensorrelay_workers.protocol.questions import Question
 from tensorrelay_workers.protocol.signature import Signature
 from tensorrelay_workers.runtime import edges, ops
+from tensorrelay_workers.runtime.costs import cost_of
 from tensorrelay_workers.runtime.parts import Parts
 from tensorrelay_workers.runtime.post import Post
 from tensorrelay_workers.runtime.store import Store
@@ -55,7 +56,7 @@ class Worker:
         self._backend = backend
         self._loader = loader
         self._index = index
-        self._ops = ops.Ops(self.store, partial(ship, put=host.put, lost=lost), loader.counters)
+        self._ops = ops.Ops(self.store, partial(ship, put=host.put, lost=lost), self._counters)
         self._news = Outcomes() if backend.asynchronous else self.engine.outcomes
         """Outcomes that the device has caught up with."""
         self._starting: tuple[Op, Job] | None = None
@@ -85,9 +86,12 @@ class Worker:
         backlog = {"worker_queued_ops": queued, "held_ops": held, "running": running and running.site}
         return self._ops.counts() | backlog
 
+    def _counters(self) -> dict[str, int]:
+        return self._loader.counters() | {"sent_bytes": self.post.sent_bytes}
+
     def prepare(self, packed: bytes) -> Step:
         signature = Signature.unpack(packed)
-        cost = ops.cost(signature, on_gpu=self._backend.asynchronous)
+        cost = cost_of(signature, on_gpu=self._backend.asynchronous)
         if len(self.steps) >= MAX_STEPS or self._step_bytes > MAX_STEP_BYTES:
             self.steps.clear()
             self._step_bytes = 0
@@ -115,7 +119,7 @@ class Worker:
         runner: Callable[[Any], Run]
         try:
             if step.joint:
-                plan, runner = self.parts.prepare(signature, step)
+                plan, runner = self.parts.prepare(signature, step, SLOW)
             else:
                 plan, runner = self._backend.prepare(signature), partial(self._ops.launcher, signature)
             if (programs := self._loader.programs(plan.kernels)) is None:

@@ -14,12 +14,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorrelay_workers.backends.base import Block, Compiler
+from tensorrelay_workers.backends.base import Block
 from tensorrelay_workers.backends.cuda import kernels
 from tensorrelay_workers.backends.cuda.device import Device
 from tensorrelay_workers.backends.cuda.kernels import THREADS, Axes, words
 from tensorrelay_workers.backends.cuda.ring import Ring, Slot
-from tensorrelay_workers.kernels.source import KernelSource
+from tensorrelay_workers.kernels.source import Compiler, KernelSource
 from tensorrelay_workers.protocol.dtypes import DTYPES
 from tensorrelay_workers.protocol.layout import Layout
 

@@ -5,6 +5,7 @@ back end's `Library`, an array for each operand, and the scalars. No operand is 
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,6 +31,9 @@ TABLE = {
     "take_along": Row(indexing.take_along, ("x", "out"), 8),
     "scatter": Row(indexing.scatter, ("x", "values"), 8),
     "scatter_add": Row(indexing.scatter_add, (), 2),
+    "batch_gather": Row(partial(indexing.batch, indexing.gather), ("x", "out"), 4),
+    "batch_scatter": Row(partial(indexing.batch, indexing.scatter), ("x", "values"), 8),
+    "batch_scatter_add": Row(partial(indexing.batch, indexing.scatter_add), (), 2),
     "bincount": Row(indexing.bincount, (), 2),
     "nonnegative": Row(indexing.nonnegative),
     "alike": Row(indexing.alike, ("x",), 0),
@@ -51,7 +55,9 @@ def cost(signature: Signature) -> float:
 
 
 def prepare(library: Library, signature: Signature) -> Plan:
-    return with_staging(library.backend, signature, lambda safe: _plan(library, safe))
+    # A sort has a whole line in its temporaries before it writes that line.
+    in_place = ("x",) if signature.params["function"] == "sort" else ()
+    return with_staging(library.backend, signature, lambda safe: _plan(library, safe), in_place=in_place)
 
 
 def _plan(library: Library, signature: Signature) -> Plan:

@@ -5,7 +5,7 @@ stands in their place in `out` or `values`. `labels` has, for each index, the ax
 None if the driver has seen that it is in range.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from tensorrelay_workers.backends.library.base import ALL, Array, Library, Piece
 from tensorrelay_workers.protocol.errors import UsageError
@@ -45,6 +45,14 @@ def scatter_add(
     for piece in library.pieces(values.shape):
         part, picks = _cut(library, x, [index], axis, piece)
         library.add_at(part, picks[0].reshape(-1), axis, _lined_up(values[piece], picks, axis))
+
+
+def batch(
+    function: Callable[..., None], library: Library, x: Array, rows: Array, index: Array, count: int
+) -> None:
+    """A gather or a scatter of the first `count` rows. `index` has a row in range for each leading axis."""
+    indices = [index[at, :count] for at in range(index.shape[0])]
+    function(library, x, rows[:count], *indices, axis=0, labels=[None] * len(indices))
 
 
 def bincount(library: Library, out: Array, x: Array, weights: Array = None) -> None:

@@ -26,7 +26,7 @@ class OnNumpy(Library):
     _add_rows: Callable[[bytes], None]
 
     def kernels(self, function: str) -> tuple[KernelSource, ...]:
-        return (_add_rows_source(),) if function in ("scatter_add", "bincount") else ()
+        return (_add_rows_source(),) if function in ("scatter_add", "batch_scatter_add", "bincount") else ()
 
     def adopt(self, programs: Sequence[Any]) -> None:
         if programs:

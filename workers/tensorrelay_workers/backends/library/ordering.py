@@ -1,6 +1,7 @@
 """Sorts and running sums. A sort is along the last axis, and `dtype` says what the bits of `x` stand for."""
 
 from collections.abc import Iterator
+from typing import Any
 
 from tensorrelay_workers.backends.library.base import ALL, Array, Library
 from tensorrelay_workers.protocol.dtypes import FLOATS, HIGHEST_NUMBER
@@ -36,13 +37,24 @@ def sort(library: Library, x: Array, out: Array, *, dtype: str, descending: bool
         elif (ordered := library.sort_floats(bits, dtype, descending=descending)) is not None:
             out[rows] = ordered
         else:
-            order = library.order(_keys(library, bits, dtype, descending), stable=True)
+            order = library.order(sort_keys(library.xp, bits, dtype, descending), stable=True)
             out[rows] = library.xp.take_along_axis(bits, order, -1)
 
 
-def argsort(library: Library, x: Array, out: Array, *, dtype: str, descending: bool, stable: bool) -> None:
+def argsort(
+    library: Library,
+    x: Array,
+    out: Array,
+    *,
+    dtype: str,
+    descending: bool,
+    stable: bool,
+    permutes: bool = False,
+) -> None:
+    """With `permutes`, what `out` holds is put in that order, in place of the positions."""
     for rows in _rows(library, x, 3 * x.itemsize + 16):
-        out[rows] = library.order(_keys(library, x[rows], dtype, descending), stable=stable)
+        order = library.order(sort_keys(library.xp, x[rows], dtype, descending), stable=stable)
+        out[rows] = library.xp.take_along_axis(out[rows], order, -1) if permutes else order
 
 
 def _rows(library: Library, x: Array, spare_bytes: int) -> Iterator[tuple[int | slice, ...]]:
@@ -55,9 +67,9 @@ def _rows(library: Library, x: Array, spare_bytes: int) -> Iterator[tuple[int | 
             yield tuple(each.start if each.stop - each.start == 1 else each for each in piece)
 
 
-def _keys(library: Library, bits: Array, dtype: str, descending: bool) -> Array:
+def sort_keys(xp: Any, bits: Array, dtype: str, descending: bool) -> Array:
     """Unsigned integers in the values' order. Both zeros get one key, and every NaN the highest."""
-    xp, typed = library.xp, bits.dtype.type
+    typed = bits.dtype.type
     sign = 1 << 8 * bits.itemsize - 1
     keys = bits
     if dtype in FLOATS:

@@ -1,0 +1,1 @@
+"""The public classes: the executor, tensors with their operators, sparse matrices and graphs."""

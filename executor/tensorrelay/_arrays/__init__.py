@@ -1,1 +1,0 @@
-"""NumPy-style functions on tensors, spelled as in the array API standard."""

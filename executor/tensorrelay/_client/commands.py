@@ -1,0 +1,277 @@
+"""Turns instructions into entries of the command queues, and gives each its token.
+
+An op on several workers has one id, one token and one packed instruction. What repeats travels as a small
+number, which a NAME note has given its meaning on each worker.
+
+Everything here runs under the lock. Ctrl-C may stop it at any call, so an op is either in all of its queues
+or in none.
+"""
+
+import time
+from collections.abc import Hashable, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+from tensorrelay._client import gates as gating
+from tensorrelay._client.loop import Loop
+from tensorrelay._client.pool import WorkerPool
+from tensorrelay._client.queue import CommandQueue
+from tensorrelay._client.table import TokenTable
+from tensorrelay._client.token import GlobalToken, Owner, Token
+from tensorrelay._ir.instruction import Form
+from tensorrelay._ir.placement import PerWorker, workers_of
+from tensorrelay_workers.protocol import messages
+from tensorrelay_workers.protocol.failure import Failure
+from tensorrelay_workers.protocol.messages import Control, Note
+from tensorrelay_workers.protocol.signature import Signature
+
+LIMIT = 32768
+"""Units of runnable work in flight to one worker."""
+MAX_NAMES = 16384
+MAX_NAMED_BYTES = 16 << 20
+"""The signature of a graph holds all of its ops."""
+MAX_REPEATABLE = 4096
+
+_SIGNAL = Signature("send", (), {})
+
+
+class _Names(NamedTuple):
+    form: int
+    site: int
+    queues: dict[int, CommandQueue]
+    only: CommandQueue | None
+    """The queue, if there is one and the op is no collective."""
+
+
+class Commands:
+    def __init__(self, owner: Owner, loop: Loop, table: TokenTable, pool: WorkerPool) -> None:
+        self.is_congested = False
+        """Whether some worker may have its fill of work."""
+        self.traced: dict[int, tuple[str, float]] | None = None
+        """While a trace is on: the site of each op, and when it was submitted."""
+        self.repeatable: dict[Hashable, tuple[CommandQueue, Any]] = {}
+        """Recent calls' instructions or, from their second time, packed names. See `repeat`."""
+        self._owner = owner
+        self._loop = loop
+        self._table = table
+        self._pool = pool
+        self._pack = messages.packer([])
+        self._names: dict[tuple[Form, str], _Names] = {}
+        self._numbers: dict[Hashable, int] = {}
+        self._named_bytes = 0
+        self._signals = [Form({queue.index: _SIGNAL}, 0) for queue in pool.queues]
+        self._by_mask: dict[int, list[CommandQueue]] = {}
+
+    def submit(
+        self,
+        site: str,
+        form: Form,
+        ids: Any,
+        args: Any,
+        tokens: list[Token[Any]],
+        weight: int = 0,
+        after: Sequence[Any] = (),
+        gates: Any = (),
+        lost: Mapping[int, Failure] | None = None,
+        key: Hashable = None,
+    ) -> None:
+        """Adds the op's token to `tokens` in the same instant as the op to its queues.
+
+        `ids`, `args` and `gates` may each be a `PerWorker`. `weight` is beyond the form's own. The op fails
+        at once on the workers in `lost`. With a `key`, `repeat` can submit it again.
+        """
+        names = self._names.get((form, site)) or self._name(form, site)
+        op_id, queue, weight = self._table.last_id + 1, names.only, weight + form.weight
+        token: Token[Any]
+        if queue is None:
+            token = GlobalToken(self._owner, op_id, names.queues, form.mask, site, weight, form.is_collective)
+        else:
+            token = Token(self._owner, op_id, queue, site, weight)
+        if after or gates or lost or type(ids) is PerWorker or type(args) is PerWorker:
+            self._submit_each(token, form, names, ids, args, tokens, after, gates, lost or {})
+            return
+        instruction = (names.form, ids, (op_id, *args) if form.is_collective else args, (), 0, names.site)
+        if queue is None:
+            packed = self._pack(instruction)
+            self._append(token, [(each, packed) for each in names.queues.values()], tokens)
+            self._loop.wake()
+            return
+        self._append_one(token, queue, queue.pack(instruction), tokens)
+        if key is not None:
+            self.remember(key, queue, instruction)
+
+    def _submit_each(
+        self,
+        token: Token[Any],
+        form: Form,
+        names: _Names,
+        ids: Any,
+        args: Any,
+        tokens: list[Token[Any]],
+        after: Sequence[Any],
+        gates: Any,
+        lost: Mapping[int, Failure],
+    ) -> None:
+        """Packs an instruction for each worker, as something in it differs between them."""
+        entries, connections, count = [], [], len(tokens)
+        for worker, queue in names.queues.items():
+            own_ids, own_args, own_gates = (
+                each[worker] if type(each) is PerWorker else each for each in (ids, args, gates)
+            )
+            # No rank of a collective goes ahead without the others, so one can wait for all.
+            waits = gating.share_of(after, queue, names.queues) if form.is_collective else after
+            follows, signals = gating.sort_out(waits, queue)
+            own_args = (token._id, *own_args) if form.is_collective else own_args
+            instruction = (names.form, own_ids, own_args, follows, len(own_gates) + len(signals), names.site)
+            entries.append((queue, queue.pack(instruction)))
+            connections.append((worker, own_gates, signals))
+        try:
+            self._append(token, entries, tokens)
+            for worker, failure in lost.items():
+                self._table.control(token._on(worker), Control.ABORT, 0, failure)
+            for worker, own_gates, signals in connections:
+                if own_gates or signals:
+                    rank = token._on(worker)
+                    gating.connect(self._table, rank, own_gates, signals, partial(self._signal, rank))
+            self._loop.wake()
+        except BaseException:
+            if len(tokens) > count:  # Ctrl-C came while its gates were being connected.
+                interrupted = Failure.cancelled(token._id, token._site, "was interrupted")
+                self._table.abort(token, next(iter(lost.values()), interrupted))
+            raise
+
+    def _signal(self, token: Token[Any], source: Token[Any], gate: int) -> bool:
+        """Has the worker of one op open a gate of another's, if it can."""
+        queue, target = source._queue, token._queue
+        if source._done or token._done or queue is None or target is None or target.peer is None:
+            return False
+        self._pool.connect(queue, target)
+        form = self._signals[queue.index]
+        names = self._names.get((form, token._site)) or self._name(form, token._site)
+        args = (target.index, target.incarnation, token._id, gate)
+        token._behind = (*token._behind, source)
+        send: Token[None] = Token(self._owner, self._table.last_id + 1, queue, token._site, 1)
+        self._append(send, [(queue, queue.pack((names.form, (), args, (source._id,), 0, names.site)))], [])
+        return True
+
+    def _append(
+        self, token: Token[Any], entries: Sequence[tuple[CommandQueue, bytes]], tokens: list[Token[Any]]
+    ) -> None:
+        op_id, weight, table = token._id, token._weight, self._table
+        try:
+            if table.last_id != op_id:
+                table.last_id = op_id
+                table.unsettled[op_id] = token
+                tokens += (token,)
+                if token._is_collective:
+                    table.collectives[op_id] = token  # type: ignore[assignment]
+            for queue, packed in entries:
+                if queue.last_op != op_id:
+                    queue.last_op = op_id
+                    queue.submitted += weight
+                    queue.entries += op_id, packed
+                    self.is_congested |= queue.submitted - queue.settled >= LIMIT
+                    if queue.submitted >= queue.seal_at:
+                        queue.seal()
+        except BaseException:  # Ctrl-C between two queues.
+            self._append(token, entries, tokens)
+            raise
+        if self.traced is not None:
+            self.traced[op_id] = token._site, time.monotonic()
+
+    def _append_one(
+        self, token: Token[Any], queue: CommandQueue, packed: bytes, tokens: list[Token[Any]]
+    ) -> None:
+        op_id, table = token._id, self._table
+        # No call in these five lines, so that Ctrl-C cannot leave a token without its instruction.
+        table.last_id = queue.last_op = op_id
+        table.unsettled[op_id] = token
+        tokens += (token,)
+        queue.submitted += token._weight
+        queue.entries += op_id, packed
+        if (in_flight := queue.submitted - queue.settled) >= LIMIT:
+            self.is_congested = True
+        if self.traced is not None:
+            self.traced[op_id] = token._site, time.monotonic()
+        if queue.submitted >= queue.seal_at:
+            queue.seal()
+        if queue.lockstep and in_flight == 1 and queue.peer is not None:
+            # The caller sends the op itself. Waking the loop thread for that adds a tenth to a round trip.
+            queue.lockstep = False
+            try:
+                self._pool.send_due(queue)
+            except BaseException:
+                self._loop.wake()
+                raise
+        elif not self._loop.is_awake:
+            self._loop.wake()
+
+    def free(self, buffer_id: int, mask: int) -> None:
+        queues = self._by_mask.get(mask)
+        if queues is None:
+            queues = self._by_mask[mask] = [self._pool.queues[worker] for worker in workers_of(mask)]
+        note = (0, self._pack((Note.FREE.value, (buffer_id,), None, (), 0, 0)))
+        for queue in queues:
+            queue.entries += note
+
+    # Repeated calls
+
+    def remember(self, key: Hashable, queue: CommandQueue, instruction: messages.Instruction) -> None:
+        if len(self.repeatable) >= MAX_REPEATABLE:
+            self.repeatable.clear()
+        self.repeatable[key] = queue, instruction
+
+    def repeat(self, key: Hashable, site: str, tokens: list[Token[Any]]) -> None:
+        """Submits again the call that `submit` was given this key for, if it is still remembered.
+
+        A loop over the same tensors then costs no checking and no packing. Whatever could change the meaning
+        of a call clears the record.
+        """
+        if (known := self.repeatable.get(key)) is None:
+            return
+        queue, packed = known
+        if type(packed) is not bytes:
+            if self._has_no_name_left():
+                return  # Starting afresh would undo the names inside the instruction.
+            number = self._number((queue.index, packed[0], key), {queue: packed})
+            packed = queue.pack(number)
+            self.repeatable[key] = queue, packed
+        self._append_one(Token(self._owner, self._table.last_id + 1, queue, site, 1), queue, packed, tokens)
+
+    # Names
+
+    def forget(self) -> None:
+        """Starts the numbering afresh, as when a worker has been replaced by one that knows no names."""
+        self.repeatable.clear()
+        self._names.clear()
+        self._by_mask.clear()
+        self._numbers.clear()
+        self._named_bytes = 0
+
+    def _has_no_name_left(self) -> bool:
+        return max(len(self._numbers), len(self._names)) >= MAX_NAMES or self._named_bytes > MAX_NAMED_BYTES
+
+    def _name(self, form: Form, site: str) -> _Names:
+        if self._has_no_name_left():
+            self.forget()
+        queues = {worker: self._pool.queues[worker] for worker in form.workers}
+        if form.is_collective:
+            for queue in queues.values():
+                self._pool.introduce(queue)
+        if form not in self._numbers:
+            self._named_bytes += form.nbytes
+            self._number(form, {queue: form.packed[worker] for worker, queue in queues.items()})
+        if (site, form.mask) not in self._numbers:
+            self._number((site, form.mask), dict.fromkeys(queues.values(), site))
+        only = None if form.is_collective or len(queues) > 1 else queues[form.workers[0]]
+        names = self._names[form, site] = _Names(
+            self._numbers[form], self._numbers[site, form.mask], queues, only
+        )
+        return names
+
+    def _number(self, name: Hashable, meanings: Mapping[CommandQueue, Any]) -> int:
+        number = self._numbers.get(name, len(self._numbers))
+        for queue, meaning in meanings.items():
+            queue.note(Note.NAME, (number,), meaning)
+        self._numbers[name] = number
+        return number

@@ -1,0 +1,73 @@
+"""Every dependency that leaves a worker is an external dependency of the waiting op: a numbered *gate*.
+
+A peer's message may open a gate first, but the driver does if the other token fails. So a worker never waits
+on a peer that is dead.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, TypeAlias
+
+from tensorrelay._client.queue import CommandQueue
+from tensorrelay._client.table import TokenTable
+from tensorrelay._client.token import Token
+from tensorrelay_workers.protocol.payload import Holds, Payload, Stored
+
+Gate: TypeAlias = "Token[Any] | Payload | None"
+"""A token whose result the op needs, a payload, or None for a gate that the caller opens."""
+
+
+def share_of(after: Sequence[Any], queue: CommandQueue, queues: Mapping[int, CommandQueue]) -> list[Any]:
+    """What one rank of a collective waits for: its own worker's ops, and for the first rank the rest."""
+
+    def waiter(item: Any) -> CommandQueue:
+        own = item._queue if isinstance(item, Token) else None
+        return queues.get(own.index if own else -1) or next(iter(queues.values()))
+
+    return [item for item in after if waiter(item) is queue]
+
+
+def sort_out(after: Sequence[Any], queue: CommandQueue) -> tuple[list[int], list[Gate]]:
+    """Splits dependencies into ops that the worker can follow by itself, and gates."""
+    follows: list[int] = []
+    signals: list[Gate] = []
+    for item in after:
+        if not isinstance(item, Token):
+            signals.append(Stored(item, Holds.SIGNAL))
+        elif not item._done and item._queue is queue:
+            follows.append(item._id)
+        elif not item._done or item._failure:
+            signals.append(item)
+    return follows, signals
+
+
+def connect(
+    table: TokenTable,
+    token: Token[Any],
+    gates: Sequence[Gate],
+    signals: Sequence[Gate],
+    signal: Callable[[Token[Any], int], bool],
+) -> None:
+    """`signal` has the worker of an op open a gate directly, and says whether it could."""
+
+    def relay(number: int, source: Token[Any]) -> None:
+        result = (source._payload or source._fetched) if number < len(gates) else None
+        table.open(token, number, source._failure or result)
+
+    token._sources = [*map(label, (*gates, *signals))]
+    for number, source in enumerate((*gates, *signals)):
+        if isinstance(source, Token):
+            table.listen(source, partial(relay, number))
+            if number < len(gates) or not signal(source, number):
+                table.hurry(source, spare_a_call=False)
+        elif source is not None:
+            table.open(token, number, source)
+            if isinstance(source, Stored) and source.holds is not Holds.PARCEL:
+                table.waits_outside(token, on_ref=True)
+
+
+def label(source: Any) -> int | str | None:
+    """What `Token._sources` keeps of a dependency: nothing that would keep data alive."""
+    if isinstance(source, Token):
+        return source._id
+    return str(source.ref) if isinstance(source, Stored) and source.holds is not Holds.PARCEL else None

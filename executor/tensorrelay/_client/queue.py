@@ -1,0 +1,126 @@
+"""The driver's end of one incarnation of a worker: what to send next, and the reports in order."""
+
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+from tensorrelay._client.transport import Peer
+from tensorrelay_workers.protocol import messages
+from tensorrelay_workers.protocol.failure import Failure
+from tensorrelay_workers.protocol.messages import Batch, Message, Note, Report
+
+BYTES_A_UNIT = 8 << 10
+"""Work is weighed in units: one for an op, and one more for this much host data that it carries."""
+BATCH = 2048
+WINDOW = 8192
+"""Units sent to a worker that it has not looked at yet. The rest waits here."""
+
+
+class CommandQueue:
+    def __init__(self, index: int, incarnation: int) -> None:
+        self.index = index
+        self.bit = 1 << index
+        self.incarnation = incarnation
+        """Also the origin of the failure that its loss would be."""
+        self.peer: Peer | None = None
+        self.starting = False
+        self.lost: Failure | None = None
+        self.unreachable = 0
+        """Calls that have failed since the last one that did not."""
+
+        self._attachments: list[Any] = []
+        self.pack = messages.packer(self._attachments)
+        self.entries: list[Any] = []
+        """Op ids and packed instructions, alternating. Tuples would keep the garbage collector busy."""
+        self.controls: list[tuple[int, int, int, Any]] = []
+        self.introduced = 0
+        """How many changes of its peers' addresses the worker knows of."""
+        self.attended: set[int] = set()
+        """The ops and questions for which a call stays open, though the worker has nothing left to do."""
+        self.last_op = 0
+        self.last_sent = 0
+        self.owes_ack = False
+        self.unsent: tuple[int, Message] | None = None
+        """A batch that has been cut, until its call is sure to have been made."""
+        self.lockstep = False
+        """Whether the last op was waited for by itself, as the next one then probably will be."""
+
+        # Running totals, in units.
+        self.submitted = 0
+        self.settled = 0
+        self.admitted = 0
+        self.seal_at = BATCH
+        self._sent = 0
+
+        self._sealed: deque[tuple[list[Any], list[Any], int, int]] = deque()
+        self._marks: deque[tuple[int, int]] = deque()
+        """For each batch in the window, the totals of instructions and of units at its end."""
+        self._instructions = 0
+        self._seq = 0
+        self._acked = 0
+        self._reports: dict[int, Report] = {}
+
+    def note(self, kind: Note, ids: Sequence[int], value: Any = None) -> None:
+        self.entries += 0, self.pack((kind.value, ids, value, (), 0, 0))
+
+    def seal(self) -> None:
+        # No call in here, so that Ctrl-C cannot leave an instruction in two places.
+        self._sealed += ((self.entries, self._attachments[:], self.submitted, self.last_op),)
+        self.entries = []
+        del self._attachments[:]
+        self.seal_at = self.submitted + BATCH
+
+    def count_unsent(self) -> int:
+        """The ops that wait here. It needs no lock."""
+        # The open batch may be sealed between these two looks. A note has the op id 0.
+        filling = self.entries
+        batches = [filling, *(batch[0] for batch in self._sealed.copy() if batch[0] is not filling)]
+        return sum(len(ids) - ids.count(0) for ids in (entries[::2] for entries in batches))
+
+    def next_batch(self) -> tuple[int, Message] | None:
+        """A new call makes the worker answer the one before, so with two open, batches grow with load."""
+        open_calls = self._seq - self._acked
+        if open_calls >= 2:
+            return None
+        entries: list[Any] = []
+        attachments: list[Any] = []
+        sent, last_sent = self._sent, self.last_sent
+        if (self._sealed or self.entries) and self._sent - self.admitted < WINDOW:
+            if not self._sealed:
+                self.seal()
+            entries, attachments, sent, last_sent = self._sealed[0]
+        elif not self.controls and (
+            open_calls or not (self.owes_ack or self.submitted > self.settled or self.attended)
+        ):
+            return None
+        op_ids, filling = entries[::2], sent - self.admitted >= WINDOW // 2
+        batch = Batch(self._seq, self._acked, filling, self.controls, op_ids, entries[1::2])
+        message, count = messages.encode_batch(batch, attachments[:]), self._instructions + len(op_ids)
+        # No call from here on, so that Ctrl-C finds the batch either still queued or in `unsent`.
+        if entries:
+            del self._sealed[0]
+            self._marks += ((count, sent),)
+        self._instructions, self._sent, self.last_sent = count, sent, last_sent
+        self.controls, self.owes_ack = [], False
+        self.unsent = self._seq, message
+        self._seq += 1
+        return self.unsent
+
+    def receive(self, seq: int, message: Message | None) -> list[Report]:
+        """Gives the reports that are now due, in order."""
+        if message is not None and seq >= self._acked:
+            self._reports[seq] = messages.decode(Report, message)
+        due = []
+        while self._acked in self._reports:
+            due.append(self._reports.pop(self._acked))
+            self._acked += 1
+            while self._marks and self._marks[0][0] <= due[-1].admitted:
+                self.admitted = self._marks.popleft()[1]
+        return due
+
+    def discard(self) -> None:
+        """Lets go of host data that will never be sent. Old handles keep a lost queue alive."""
+        self.entries, self.controls, self.unsent = [], [], None
+        self._attachments.clear()
+        self._sealed.clear()
+        self._reports.clear()

@@ -1,1 +1,0 @@
-"""The driver: tokens, handles, and one batching lane a worker."""

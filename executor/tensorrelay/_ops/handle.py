@@ -1,0 +1,144 @@
+"""What tensors and objects have in common: a counted reference to a buffer, and a spec of it."""
+
+import math
+from typing import Any, NoReturn
+
+import numpy as np
+
+from tensorrelay._client.token import Token
+from tensorrelay._ir.site import here
+from tensorrelay._ir.spec import Spec
+from tensorrelay._ops import joins
+from tensorrelay._passes.buffers import Buffer, Value
+from tensorrelay._passes.stream import Stream
+from tensorrelay_workers.protocol.errors import UsageError
+
+COLLECTED = "the garbage collector"
+
+
+class Handle:
+    __slots__ = ("__weakref__", "_buffer", "_ended", "_identity", "_spec", "_stream")
+
+    def __init__(self, stream: Stream, buffer: Buffer, spec: Spec) -> None:
+        """Internal. The caller holds the lock, unless the buffer is new."""
+        self._stream = stream
+        self._buffer = buffer
+        self._spec = spec
+        self._identity = object()
+        """Stands for the handle in a key without keeping it alive. Unlike `id`, it is never reused."""
+        self._ended = ""
+        buffer.handles += 1
+
+    @property
+    def token(self) -> Token[Any]:
+        """The latest write submitted to its buffer, through any view. Asking launches a pending result."""
+        stream, workers = self._stream, self._spec.layouts
+        with stream.lock:
+            buffer = self._buffer
+            if buffer.node is not None or stream.fusion.staged:
+                stream.fusion.before((buffer,))
+            if (capture := stream.capture()) is not None:
+                for worker in workers:
+                    if captured := capture.written.get(buffer.on(worker)) or capture.written.get(buffer):
+                        return captured
+            is_one_write = buffer.mask == self._spec.mask and buffer.parts is None and buffer.later is None
+            if is_one_write and buffer.token and len(workers) > 1:
+                return buffer.token
+            return joins.together(stream, here("token"), [*filter(None, map(buffer.writer, workers))])
+
+    @property
+    def _value(self) -> Value:
+        return self._buffer, self._spec
+
+    @property
+    def _worker(self) -> int:
+        """The first, if it has several."""
+        return self._spec.placement.workers[0]
+
+    def _require_alive(self, op: str) -> None:
+        if self._ended:
+            raise UsageError(f"{op}: {self!r} was ended by {self._ended}. Destroy it after its last use")
+
+    def _refuse_if_element(self, op: str) -> None:
+        if self._buffer.is_element and self._spec.size:
+            raise UsageError(
+                f"{op}: cannot write to an element such as x[3], or a number computed from one: that is a "
+                "value, and writing it would not change x. Write to the view x[3, ...], assign x[3] = value, "
+                "or take x[3].copy() for a tensor of its own"
+            )
+
+    def _end(self, by: str) -> None:
+        """Only enqueues, so it may run anywhere, in the middle of the driver's own work too."""
+        buffer, fusion = self._buffer, self._stream.fusion
+        self._ended = by
+        del self._identity
+        fusion.garbage.append(buffer)
+        # The end of a pending op's operand frees nothing, and can start only what is staged.
+        if not buffer.readers or fusion.staged:
+            self._stream.loop.wake()
+
+    def __del__(self) -> None:
+        if not getattr(self, "_ended", True):
+            # In a reference cycle, another object's finaliser may still use the handle after this.
+            self._end(COLLECTED)
+
+    def __reduce__(self) -> NoReturn:
+        what = "one of its .shards" if self._spec.is_sharded else "it"
+        raise UsageError(
+            f"{self!r} does not pickle: it is a handle that only its executor can use. "
+            f"Pass {what} to ex.call as an argument, or give a Ray task ex.read(tensor).ref"
+        )
+
+
+class WorkerObject(Handle):
+    """A handle to a Python object that stays on a worker. `ex.call` passes the object in its place."""
+
+    __slots__ = ()
+
+    @property
+    def worker(self) -> int:
+        """The index of the worker that holds it."""
+        return self._worker
+
+    def __repr__(self) -> str:
+        return f"<WorkerObject on worker {self.worker}>"
+
+
+class Tensor(Handle):
+    """A tensor in any placement, as the ops know it. Users get one of its two public subclasses."""
+
+    __slots__ = ()
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._spec.shape
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self._spec.dtype.numpy
+
+    @property
+    def ndim(self) -> int:
+        return len(self._spec.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self._spec.shape)
+
+    def _view(self, op: str, spec: Spec) -> "Tensor":
+        stream = self._stream
+        with stream.lock:
+            if self._ended:
+                self._require_alive(op)
+            view: Tensor = stream.tensor_types[spec.is_sharded](stream, self._buffer, spec)
+            return view
+
+
+def tensor_of(stream: Stream, buffer: Buffer, spec: Spec) -> Tensor:
+    tensor: Tensor = stream.tensor_types[spec.is_sharded](stream, buffer, spec)
+    return tensor
+
+
+def blank(stream: Stream, spec: Spec) -> Tensor:
+    """A new tensor, for the caller to fill."""
+    return tensor_of(stream, stream.new_buffer(spec), spec)

@@ -1,0 +1,270 @@
+"""`x[key]`, `x[key] = value`, and the functions that read, write and count through integer arrays.
+
+An index on the host is checked at the call. One in a tensor is checked by its op, before that writes.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensorrelay._ir import layouts, views
+from tensorrelay._ir.placement import Placement
+from tensorrelay._ir.site import here, op_of
+from tensorrelay._ops import checks, elementwise, keys, manipulation, transfer
+from tensorrelay._ops.bind import bind
+from tensorrelay._ops.elementwise import in_dtype
+from tensorrelay._ops.gathers import Bincount, Gather, Scatter, TakeAlong
+from tensorrelay._ops.handle import Tensor
+from tensorrelay._ops.keys import Index, Selection
+from tensorrelay_workers.protocol.errors import UsageError
+from tensorrelay_workers.protocol.layout import Shape, resized
+
+
+def getitem(x: Tensor, key: Any) -> Tensor:
+    """A view; or with an integer for every axis, the element's value; or with integer arrays, a copy."""
+    spec = views.sliced(x._spec, key)
+    if spec is None and keys.is_advanced(key):
+        chosen = keys.selection("indexing", x._spec, key)
+        if chosen.mask is not None:
+            raise UsageError(
+                "indexing: what a bool tensor selects has a shape that is not known at the call. "
+                "Keep the shape with tr.where(mask, x, other), or read the mask and index by the array"
+            )
+        copy = _gather(here("indexing"), x, chosen)
+        copy._buffer.is_element = not (copy.shape or keys.has_ellipsis(key))
+        return copy
+    view = x._view("indexing", spec or views.indexed(x._spec, key))
+    return view if view._spec.shape or keys.has_ellipsis(key) else elementwise.element(here("indexing"), view)
+
+
+def setitem(site: str, x: Tensor, key: Any, value: Any) -> None:
+    op, spec = op_of(site), views.sliced(x._spec, key)
+    if spec is not None or not keys.is_advanced(key):
+        elementwise.assign(site, x._view(op, spec or views.indexed(x._spec, key)), value)
+        return
+    chosen = keys.selection(op, x._spec, key)
+    layouts.require_writable(op, "the target", chosen.spec.view)
+    if chosen.mask is None:
+        _scatter(site, "scatter", x, chosen, _values(site, x, value))
+    else:
+        _set_masked(site, x, chosen, chosen.mask, _values(site, x, value))
+
+
+def take(x: Any, indices: Any, /, axis: int | None = None) -> Any:
+    """The elements at these indices along an axis, or with `axis=None` of the flattened tensor."""
+    site, x = here("take"), checks.tensor("take", "x", x)
+    if axis is None:
+        x, axis = manipulation.flattened(site, x), 0
+    return _gather(site, x, _along("take", x, indices, axis))
+
+
+def take_along_axis(x: Any, indices: Any, /, axis: int | None = -1) -> Any:
+    """From each line of `x` along an axis, the elements that the same line of `indices` names."""
+    op = "take_along_axis"
+    site, x = here(op), checks.tensor(op, "x", x)
+    if axis is None:
+        x, axis = manipulation.flattened(site, x), 0
+    axis, index, placement = checks.axis(op, axis, x.shape), keys.index_of(op, indices), x._spec.placement
+    if index.ndim != x.ndim:
+        raise UsageError(f"{op}: x is {x.shape} and indices is {index.shape}; they must have as many axes")
+    shape = layouts.broadcast_shapes(op, [resized(x.shape, axis, 1), index.shape])
+    layouts.require_sane(op, shape, x._spec.dtype)
+    if placement.axis == axis and len(placement.workers) > 1:
+        grid: list[Index] = [*np.indices(resized(x.shape, axis, 1), sparse=True)]
+        grid[axis] = index
+        return _gather(site, x, Selection(x._spec, 0, grid, range(x.ndim)))
+    if isinstance(index, Tensor):
+        return bind(site, TakeAlong(axis, axis), x, index).result
+    _require_in_range(op, index, x.shape[axis], axis, shape)
+    beside = placement.along(None) if placement.axis == axis else placement
+    return bind(site, TakeAlong(axis), x, transfer.beside(x._stream, site, index, beside, x.shape)).result
+
+
+def scatter_add(x: Any, indices: Any, values: Any, /, axis: int = 0) -> Any:
+    """Adds `values` into `x` at these indices along an axis, once for each duplicate. It returns `x`."""
+    op = "scatter_add"
+    site, dtype = here(op), checks.tensor(op, "x", x)._spec.dtype
+    chosen, sums = _along(op, x, indices, axis), dtype.accumulator
+    layouts.require_writable(op, "x", x._spec.view)
+    given = checks.dtype(op, (values if isinstance(values, Tensor) else checks.host_array(op, values)).dtype)
+    if given.is_float and not dtype.is_float:
+        raise UsageError(f"{op}: x is {dtype} and cannot take {given} values. Cast them with astype")
+    # The back ends widen float32 as they add, which saves a copy of twice its size.
+    if not (isinstance(values, Tensor) and (given, dtype) == ("float32", "float64")):
+        values = _values(site, x, values)
+        values = in_dtype(site, values, sums) if isinstance(values, Tensor) else values.astype(sums.numpy)
+
+    def add() -> None:
+        wide = in_dtype(site, x, sums)
+        _scatter(site, op, wide, chosen._replace(spec=wide._spec), values)
+        if wide is not x:
+            elementwise.assign(site, x, wide)
+
+    x._stream.atomically(x._spec.layouts, add)
+    return x
+
+
+def bincount(x: Any, /, weights: Any = None, minlength: int | None = None) -> Any:
+    """How often each of 0 to `minlength` - 1 occurs, as int64, or the float64 sum of its weights."""
+    op = "bincount"
+    site, spec = here(op), checks.tensor(op, "x", x)._spec
+    if minlength is None:
+        raise UsageError(
+            f"{op}: needs minlength=, which is the length of the result: a shape must be known at the call. "
+            "Pass one more than the largest value that x may hold"
+        )
+    if len(spec.shape) != 1 or spec.dtype.is_float:
+        raise UsageError(f"{op}: x must be a vector of integers, got {spec.dtype} {spec.shape}")
+    bins = checks.integer(op, "minlength", minlength)
+    layouts.require_sane(op, (bins,), "int64")
+    if weights is None:
+        return bind(site, Bincount(bins), x).result
+    weights = weights if isinstance(weights, Tensor) else checks.host_array(op, weights)
+    if weights.shape != x.shape:
+        raise UsageError(f"{op}: x is {x.shape} and weights is {weights.shape}; they must agree")
+    if not isinstance(weights, Tensor):
+        weights = transfer.uploaded(x._stream, site, weights, spec.placement)
+    if weights._spec.dtype.is_foreign:
+        weights = in_dtype(site, weights, "float32")
+    return bind(site, Bincount(bins), x, weights).result
+
+
+def _along(op: str, x: Tensor, indices: Any, axis: Any) -> Selection:
+    axis = checks.axis(op, axis, x.shape)
+    return Selection(x._spec, axis, [keys.index_of(op, indices)], [axis])
+
+
+def _values(site: str, x: Tensor, value: Any) -> Index:
+    """A tensor or a host array, in the dtype of `x`."""
+    if value is None:
+        raise UsageError(f"{op_of(site)}: takes a tensor, a number or a host array, got None")
+    if isinstance(value, Tensor):
+        return in_dtype(site, value, x._spec.dtype)
+    return checks.host_array(op_of(site), value, x._spec.dtype)
+
+
+def _gather(site: str, x: Tensor, chosen: Selection) -> Tensor:
+    op, picks = op_of(site), chosen.picks(op_of(site))
+    layouts.require_sane(op, (*chosen.outer, *picks, *chosen.inner), x._spec.dtype)
+    labels, placement = _checked(op, chosen, picks), _by_owner(chosen, picks)
+    if is_own := placement is not None:
+        chosen = _within_shards(chosen, placement)
+    indices = _uploaded(site, x, chosen, picks, placement or _home(chosen, picks))
+    return bind(site, Gather(chosen.axis, labels, picks, is_own), x._view(op, chosen.spec), *indices).result
+
+
+def _scatter(site: str, function: str, x: Tensor, chosen: Selection, given: Index) -> None:
+    op, picks = op_of(site), chosen.picks(op_of(site))
+    shape = (*chosen.outer, *picks, *chosen.inner)
+    layouts.require_sane(op, shape, x._spec.dtype)
+    values = elementwise.without_spare_axes(op, given, len(shape))
+    if not layouts.broadcasts(values.shape, shape):
+        raise UsageError(
+            f"{op}: the indices select {shape}, and the values {given.shape} do not broadcast to that"
+        )
+    labels, placement = _checked(op, chosen, picks), _by_owner(chosen, picks) or _home(chosen, picks, values)
+    indices = _uploaded(site, x, chosen, picks, placement)
+    if not isinstance(values, Tensor):
+        values = transfer.beside(x._stream, site, values, placement, shape)
+    target = x._view(op, chosen.spec)
+    bind(
+        site, Scatter(chosen.axis, labels, picks, function), values, *indices, out=(target,), stream=x._stream
+    )
+
+
+def _set_masked(site: str, x: Tensor, chosen: Selection, mask: Tensor, given: Index) -> None:
+    op, shape = op_of(site), (*chosen.outer, 1, *chosen.inner)
+    values = elementwise.without_spare_axes(op, given, len(shape))
+    if not layouts.broadcasts(values.shape, shape):
+        raise UsageError(
+            f"{op}: how many elements a bool tensor selects is not known at the call, so all must get the "
+            f"same value, got {given.shape}. Assign tr.where(mask, values, x) to x[...] instead"
+        )
+    if values.ndim > len(chosen.inner):
+        key = (..., 0, *[None] * mask.ndim, *[views.ALL] * len(chosen.inner))
+        values = manipulation.view(op, values, key) if isinstance(values, Tensor) else values[key]
+    if chosen.inner:
+        mask = manipulation.view(op, mask, (..., *[None] * len(chosen.inner)))
+    target = x._view(op, chosen.spec)
+    elementwise.update(site, "where", target, mask, values, target)
+
+
+# Indices on the host
+
+
+def _require_in_range(op: str, index: NDArray[Any], size: int, label: int, picks: Shape) -> None:
+    for value in (int(index.min()), int(index.max())) if all(picks) else ():
+        if not -size <= value < size:
+            raise layouts.OutOfRange(f"{op}: index {value} is out of range for axis {label} of size {size}")
+
+
+def _checked(op: str, chosen: Selection, picks: Shape) -> tuple[int | None, ...]:
+    """The labels of the indices that the workers have yet to check."""
+    for index, label, size in zip(
+        chosen.indices, chosen.labels, chosen.spec.shape[chosen.axis :], strict=False
+    ):
+        if isinstance(index, np.ndarray):
+            _require_in_range(op, index, size, label, picks)
+    pairs = zip(chosen.indices, chosen.labels, strict=True)
+    return tuple(None if isinstance(index, np.ndarray) else label for index, label in pairs)
+
+
+def _split_index(chosen: Selection) -> int | None:
+    """The position of the index into a split axis."""
+    split = chosen.spec.placement.axis
+    return (
+        split - chosen.axis if split is not None and 0 <= split - chosen.axis < len(chosen.indices) else None
+    )
+
+
+def _by_owner(chosen: Selection, picks: Shape) -> Placement | None:
+    """For picks that go through the shards in order, as a mask's do: the placement in which no row moves."""
+    at, spec = _split_index(chosen), chosen.spec
+    if at is None or len(picks) != 1 or not all(isinstance(index, np.ndarray) for index in chosen.indices):
+        return None
+    size = spec.shape[chosen.axis + at]
+    index = np.broadcast_to(np.asarray(chosen.indices[at], np.int64), picks) % max(size, 1)
+    if (index[1:] < index[:-1]).any():
+        return None
+    counts = np.diff(np.searchsorted(index, spec.placement.bounds))
+    # Picks that repeat could pile up on one worker.
+    others = np.prod(spec.shape[chosen.axis : chosen.axis + len(chosen.indices)], dtype=float) / max(size, 1)
+    if (counts > np.array(spec.placement.lengths) * others).any():
+        return None
+    return Placement.split(spec.placement.workers, chosen.axis, counts.tolist())
+
+
+def _within_shards(chosen: Selection, placement: Placement | None) -> Selection:
+    at, bounds = _split_index(chosen), chosen.spec.placement.bounds
+    assert at is not None
+    assert placement is not None
+    indices = [*chosen.indices]
+    indices[at] = np.asarray(indices[at], np.int64) % max(bounds[-1], 1) - np.repeat(
+        bounds[:-1], placement.lengths
+    )
+    return chosen._replace(indices=indices)
+
+
+def _home(chosen: Selection, picks: Shape, *values: Index) -> Placement:
+    """The placement of the selection beside which host operands are uploaded."""
+    table, last = chosen.spec.placement, chosen.axis + len(picks)
+    if table.axis is not None and _split_index(chosen) is None:
+        return table.along(table.axis + (len(picks) - len(chosen.labels)) * (table.axis > chosen.axis))
+    ends: Sequence[tuple[Index, int]] = [(each, last + len(chosen.inner)) for each in values]
+    for each, end in (*((index, last) for index in chosen.indices), *ends):
+        if isinstance(each, Tensor) and (axis := each._spec.placement.axis) is not None:
+            at = end - each.ndim + axis
+            if chosen.axis <= at < last and each.shape[axis] == picks[at - chosen.axis]:
+                return each._spec.placement.along(at)
+    return table if table.axis is None else Gather(chosen.axis, (), picks).even(table.workers)
+
+
+def _uploaded(site: str, x: Tensor, chosen: Selection, picks: Shape, placement: Placement) -> list[Tensor]:
+    at = -1 if placement.axis is None else placement.axis - chosen.axis
+    placement = placement.along(at if 0 <= at < len(picks) else None)
+    return [
+        index if isinstance(index, Tensor) else transfer.beside(x._stream, site, index, placement, picks)
+        for index in chosen.indices
+    ]

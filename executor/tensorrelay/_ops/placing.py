@@ -1,0 +1,159 @@
+"""Putting a tensor on the workers, changing its placement, and taking it apart into shards."""
+
+import os
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from tensorrelay._ir.placement import Kind, Placement
+from tensorrelay._ir.site import op_of
+from tensorrelay._ir.spec import Spec
+from tensorrelay._ops import checks, files, memory, transfer
+from tensorrelay._ops.handle import Tensor, tensor_of
+from tensorrelay._passes import replicas
+from tensorrelay._passes.buffers import Buffer
+from tensorrelay._passes.stream import Stream
+from tensorrelay_workers.files import headers, tensors
+from tensorrelay_workers.protocol.dtypes import DTYPES
+from tensorrelay_workers.protocol.errors import UsageError
+from tensorrelay_workers.protocol.layout import Layout, Shape, resized
+from tensorrelay_workers.protocol.signature import WRITE
+
+
+def spread(stream: Stream, op: str, shape: Shape, axis: Any) -> Placement:
+    """Over all workers: evenly along an axis, or with None replicated."""
+    if axis is None:
+        return Placement.replicated(stream.workers)
+    axis = checks.axis(op, axis, shape)
+    return Placement.even(stream.workers, axis, shape[axis])
+
+
+def fresh(stream: Stream, op: str, dtype: str, shape: Shape, placement: Placement, halo: Any) -> Tensor:
+    """A tensor for the caller to fill."""
+    if checks.integer(op, "halo", halo) < 0 or (halo and placement.axis is None):
+        raise UsageError(f"{op}: halo must be 0 or more, and needs an axis to lie along; got {halo}")
+    out = memory.fresh(stream, op, dtype, shape, placement)
+    out._buffer.halo = int(halo)
+    return out
+
+
+def halo_of(x: Tensor) -> int:
+    return 0 if x._spec.placement.axis is None else x._buffer.halo
+
+
+def shard(stream: Stream, site: str, data: Any, axis: Any, halo: Any, copy: bool) -> Tensor:
+    """`Executor.shard`, and with no axis `replicate`."""
+    op = op_of(site)
+    if isinstance(data, str | os.PathLike):
+        return _load(stream, site, data, axis, halo)
+    if not isinstance(data, Tensor):
+        data = checks.host_array(op, data)
+    out = fresh(
+        stream, op, checks.dtype(op, data.dtype), data.shape, spread(stream, op, data.shape, axis), halo
+    )
+    if isinstance(data, Tensor):
+        transfer.copy(site, out, data)
+    else:
+        (transfer.upload if copy else transfer.lend)(site, out, data)
+    return out
+
+
+def _load(stream: Stream, site: str, path: str | os.PathLike[str], axis: Any, halo: Any) -> Tensor:
+    """Each worker reads its own part of the file."""
+    op = op_of(site)
+    try:
+        file = headers.find(path)
+    except UsageError as error:
+        raise UsageError(f"{op}: {error}") from error.__cause__
+    shape, dtype = file.header.shape, file.header.dtype.name
+    if dtype not in DTYPES:
+        raise UsageError(f"{op}: {file.label}: holds {dtype}, and a tensor is one of {', '.join(DTYPES)}")
+    out = fresh(stream, op, dtype, shape, spread(stream, op, shape, axis), halo)
+    with stream.lock:
+        stream.wait_for_capacity(stream.workers)
+        with stream.client.withdrawing():
+            tokens = [
+                files.submit(site, part, WRITE, partial(tensors.load, file, at))
+                for part, at in files.parts(out)
+            ]
+            files.count_once(stream, tokens)
+    return out
+
+
+def reshard(site: str, x: Tensor, axis: Any, like: Any, halo: Any) -> Tensor:
+    op, stream = op_of(site), x._stream
+    if like is None:
+        placement = spread(stream, op, x.shape, axis)
+    elif isinstance(like, Tensor) and like._spec.is_sharded:
+        checks.require_usable(stream, site, [like] * (like._stream is not stream))
+        other = like._spec.placement
+        own = spread(stream, op, x.shape, other.axis if axis is None else axis)
+        if other.bounds[-1:] != own.bounds[-1:]:
+            raise UsageError(f"{op}: {x!r} cannot be split along axis {own.axis} like {like!r}")
+        placement = other.along(own.axis)
+    else:
+        raise UsageError(f"{op}: like must be a ShardedTensor, got {type(like).__name__}")
+    out = fresh(stream, op, x._spec.dtype, x.shape, placement, halo)
+    transfer.copy(site, out, x)
+    return out
+
+
+def copy(site: str, x: Tensor) -> Tensor:
+    out = memory.copied(site, x)
+    out._buffer.halo = halo_of(x)
+    return out
+
+
+def _divide(x: Tensor) -> None:
+    if x._buffer.mask.bit_count() > 1 or x._buffer.node is not None:
+        x._stream.fusion.before((x._buffer,))
+        x._buffer.divide()
+
+
+def shards(x: Tensor) -> tuple[Tensor, ...]:
+    """A dense tensor for each worker's part, which the user may hold, write and drop by itself."""
+    with x._stream.lock:
+        x._require_alive("shards")
+        _divide(x)
+        buffer, spec = x._value
+        if spec.placement.kind is Kind.REPLICATED:
+            replicas.expose(x._value)
+        return tuple(tensor_of(x._stream, buffer.on(worker), spec.shard(worker)) for worker in spec.layouts)
+
+
+def from_shards(stream: Stream, site: str, parts: Any, axis: Any) -> Tensor:
+    op = op_of(site)
+    if not isinstance(parts, Sequence) or not parts:
+        raise UsageError(f"{op}: parts must be a list of one tensor or more, got {parts!r:.80}")
+    given = [checks.dense(op, f"parts[{at}]", part) for at, part in enumerate(parts)]
+    first = given[0]
+    axis = None if axis is None else checks.axis(op, axis, first.shape)
+    for at, part in enumerate(given):
+        same = (
+            part.shape
+            if axis is None or part.ndim != first.ndim
+            else resized(part.shape, axis, first.shape[axis])
+        )
+        if (part.dtype, same) != (first.dtype, first.shape):
+            raise UsageError(
+                f"{op}: parts[0] is {first.dtype} {first.shape} and parts[{at}] {part.dtype} {part.shape}; "
+                + ("they must agree" if axis is None else f"they may differ only along axis {axis}")
+            )
+    workers = [part._worker for part in given]
+    if len(set(workers)) < len(workers):
+        raise UsageError(f"{op}: two parts are on one worker. Join them with tr.concat, or move one with .to")
+    if axis is None:
+        placement, view = Placement.replicated(workers), None
+    else:
+        placement = Placement.split(workers, axis, [part.shape[axis] for part in given])
+        view = Layout.dense(first._spec.dtype, resized(first.shape, axis, placement.bounds[-1]))
+    spec = Spec.of(placement, [part._spec.view for part in given], view)
+    with stream.lock:
+        checks.require_usable(stream, site, given)
+        for part in given:
+            _divide(part)
+        leaves = {part._worker: part._buffer.on(part._worker) for part in given}
+        whole = tensor_of(stream, Buffer.joined(leaves) if len(leaves) > 1 else leaves[workers[0]], spec)
+        if axis is None:
+            replicas.declare(stream, whole._value)
+    return whole

@@ -1,0 +1,96 @@
+"""The dtypes of an elementwise op. NumPy chooses them, so they cannot differ from its own."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tensorrelay._ir.program import Loop, loop
+from tensorrelay._ir.spec import CACHED
+from tensorrelay._ops import checks
+from tensorrelay_workers.protocol.dtypes import DTYPES, DType
+from tensorrelay_workers.protocol.errors import UsageError
+
+SCALARS: dict[type, Any] = {int: int, float: float, bool: DTYPES["bool"]}
+SCALARS |= {dtype.type: dtype for dtype in DTYPES.values()}
+"""As NumPy's type resolution takes them. Python's int and float adapt to the other operand."""
+
+COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
+
+
+class Overflow(UsageError, OverflowError):
+    """Also an OverflowError, as in NumPy."""
+
+
+class Unsupported(UsageError, TypeError):
+    """Also a TypeError, as in NumPy."""
+
+
+@functools.lru_cache(CACHED)
+def resolve(op: str, *kinds: DType | type) -> tuple[Loop, tuple[Any, ...]]:
+    """Takes each tensor's dtype and each scalar's type.
+
+    Gives the loop, and for each operand None or, for a scalar, what turns it into the kernel's number.
+    """
+    *takes, dtype = _dtypes(
+        op, tuple(kind.numpy if isinstance(kind, DType) else SCALARS[kind] for kind in kinds)
+    )
+    pairs = zip(kinds, takes, strict=True)
+    return loop(op, dtype, tuple(takes)), tuple(
+        None if isinstance(a, DType) else _carrier(op, b) for a, b in pairs
+    )
+
+
+def common(*dtypes: Any) -> DType:
+    """The dtype of their sum. Unlike `np.result_type`, that is defined for every pair of small floats."""
+    return _dtypes("add", dtypes)[-1]
+
+
+def joined(dtypes: Sequence[DType]) -> DType:
+    """That of a tensor that holds them all."""
+    # Pair by pair would give a wider dtype than NumPy's for int8, uint8 and float16.
+    own = [dtype.numpy for dtype in dtypes if not dtype.is_foreign]
+    each = [dtype for dtype in dtypes if dtype.is_foreign]
+    each += [DType.named(np.result_type(*own).name)] if own else []
+    return functools.reduce(lambda one, other: common(one.numpy, other.numpy), each)
+
+
+def _dtypes(op: str, given: tuple[Any, ...]) -> list[DType]:
+    """The dtype that each operand is cast to, then that of the result."""
+    boolean = DType.named("bool")
+    if op == "where":
+        return [boolean, *[common(*given[1:])] * 3]
+    if op.startswith("logical_"):
+        return [boolean] * (len(given) + 1)
+    if op == "round" and not checks.dtype(op, given[0]).is_float:
+        return [checks.dtype(op, given[0])] * 2
+    if op in COMPARISONS and any(each is int for each in given):
+        return [*[common(*given)] * 2, boolean]
+    try:
+        ufunc: np.ufunc = getattr(np, "rint" if op == "round" else op)
+        return [checks.dtype(op, dtype) for dtype in ufunc.resolve_dtypes((*given, None))]
+    except TypeError:
+        names = " and ".join(getattr(each, "name", None) or f"a Python {each.__name__}" for each in given)
+        raise Unsupported(f"{op}: is not defined on {names}. Convert with tr.astype") from None
+
+
+def _carrier(op: str, dtype: DType) -> Callable[[Any], int | float]:
+    if dtype.is_float:
+        return float
+    if not dtype.is_integer:
+        return lambda value: int(bool(value))
+    low, high = int(np.iinfo(dtype.numpy).min), int(np.iinfo(dtype.numpy).max)
+
+    def whole(value: Any) -> int:
+        if not low <= (number := int(value)) <= high:
+            raise Overflow(f"{op}: {number} does not fit {dtype}, which holds {low} to {high}")
+        return number
+
+    return whole
+
+
+def beyond(value: Any) -> Any:
+    """For a comparison: an integer that the tensor's dtype cannot hold is as good as an infinity."""
+    return (math.inf if value > 0 else -math.inf) if type(value) is int else value

@@ -1,0 +1,330 @@
+"""Reductions and softmax. Each ends the fused kernel that feeds it.
+
+Along a split axis, each worker reduces its own shard and an all-reduce merges the partial results. Where that
+takes several passes, each computes the fused values again, so they are never stored.
+"""
+
+import builtins
+import functools
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensorrelay._ir import layouts, strategy
+from tensorrelay._ir import program as programs
+from tensorrelay._ir.basics import Copy, Fill, Fold, Map, bits_of
+from tensorrelay._ir.placement import PerWorker, Placement
+from tensorrelay._ir.primitive import Kernel, Primitive, Rounding
+from tensorrelay._ir.program import Arg, Expr, Loop, Program, Ref, casting
+from tensorrelay._ir.site import here
+from tensorrelay._ir.spec import CACHED, Spec
+from tensorrelay._ir.strategy import Rule
+from tensorrelay._ops import checks, elementwise
+from tensorrelay._ops.handle import Tensor, blank
+from tensorrelay._passes.fusion import Sink
+from tensorrelay._passes.reshard.builder import Builder, Composite
+from tensorrelay_workers.protocol.chain import MAX_INPUTS, MAX_OPS, TOTAL_WORDS
+from tensorrelay_workers.protocol.dtypes import DType
+from tensorrelay_workers.protocol.errors import UsageError
+from tensorrelay_workers.protocol.layout import Shape
+from tensorrelay_workers.protocol.region import Region
+from tensorrelay_workers.protocol.signature import READ, WRITE
+
+Axis = int | tuple[int, ...] | None
+
+_WITHOUT_IDENTITY = ("min", "max", "argmin", "argmax")
+_NOWHERE = np.iinfo(np.int64).max
+
+
+def fold(
+    plan: Builder,
+    values: Expr,
+    op: str,
+    axes: Shape,
+    out: Ref,
+    *scalars: Any,
+    unfinished: bool = False,
+    workers: Iterable[int] | None = None,
+) -> Ref:
+    """Each worker reduces its own values into its own part of `out`."""
+    program, inputs, own = values.flattened()
+    plan.local(Fold(program, op, axes, unfinished), *inputs, out, scalars=(*own, *scalars), workers=workers)
+    return out
+
+
+def map_own(plan: Builder, values: Expr, out: Ref, workers: Iterable[int] | None = None) -> Ref:
+    """Each worker stores its own values in its own part of `out`."""
+    program, inputs, scalars = values.flattened()
+    plan.local(Map(program), *inputs, out, scalars=scalars, workers=workers)
+    return out
+
+
+class Finish(Primitive):
+    """Turns totals into answers. Its scalars: the count of values behind each, and a variance's divisor."""
+
+    op: str
+
+    def lower(self, worker: int, *operands: Region) -> Kernel:
+        return Kernel(
+            "totals", [("input", READ, operands[0]), ("output", WRITE, operands[1])], {"op": self.op}
+        )
+
+
+class Reduction(Composite):
+    op: str
+    axes: Shape
+    source: Spec
+    """Has the shape and the placement of the values."""
+    program: Program
+
+    def lower(self, worker: int, *operands: Region) -> Kernel:
+        return Fold(self.program, self.op, self.axes).lower(worker, *operands)
+
+    def distribute(self, plan: Builder, inputs: Sequence[Ref], outputs: Sequence[Ref]) -> None:
+        (out,), op, values = outputs, self.op, self._aligned(plan, inputs)
+        divisor = [Arg(programs.scalar_count(self.program))] * (op in ("var", "std"))
+        if self.source.placement.axis not in self.axes or not out.spec.size:
+            fold(plan, values, op, self.axes, out, *divisor)
+            is_exact = not (out.spec.dtype.is_float or programs.is_approximate(self.program))
+            plan.agree(out, Rounding.EXACT if is_exact else Rounding.BY_DEVICE)
+        elif op in ("min", "max", "any", "all"):
+            plan.all_reduce(self._extreme(plan, values, op, out), "min" if op in ("min", "all") else "max")
+        elif op in ("argmin", "argmax"):
+            self._position(plan, values, out)
+        elif op == "softmax":
+            self._softmax(plan, values, out)
+        else:
+            self._total(plan, values, op, out, *divisor)
+
+    def _aligned(self, plan: Builder, inputs: Sequence[Ref]) -> Expr:
+        """The values, from inputs that lie where they do. They are stored only if that takes less memory."""
+        specs, (shape, placement) = [ref.spec for ref in inputs], (self.source.shape, self.source.placement)
+        wanted = [strategy.projected(placement, axes) for axes in Rule.broadcasting(specs, shape).inputs]
+        copies = [
+            Spec.fresh(spec.dtype, spec.shape, to).shard_bytes
+            for spec, to in zip(specs, wanted, strict=True)
+            if strategy.local_view(spec, to) is None
+        ]
+        stored = Spec.fresh(self.program[-1][0].dtype, shape, placement)
+        is_full = self.op == "softmax" and (len(inputs) + 2 > MAX_INPUTS or len(self.program) + 6 > MAX_OPS)
+        if is_full or builtins.sum(copies) > stored.shard_bytes:
+            return Expr(
+                casting(stored.dtype), plan.map(Expr.expanded(self.program, inputs), plan.temporary(stored))
+            )
+        return Expr.expanded(self.program, [*map(plan.aligned, inputs, wanted)])
+
+    def _partial(self, plan: Builder, dtype: str, shape: Shape) -> Ref:
+        return plan.new(dtype, shape, Placement.partial(self.source.layouts))
+
+    def _holders(self) -> tuple[list[int], list[int]]:
+        """The workers whose shards have positions of the split axis, and the others."""
+        spans = self.source.placement.spans
+        holders = [worker for worker, (start, stop) in spans.items() if start < stop]
+        return holders, [worker for worker in spans if worker not in holders]
+
+    def _extreme(self, plan: Builder, values: Expr, op: str, out: Ref) -> Ref:
+        """Each worker's own. One that has no values gives the identity."""
+        if op in ("any", "all"):
+            return fold(plan, values, op, self.axes, out)
+        dtype, (holders, others) = out.spec.dtype, self._holders()
+        low: Any
+        if dtype.is_float:
+            high = 448.0 if dtype == "float8_e4m3fn" else math.inf  # That format has no infinity.
+            low = -high
+        else:
+            low, high = (0, 1) if dtype == "bool" else (np.iinfo(dtype.numpy).min, np.iinfo(dtype.numpy).max)
+        plan.local(Fill(), out, scalars=(bits_of(high if op == "min" else low, dtype),), workers=others)
+        return fold(plan, values, op, self.axes, out, workers=holders)
+
+    def _total(self, plan: Builder, values: Expr, op: str, out: Ref, *divisor: Arg) -> Ref:
+        dtype, count = out.spec.dtype, float(math.prod(self.source.shape[axis] for axis in self.axes))
+        if not dtype.is_float:
+            return plan.all_reduce(fold(plan, values, op, self.axes, out), op)
+        if op in ("sum", "mean") and dtype != "float64":
+            # The total of narrower floats is one float64, which a plain all-reduce adds up.
+            sums = fold(plan, values, "sum", self.axes, self._partial(plan, "float64", out.spec.shape))
+            total = plan.all_reduce(sums, "sum")
+            answers = (
+                Expr.of("divide", "float64", total, count) if op == "mean" else Expr(casting(dtype), total)
+            )
+            return map_own(plan, answers, out)
+        totals = self._partial(plan, "uint64", (out.spec.size, TOTAL_WORDS[op]))
+        fold(plan, values, op, self.axes, totals, *divisor, unfinished=True)
+        merged = plan.all_reduce(totals, op, totals=True)
+        plan.local(Finish(op), merged, out, scalars=(count, *(divisor or [count])))
+        return out
+
+    def _position(self, plan: Builder, values: Expr, out: Ref) -> None:
+        """The best value first; then the lowest position among the shards that have it."""
+        shape, placement, dtype = self.source.shape, self.source.placement, values.loop.dtype
+        assert placement.axis is not None
+        own, best = (self._partial(plan, dtype, out.spec.shape) for _ in range(2))
+        plan.local(Copy(), self._extreme(plan, values, self.op[3:], own), best)
+        plan.all_reduce(best, self.op[3:])
+        holders, others = self._holders()
+        at = fold(
+            plan, values, self.op, self.axes, self._partial(plan, "int64", out.spec.shape), workers=holders
+        )
+        # A position counts through the reduced axes in C order, of which the split one is shorter in a shard.
+        inner, spans = math.prod(shape[axis] for axis in self.axes if axis > placement.axis), placement.spans
+        run = PerWorker({worker: (stop - start) * inner for worker, (start, stop) in spans.items()})
+        first = PerWorker({worker: start * inner for worker, (start, _) in spans.items()})
+        outer = _int64("multiply", _int64("floor_divide", at, run), shape[placement.axis] * inner)
+        overall = _int64("add", outer, _int64("add", _int64("remainder", at, run), first))
+        wins = Expr.of(
+            "logical_or",
+            "bool",
+            Expr.test("equal", dtype, own, best),
+            Expr.test("not_equal", dtype, own, own),
+        )
+        plan.local(Fill(), out, scalars=(_NOWHERE,), workers=others)
+        plan.all_reduce(map_own(plan, Expr.where("int64", wins, overall, _NOWHERE), out, holders), "min")
+
+    def _softmax(self, plan: Builder, values: Expr, out: Ref) -> None:
+        wide, shape = out.spec.dtype.accumulator, reduced_shape(self.source.shape, self.axes, True)
+        values = Expr(casting(wide), values)
+        peak = plan.all_reduce(self._extreme(plan, values, "max", self._partial(plan, wide, shape)), "max")
+        grown = Expr.of("exp", wide, Expr.of("subtract", wide, values, peak))
+        total = self._total(plan, grown, "sum", self._partial(plan, wide, shape))
+        map_own(plan, Expr.of("divide", wide, grown, total), out)
+
+
+def _int64(op: str, first: Any, second: Any) -> Expr:
+    return Expr.of(op, "int64", first, second)
+
+
+class _Checked(NamedTuple):
+    loop: Loop
+    sink: Sink
+    output: Spec
+
+
+def reduce(
+    site: str,
+    op: str,
+    x: Any,
+    axis: Any,
+    keepdims: bool,
+    dtype: Any = None,
+    correction: float | None = None,
+    result: DType | None = None,
+) -> Tensor:
+    """The values are cast to `dtype` first. The result has that dtype too, unless `result` names one."""
+    stream, spec = checks.tensor(op, "x", x)._stream, x._spec
+    axes = tuple(sorted(checks.axes(op, axis, spec.shape)))
+    name = None if dtype is None else checks.dtype(op, dtype)
+    loop, sink, output = _check(op, spec, axes, bool(keepdims), name, result or name)
+    count = math.prod(spec.shape[axis] for axis in axes)
+    divisor = () if correction is None else (builtins.max(count - float(correction), 0.0),)
+    with stream.lock:
+        elementwise.admit(stream, site, (x,))
+        out = blank(stream, output)
+        stream.fusion.stage(site, loop, x._value, spec, sink, out._value, stream.capture(), *divisor)
+    return out
+
+
+@functools.lru_cache(CACHED)
+def _check(
+    op: str, spec: Spec, axes: Shape, keepdims: bool, dtype: DType | None, result: DType | None
+) -> _Checked:
+    shape, placement = spec.shape, spec.placement
+    if op in _WITHOUT_IDENTITY and 0 in (shape[axis] for axis in axes):
+        raise UsageError(f"{op}: shape {shape} has no elements along the axes {axes}, so there is no {op}")
+    if op == "mean" and dtype is not None and not dtype.is_float:
+        raise UsageError(f"mean: dtype must be a float dtype, got {dtype}")
+    if op == "softmax":
+        dtype = result = spec.dtype if spec.dtype.is_float else DType.named("float64")
+    else:
+        shape = reduced_shape(shape, axes, keepdims)
+        if (split := placement.axis) is not None:
+            gone = 0 if keepdims else builtins.sum(axis < split for axis in axes)
+            placement = placement.along(None if split in axes else split - gone)
+    name = result or result_dtype(op, spec.dtype)
+    layouts.require_sane(op, shape, name)
+    sink = functools.partial(Reduction, op, axes, spec)
+    return _Checked(casting(dtype or spec.dtype), sink, Spec.fresh(name, shape, placement))
+
+
+def reduced_shape(shape: Shape, axes: Shape, keepdims: bool) -> Shape:
+    return tuple(1 if at in axes else extent for at, extent in enumerate(shape) if keepdims or at not in axes)
+
+
+def result_dtype(op: str, dtype: str) -> str:
+    if op in ("argmin", "argmax", "any", "all"):
+        return "int64" if op.startswith("arg") else "bool"
+    if DType.named(dtype).is_float or op in ("min", "max"):
+        return dtype
+    return "float64" if op in ("mean", "var", "std") else "uint64" if dtype.startswith("u") else "int64"
+
+
+def sum(x: Any, /, axis: Axis = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
+    """Integers sum in 64 bits unless `dtype` says otherwise."""
+    return reduce(here("sum"), "sum", x, axis, keepdims, dtype)
+
+
+def prod(x: Any, /, axis: Axis = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
+    """Integers multiply in 64 bits unless `dtype` says otherwise."""
+    return reduce(here("prod"), "prod", x, axis, keepdims, dtype)
+
+
+def mean(x: Any, /, axis: Axis = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
+    """Of integers it is float64, and of nothing NaN."""
+    return reduce(here("mean"), "mean", x, axis, keepdims, dtype)
+
+
+def var(
+    x: Any, /, axis: Axis = None, *, correction: float = 0, ddof: float = 0, keepdims: bool = False
+) -> Any:
+    """The divisor is the count less `correction`, for which `ddof` is NumPy's name."""
+    return reduce(here("var"), "var", x, axis, keepdims, None, _either("var", correction, ddof))
+
+
+def std(
+    x: Any, /, axis: Axis = None, *, correction: float = 0, ddof: float = 0, keepdims: bool = False
+) -> Any:
+    """The square root of `var`."""
+    return reduce(here("std"), "std", x, axis, keepdims, None, _either("std", correction, ddof))
+
+
+def _either(op: str, correction: Any, ddof: Any) -> float:
+    first, second = checks.number(op, "correction", correction), checks.number(op, "ddof", ddof)
+    if first and second:
+        raise UsageError(f"{op}: correction and ddof are two names for one thing. Give one of them")
+    return first or second
+
+
+def min(x: Any, /, axis: Axis = None, *, keepdims: bool = False) -> Any:
+    """NaN passes on."""
+    return reduce(here("min"), "min", x, axis, keepdims)
+
+
+def max(x: Any, /, axis: Axis = None, *, keepdims: bool = False) -> Any:
+    """NaN passes on."""
+    return reduce(here("max"), "max", x, axis, keepdims)
+
+
+def argmin(x: Any, /, axis: Axis = None, *, keepdims: bool = False) -> Any:
+    """The first NaN, or else the first of the least. Over several axes it counts in C order."""
+    return reduce(here("argmin"), "argmin", x, axis, keepdims)
+
+
+def argmax(x: Any, /, axis: Axis = None, *, keepdims: bool = False) -> Any:
+    """The first NaN, or else the first of the greatest. Over several axes it counts in C order."""
+    return reduce(here("argmax"), "argmax", x, axis, keepdims)
+
+
+def any(x: Any, /, axis: Axis = None, *, keepdims: bool = False) -> Any:
+    """Whether some element is not zero."""
+    return reduce(here("any"), "any", x, axis, keepdims)
+
+
+def all(x: Any, /, axis: Axis = None, *, keepdims: bool = False) -> Any:
+    """Whether no element is zero."""
+    return reduce(here("all"), "all", x, axis, keepdims)
+
+
+def softmax(x: Any, /, axis: Axis = -1) -> Any:
+    """`exp(x − max) / sum` along the axes. Of integers it is float64."""
+    return reduce(here("softmax"), "softmax", x, axis, False)

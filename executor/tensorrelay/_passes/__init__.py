@@ -1,0 +1,1 @@
+"""The instruction stream, and the passes on it: fusion, then resharding, then capture or dispatch."""

@@ -1,0 +1,37 @@
+"""Keeps the meaning of a view whose shards are no slices of its base's, as after some reshapes.
+
+Such a view has a buffer of its own. While the user holds both, each write to one is copied to the other.
+"""
+
+from collections.abc import Sequence
+
+from tensorrelay._passes.buffers import Buffer, Mirror
+from tensorrelay._passes.stream import Stream
+
+
+def link(mirror: Mirror) -> None:
+    ends = {each: None for end, _ in (mirror.base, mirror.copy) for each in (end, *end.leaves)}
+    mirror.base[0].handles += 1
+    for each in ends:
+        each.mirrors += (mirror,)
+
+
+def write_through(stream: Stream, site: str, written: Sequence[Buffer]) -> None:
+    """After an op that writes these. The lock is held."""
+    leaves, done, capture = (
+        [leaf for each in written for leaf in each.leaves],
+        set[Mirror](),
+        stream.capture(),
+    )
+    first = set(leaves)
+    for leaf in leaves:  # It grows, as a copy is a write too.
+        for mirror in leaf.mirrors:
+            if mirror in done:
+                continue
+            done.add(mirror)
+            forwards = leaf.id != mirror.copy[0].id
+            source, target = (mirror.base, mirror.copy) if forwards else (mirror.copy, mirror.base)
+            # A graph that writes both has copied for itself. What it makes has no values until a replay.
+            if not any(each in first or each.capture not in (None, capture) for each in target[0].leaves):
+                stream.submit(site, mirror.forwards if forwards else mirror.backwards, [source], target)
+                leaves += target[0].leaves

@@ -1,0 +1,118 @@
+"""The instruction stream. An op passes through fusion, the planner and dispatch, under one lock."""
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, TypeVar
+
+from tensorrelay._client.client import Client
+from tensorrelay._client.token import Token
+from tensorrelay._ir.instruction import Plan
+from tensorrelay._ir.primitive import Primitive
+from tensorrelay._ir.spec import Spec
+from tensorrelay._passes import capture
+from tensorrelay._passes.buffers import Buffer, Value
+from tensorrelay._passes.capture import Capture
+from tensorrelay._passes.dispatch import Dispatcher
+from tensorrelay._passes.fusion import Fusion
+from tensorrelay._passes.reshard.planner import Planner
+
+_Result = TypeVar("_Result")
+
+
+class Stream:
+    def __init__(self, client: Client, memory_limit: int | None, tensor_types: tuple[Any, Any]) -> None:
+        """`tensor_types` are the public classes of a dense and of a sharded tensor."""
+        self.client = client
+        self.lock = client.lock
+        self.loop = client.loop
+        self.table = client.table
+        self.commands = client.commands
+        self.tensor_types = tensor_types
+        self.workers = tuple(range(len(client.pool.queues)))
+        self.planner = Planner(client)
+        self.dispatcher = Dispatcher(client)
+        self.fusion = Fusion(client, self.planner, self.dispatcher, memory_limit)
+        self.captures: dict[object, Capture] = {}
+        """Those that are open, under each of their keys."""
+        self.warned: set[str] = set()
+        """The sites, and the other subjects, about which a warning has been given."""
+        self._is_atomic = False
+        """Whether the lock's holder is within `atomically`, and so must not let go of it to wait."""
+        with client.lock:
+            client.collect_garbage, client.launch_pending = self.fusion.collect_garbage, self.fusion.flush
+
+    def capture(self) -> Capture | None:
+        """The caller's, if it has one open."""
+        return capture.current(self.captures) if self.captures else None
+
+    def refuse_in_capture(self, site: str, why: str = "it is no work for a worker. Call it outside") -> None:
+        if self.capture() is not None:
+            raise capture.refusal(site, why)
+
+    def new_buffer(self, spec: Spec) -> Buffer:
+        with self.lock:
+            return self.dispatcher.new_buffer(spec.mask, spec.shard_bytes, self.capture())
+
+    def wait_for_capacity(self, workers: Iterable[int]) -> None:
+        if self.commands.is_congested:
+            with self.lock:
+                if not self._is_atomic:
+                    self.client.wait_for_capacity(workers)
+
+    def atomically(self, workers: Iterable[int], calls: Callable[[], _Result]) -> _Result:
+        """Makes several calls one step in the program's order: no other thread's op comes between them."""
+        with self.lock:
+            self.wait_for_capacity(workers)
+            outer = self._is_atomic
+            try:
+                self._is_atomic = True
+                return calls()
+            finally:
+                self._is_atomic = outer
+
+    def run(
+        self,
+        site: str,
+        plan: Plan,
+        buffers: Sequence[Buffer],
+        scalars: Any,
+        after: Sequence[Any] = (),
+        gates: Any = (),
+        weight: int = 0,
+        key: Hashable = None,
+    ) -> list[Token[Any]]:
+        """Submits a plan that has been checked, after what is pending on its buffers. The lock is held."""
+        fusion, tokens = self.fusion, list[Token[Any]]()
+        recording = self.capture() if self.captures else None
+        if recording is not None:
+            recording.follow(site, after)
+        if fusion.pending or fusion.staged:
+            written = [buffers[at] for at in plan.writes]
+            fusion.before(buffers, written, allocates=bool(written or plan.results))
+        elif fusion.garbage:
+            fusion.collect_garbage()
+        self.dispatcher.run(site, plan, buffers, scalars, tokens, recording, after, gates, weight, key)
+        return tokens
+
+    def submit(self, site: str, primitive: Primitive, inputs: Sequence[Value], output: Value) -> None:
+        """An op of a pass's own, which needs no check."""
+        buffers, specs = zip(*inputs, output, strict=True)
+        self.run(site, self.planner.plan(site, primitive, specs, buffers, 1), buffers, ())
+
+    def repeat(self, output: Buffer, key: Hashable, site: str) -> Token[Any] | None:
+        """Submits again the call that had this key, if that is still all it takes.
+
+        The key stands for the whole of a call on one worker, with no `after=` and one output.
+        """
+        with self.lock:
+            fusion, commands = self.fusion, self.commands
+            if fusion.garbage or fusion.staged or self.captures or commands.is_congested:
+                return None
+            if output.readers or output.replicas or output.mirrors:
+                return None
+            tokens: list[Token[Any]] = []
+            try:
+                commands.repeat(key, site, tokens)
+            finally:
+                if tokens:
+                    output.token = tokens[0]
+            return tokens[0] if tokens else None

@@ -1,0 +1,32 @@
+"""Guesses how long an op takes, which decides whether it runs off the loop thread."""
+
+import math
+
+from tensorrelay_workers.backends import library, sparse
+from tensorrelay_workers.kernels import chain, ir
+from tensorrelay_workers.protocol.signature import Signature
+
+_CORES_A_GPU = 400
+_TRANSFERS = ("import", "export", "send", "receive")
+
+
+def cost_of(signature: Signature, *, on_gpu: bool) -> float:
+    """In microseconds."""
+    if signature.kind in ("call", "object", "file", "arrive") or signature.params.get("language") == "c":
+        return math.inf
+    if signature.kind == "wait":
+        return 3
+    if signature.kind == "collective":
+        return 100  # For each stretch between two waits.
+    if signature.kind == "library":
+        # CuPy may compile, or wait for the stream, in a call of any size.
+        return math.inf if on_gpu else library.cost(signature)
+    layouts = [operand.layout for operand in signature.operands]
+    flops = 2 * layouts[2].size * layouts[0].shape[-1] if signature.kind == "matmul" else 0
+    if signature.kind in ("spmm", "sddmm"):
+        flops = 50 * sparse.Problem.of(signature).work
+    if links := signature.params.get("links"):
+        flops = 10 * max(layout.size for layout in layouts) * ir.cost(chain.build(links)[0])
+    on_a_core = sum(layout.nbytes for layout in layouts) / 5_000 + flops / 50_000
+    # The host does the work of a transfer, and only starts a kernel.
+    return 3 + on_a_core / (_CORES_A_GPU if on_gpu and signature.kind not in _TRANSFERS else 1)
