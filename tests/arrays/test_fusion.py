@@ -54,7 +54,7 @@ def shift(x):
 
 
 ONE_LAUNCH = {
-    "chain": lambda x: tr.sqrt(x * 2 + x[::-1]) / 3,
+    "fused": lambda x: tr.sqrt(x * 2 + x[::-1]) / 3,
     "shared intermediate": shared,
     "broadcast intermediate": lambda x: x * (x[0] + 1),
     "reduction": lambda x: tr.sum(x * 2 + 1, axis=0),
@@ -235,10 +235,10 @@ def test_a_loop_that_changes_only_scalars_and_sizes_compiles_nothing_after_its_f
 
 
 class Twin:
-    """A tensor and what NumPy makes of the same steps. `spoiled` is shared by the views of a buffer."""
+    """A tensor and what NumPy makes of the same steps. `poisoned` is shared by the views of a buffer."""
 
-    def __init__(self, tensor, host, spoiled):
-        self.tensor, self.host, self.spoiled = tensor, host, spoiled
+    def __init__(self, tensor, host, poisoned):
+        self.tensor, self.host, self.poisoned = tensor, host, poisoned
 
 
 def fail(_):
@@ -251,17 +251,17 @@ def run_twins(ex, network, chance):
     def view():
         twin = chance.choice(twins)
         cut = chance.choice([None] * 5 + [lambda x: x.T, lambda x: x[::-1]])
-        return twin if cut is None else Twin(cut(twin.tensor), cut(twin.host), twin.spoiled)
+        return twin if cut is None else Twin(cut(twin.tensor), cut(twin.host), twin.poisoned)
 
     def expression(depth):
         if not depth:
             return view()
         a, b, number = expression(depth - 1), expression(chance.randrange(depth)), chance.randrange(9)
         op = chance.choice([lambda x, y: x + y, lambda x, y: x * y + number, lambda x, y: x - y[:1]])
-        return Twin(op(a.tensor, b.tensor), op(a.host, b.host), [a.spoiled[0] or b.spoiled[0]])
+        return Twin(op(a.tensor, b.tensor), op(a.host, b.host), [a.poisoned[0] or b.poisoned[0]])
 
     def check(twin):
-        if twin.spoiled[0]:
+        if twin.poisoned[0]:
             with pytest.raises(tr.OpError, match="ArithmeticError"):
                 np.asarray(twin.tensor)
         else:
@@ -280,31 +280,31 @@ def run_twins(ex, network, chance):
             target, value = view(), expression(chance.randrange(3))
             target.tensor += value.tensor
             target.host += value.host
-            target.spoiled[0] |= value.spoiled[0]
+            target.poisoned[0] |= value.poisoned[0]
         elif move == 6:
             target, value = view(), expression(chance.randrange(3))
             target.tensor[1:], target.host[1:] = value.tensor[0] + 1, value.host[0] + 1
-            target.spoiled[0] |= value.spoiled[0]
+            target.poisoned[0] |= value.poisoned[0]
         elif move == 7:
             value = expression(chance.randrange(3))
-            total = Twin(tr.sum(value.tensor * 2, axis=0), (value.host * 2).sum(axis=0), value.spoiled[:])
+            total = Twin(tr.sum(value.tensor * 2, axis=0), (value.host * 2).sum(axis=0), value.poisoned[:])
             other = view()
             twins.append(
                 Twin(
                     other.tensor + total.tensor,
                     other.host + total.host,
-                    [other.spoiled[0] or total.spoiled[0]],
+                    [other.poisoned[0] or total.poisoned[0]],
                 )
             )
         elif move == 8:
             target = view()
             ex.memset(target.tensor, 5)
-            target.host[...], target.spoiled[0] = 5, False
+            target.host[...], target.poisoned[0] = 5, False
         elif move == 9 and chance.random() < 0.2:
             target = view()
             with pytest.raises(tr.OpError):
                 ex.call(fail, target.tensor, writes=[target.tensor]).result()
-            target.spoiled[0] = True
+            target.poisoned[0] = True
         elif move == 10:
             check(view())
 

@@ -7,8 +7,8 @@ import pytest
 
 import tensorrelay as tr
 from tensorrelay._ops.reductions import result_dtype
-from tensorrelay_workers.protocol.chain import REDUCTIONS
 from tensorrelay_workers.protocol.dtypes import DTYPES
+from tensorrelay_workers.protocol.fused import REDUCTIONS
 from tests.support.values import assert_close, awkward, examples, operand
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")

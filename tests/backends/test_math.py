@@ -10,8 +10,8 @@ import pytest
 from tensorrelay_workers.backends import open_backend
 from tensorrelay_workers.backends.cpu.compiler import CCompiler
 from tensorrelay_workers.protocol.dtypes import DTYPES
-from tests.support.chains import Chain, each_of, edges
 from tests.support.device import assert_same_bits
+from tests.support.fused_kernels import Fused, each_of, edges
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -68,9 +68,9 @@ def ulps(actual, exact):
 
 
 def every_function(x, y):
-    chain = Chain()
-    a, b = chain.input(x), chain.input(y)
-    return chain, [*(chain.op(op, a) for op in UNARY), *(chain.op(op, a, b) for op in BINARY)]
+    program = Fused()
+    a, b = program.input(x), program.input(y)
+    return program, [*(program.op(op, a) for op in UNARY), *(program.op(op, a, b) for op in BINARY)]
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
@@ -90,10 +90,10 @@ def test_every_function_is_within_4_ulp_over_its_whole_domain(backend, dtype):
 @pytest.mark.parametrize("dtype", ["float16", "float64", *["bfloat16", "float32"] * FULL])
 def test_logaddexp_neither_overflows_nor_makes_nan_of_infinities(backend, dtype):
     x, y = edges(dtype)[:, None], edges(dtype)
-    chain = Chain()
-    chain.op("logaddexp", chain.input(x), chain.input(y))
+    program = Fused()
+    program.op("logaddexp", program.input(x), program.input(y))
     tolerance = {2: 1e-2, 4: 1e-6, 8: 1e-15}[DTYPES[dtype].itemsize]
-    actual, expected = chain.run(backend).astype(float), np.logaddexp(x, y).astype(float)
+    actual, expected = program.run(backend).astype(float), np.logaddexp(x, y).astype(float)
     np.testing.assert_allclose(actual, expected, rtol=tolerance, atol=tolerance)
 
 
@@ -101,10 +101,10 @@ def test_logaddexp_neither_overflows_nor_makes_nan_of_infinities(backend, dtype)
 def test_powers_and_logarithms_that_fit_are_exact_on_a_cpu(dtype):
     fitting = [(b, n) for b in range(2, 200) for n in range(60) if b**n < 2 ** np.finfo(dtype).nmant]
     x, y = np.array(fitting, dtype).T.copy()
-    chain = Chain()
-    power = chain.op("pow", chain.input(x), chain.input(y))
-    values = [power, chain.op("log2", power), chain.op("log10", power)]
-    powers, twos, tens = each_of(open_backend("cpu", threads=1, memory_limit=None), chain, values, dtype)
+    program = Fused()
+    power = program.op("pow", program.input(x), program.input(y))
+    values = [power, program.op("log2", power), program.op("log10", power)]
+    powers, twos, tens = each_of(open_backend("cpu", threads=1, memory_limit=None), program, values, dtype)
     assert_same_bits(powers, np.array([b**n for b, n in fitting], dtype))
     assert_same_bits(twos[x == 2], y[x == 2])
     assert_same_bits(tens[x == 10], y[x == 10])
@@ -113,11 +113,11 @@ def test_powers_and_logarithms_that_fit_are_exact_on_a_cpu(dtype):
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_a_loop_over_every_function_vectorises(dtype):
     x = np.zeros(8, dtype)
-    chain, (total, *others) = every_function(x, x)
+    program, (total, *others) = every_function(x, x)
     for value in others:
-        total = chain.op("add", total, value)
+        total = program.op("add", total, value)
     (source,) = (
-        open_backend("cpu", threads=1, memory_limit=None).prepare(chain.signature(chain.output())).kernels
+        open_backend("cpu", threads=1, memory_limit=None).prepare(program.signature(program.output())).kernels
     )
     assembly = CCompiler("x86_64_v3").compile(source._replace(options=(*source.options, "-S"))).decode()
     assert re.search(r"vfmadd\d+p[sd]\s.*ymm", assembly)

@@ -108,8 +108,8 @@ def test_nan_and_infinity_reach_only_their_own_row_and_column(backend, m):
     lhs, rhs, out = matrices(("float16", "float16", "float16"), m, 21, 13)
     lhs[1, 12], rhs[0, 20] = np.nan, np.inf
     device.matmul(backend, lhs, rhs, out)
-    spoiled = (np.arange(m) == 1)[:, None] | (np.arange(21) == 20)
-    np.testing.assert_array_equal(~np.isfinite(out), spoiled)
+    poisoned = (np.arange(m) == 1)[:, None] | (np.arange(21) == 20)
+    np.testing.assert_array_equal(~np.isfinite(out), poisoned)
 
 
 CUTS = {

@@ -1,4 +1,4 @@
-"""Tapes, on each back end."""
+"""CommandBuffers, on each back end."""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -12,9 +12,9 @@ from tensorrelay_workers.backends.base import Recorder
 from tensorrelay_workers.protocol.errors import OutOfMemoryError
 from tensorrelay_workers.protocol.signature import READ, WRITE
 from tests.support import device, reductions
-from tests.support.chains import Chain
+from tests.support.command_buffers import opened_studio
 from tests.support.device import sample
-from tests.support.tapes import opened_studio
+from tests.support.fused_kernels import Fused
 
 SCALE = {
     "cpu": "void scale(float *x, float by, int64_t n) { for (int64_t i = 0; i < n; i++) x[i] *= by; }",
@@ -57,9 +57,9 @@ def gather(backend, x, index, out):
 def powers(backend):
     x = np.abs(floats(40))
     for exponent in 2.0, 0.5, 0.3:
-        chain = Chain()
-        chain.op("pow", chain.input(x), exponent)
-        chain.run(backend, x)
+        program = Fused()
+        program.op("pow", program.input(x), exponent)
+        program.run(backend, x)
 
 
 def sparse(backend, kind, index):
@@ -119,16 +119,16 @@ LIBRARIES = {
 
 
 @pytest.mark.parametrize("name", [*NATIVE, *LIBRARIES])
-def test_recording_runs_nothing_and_a_tape_gives_the_bits_of_the_launches(studio, name):
+def test_recording_runs_nothing_and_a_command_buffer_gives_the_bits_of_the_launches(studio, name):
     ops = studio.ops((NATIVE | LIBRARIES)[name])
     native = name in NATIVE or (name, studio.backend.name) == ("cusparse", "cpu")
     assert {op.plan.recordable for op in ops} == {native}
     before = studio.contents()
-    tape = studio.record(ops)
-    tape(0)
+    command_buffer = studio.record(ops)
+    command_buffer(0)
     assert studio.contents() == before
     expected = studio.one_by_one(ops, 2)
-    tape(2)
+    command_buffer(2)
     assert studio.contents() == expected != before
 
 
@@ -146,14 +146,14 @@ def test_runs_and_library_calls_keep_their_order_from_any_thread(studio, plain):
         shift(backend, x)
 
     ops = studio.ops(work)
-    expected, tape = studio.one_by_one(ops, 5), studio.record(ops)
+    expected, command_buffer = studio.one_by_one(ops, 5), studio.record(ops)
     for times in 1, 4:
         with ThreadPoolExecutor(1) as thread:
-            thread.submit(tape, times).result()
+            thread.submit(command_buffer, times).result()
     assert studio.contents() == expected
 
 
-def test_a_tape_runs_exactly_as_often_as_it_is_told_and_stays_out_of_the_plans(studio):
+def test_a_command_buffer_runs_exactly_as_often_as_it_is_told_and_stays_out_of_the_plans(studio):
     x, launches = np.zeros(4, np.float32), []
     (op,) = studio.ops(count, x)
 
@@ -161,33 +161,33 @@ def test_a_tape_runs_exactly_as_often_as_it_is_told_and_stays_out_of_the_plans(s
         launch = op.plan.bind(programs)
         return lambda *args: launches.append(launch(*args))
 
-    tape = studio.record([op._replace(plan=op.plan._replace(bind=bind))] * 3)
+    command_buffer = studio.record([op._replace(plan=op.plan._replace(bind=bind))] * 3)
     launches.clear()
     for times in 1, 7, 300:
-        tape(times)
+        command_buffer(times)
     assert (studio.read(x).tolist(), launches) == ([924] * 4, [])
 
 
-def test_a_tape_with_nothing_to_run_ends_at_once(studio):
+def test_a_command_buffer_with_nothing_to_run_ends_at_once(studio):
     before = studio.contents()
     for ops in [], studio.ops(count, floats(0)):
         studio.record(ops)(1 << 62)
     assert not any(before + studio.contents())
 
 
-def test_all_tapes_share_scratch_as_large_as_the_most_that_an_op_takes(studio):
+def test_all_command_buffers_share_scratch_as_large_as_the_most_that_an_op_takes(studio):
     backend = studio.backend
     small, large, middling = (studio.ops(shift, floats(size + 1)) for size in (100, 3000, 500))
     expected, used = studio.one_by_one([*small, *small, *small, *large, *middling], 2), backend.used
-    tapes = [studio.record(small * 2)]
+    command_buffers = [studio.record(small * 2)]
     assert backend.used == used + 400
-    tapes += [studio.record(small + large), studio.record(middling)]
+    command_buffers += [studio.record(small + large), studio.record(middling)]
     assert backend.used == used + 12_000
     # Whatever now has the first scratch's memory must be left alone.
     with backend.scratch(400) as successor:
         backend.clear(successor)
-        for tape in tapes * 2:
-            tape(1)
+        for command_buffer in command_buffers * 2:
+            command_buffer(1)
         layout = device.layout_of(floats(100))
         values = backend.download(successor, layout)
         assert studio.contents() == expected
@@ -195,24 +195,24 @@ def test_all_tapes_share_scratch_as_large_as_the_most_that_an_op_takes(studio):
     studio.recorder.release()
     assert backend.used == used
     with pytest.raises(RuntimeError, match="released"):
-        tapes[0](1)
+        command_buffers[0](1)
 
 
-def test_recording_without_room_for_scratch_runs_nothing_and_leaves_earlier_tapes_sound(studio):
+def test_recording_without_room_for_scratch_runs_nothing_and_leaves_earlier_command_buffers_sound(studio):
     backend = studio.backend
     small, large = (studio.ops(shift, floats(size + 1)) for size in (100, 3000))
     ops = [*studio.ops(count, floats(4)), *large]
-    expected, tape = studio.one_by_one(small, 1), studio.record(small)
+    expected, command_buffer = studio.one_by_one(small, 1), studio.record(small)
     with (
         mock.patch.object(backend, "memory_limit", backend.used + 1000),
         pytest.raises(OutOfMemoryError, match="12,000 bytes"),
     ):
         studio.record(ops)
-    tape(1)
+    command_buffer(1)
     assert studio.contents() == expected
 
 
-def test_an_error_names_the_site_of_its_op_and_stops_the_tape(studio):
+def test_an_error_names_the_site_of_its_op_and_stops_the_command_buffer(studio):
     x = np.zeros(4, np.float32)
     (first,), (bad,) = studio.ops(count, x), studio.ops(gather, x, np.full(4, 9), floats(4))
     with pytest.raises(IndexError) as raised:
@@ -231,22 +231,22 @@ def test_a_large_kernel_keeps_its_threads(studio):
     x, pool = np.zeros(1 << 22, np.float32), studio.backend._team._pool
     ops = studio.ops(count, x[:4]) + studio.ops(count, x) + studio.ops(count, x[:4])
     with mock.patch.object(pool, "submit", wraps=pool.submit) as submit:
-        tape = studio.record(ops)
+        command_buffer = studio.record(ops)
         assert not submit.called
-        tape(2)
+        command_buffer(2)
     assert submit.call_count == 2
     assert np.array_equal(studio.read(x), np.where(np.arange(x.size) < 4, 6, 2))
 
 
 @pytest.mark.parametrize("backend", ["cpu"], indirect=True)
-def test_a_long_tape_lets_other_threads_run(studio):
-    x, turns = np.zeros(4, np.float32), 1 << 23
+def test_a_long_command_buffer_lets_other_threads_run(studio):
+    x, iterations = np.zeros(4, np.float32), 1 << 23
     (op,) = studio.ops(count, x)
     live = studio.backend.array(op.blocks[0], device.layout_of(x), writable=False)
-    thread, seen = threading.Thread(target=studio.record([op]), args=(turns,)), set()
+    thread, seen = threading.Thread(target=studio.record([op]), args=(iterations,)), set()
     thread.start()
-    while thread.is_alive() and not seen - {0, turns}:
+    while thread.is_alive() and not seen - {0, iterations}:
         seen.add(float(live[0]))
     thread.join()
-    assert seen - {0, turns}
-    assert live[0] == turns
+    assert seen - {0, iterations}
+    assert live[0] == iterations

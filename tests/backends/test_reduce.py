@@ -9,8 +9,8 @@ import pytest
 from tensorrelay_workers.backends import open_backend
 from tensorrelay_workers.backends.cuda.device import Device
 from tensorrelay_workers.kernels.reduction import REDUCTIONS as TABLE
-from tensorrelay_workers.protocol.chain import INPUT, MAX_INPUTS, MAX_SCALARS, REDUCTIONS, SCALAR, Link
 from tensorrelay_workers.protocol.dtypes import DTYPES, FLOATS
+from tensorrelay_workers.protocol.fused import INPUT, MAX_INPUTS, MAX_SCALARS, REDUCTIONS, SCALAR, Node
 from tests.support import device
 from tests.support.cuda.rig import opened
 from tests.support.device import sample
@@ -169,12 +169,12 @@ def test_a_product_does_not_overflow_where_numpys_order_does_not(backend):
 
 
 DISTANCE = (
-    Link(INPUT, "float32"),
-    Link(INPUT, "int8"),
-    Link("subtract", "float32", (0, 1), ("float32", "float32")),
-    Link("multiply", "float32", (2, 2), ("float32", "float32")),
-    Link(SCALAR, "float64"),
-    Link("multiply", "float32", (3, 4), ("float32", "float32")),
+    Node(INPUT, "float32"),
+    Node(INPUT, "int8"),
+    Node("subtract", "float32", (0, 1), ("float32", "float32")),
+    Node("multiply", "float32", (2, 2), ("float32", "float32")),
+    Node(SCALAR, "float64"),
+    Node("multiply", "float32", (3, 4), ("float32", "float32")),
 )
 
 
@@ -184,16 +184,16 @@ def test_a_chain_with_broadcast_inputs_and_scalars_is_fused_in(backend, op):
     unfused = np.square(x - centres) * np.float32(0.3)
     for axes in ((2,), (1,), (0,), (0, 2), None):
         expected = by_numpy(op, unfused, axes)
-        actual = reduce(backend, op, [x, centres], axes, expected.dtype, links=DISTANCE, scalars=(0.3,))
+        actual = reduce(backend, op, [x, centres], axes, expected.dtype, nodes=DISTANCE, scalars=(0.3,))
         np.testing.assert_allclose(actual, expected, 2e-7)
 
 
 def test_the_most_inputs_and_scalars_fit_a_launch(backend):
-    links = [*[Link(INPUT, "int64")] * MAX_INPUTS, *[Link(SCALAR, "int64")] * MAX_SCALARS]
-    for at in range(1, len(links)):
-        links.append(Link("add", "int64", (len(links) - 1 if at > 1 else 0, at), ("int64", "int64")))
+    nodes = [*[Node(INPUT, "int64")] * MAX_INPUTS, *[Node(SCALAR, "int64")] * MAX_SCALARS]
+    for at in range(1, len(nodes)):
+        nodes.append(Node("add", "int64", (len(nodes) - 1 if at > 1 else 0, at), ("int64", "int64")))
     inputs, scalars = [sample("int64", (4, 9), seed) for seed in range(MAX_INPUTS)], range(MAX_SCALARS)
-    actual = reduce(backend, "sum", inputs, (1,), "int64", links=tuple(links), scalars=scalars)
+    actual = reduce(backend, "sum", inputs, (1,), "int64", nodes=tuple(nodes), scalars=scalars)
     np.testing.assert_array_equal(actual, (sum(inputs) + sum(scalars)).sum(axis=1))
 
 
@@ -229,9 +229,9 @@ def past_32_bits(backend):
     n = (1 << 16) + 8
     rows, columns = np.zeros((n, 1), np.int8), np.zeros(n, np.int8)
     rows[-2], columns[-5] = 1, 1
-    links = (Link(INPUT, "int8"), Link(INPUT, "int8"), Link("add", "int8", (0, 1), ("int8", "int8")))
-    assert reduce(backend, "argmax", [rows, columns], None, "int64", links=links) == (n - 1) * n - 5
-    assert reduce(backend, "sum", [rows + 1, columns], None, "int64", links=links) == n * n + 2 * n
+    nodes = (Node(INPUT, "int8"), Node(INPUT, "int8"), Node("add", "int8", (0, 1), ("int8", "int8")))
+    assert reduce(backend, "argmax", [rows, columns], None, "int64", nodes=nodes) == (n - 1) * n - 5
+    assert reduce(backend, "sum", [rows + 1, columns], None, "int64", nodes=nodes) == n * n + 2 * n
 
 
 @pytest.mark.parametrize("name", [pytest.param("cuda", marks=pytest.mark.gpu), *["cpu"] * FULL])

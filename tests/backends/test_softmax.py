@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from tensorrelay_workers.backends import open_backend
-from tensorrelay_workers.protocol.chain import INPUT, SCALAR, Link
+from tensorrelay_workers.protocol.fused import INPUT, SCALAR, Node
 from tests.support.cuda.rig import opened
 from tests.support.device import assert_same_bits, sample
 from tests.support.reductions import cases, softmax
@@ -49,17 +49,17 @@ def test_large_values_nan_and_infinities_give_what_the_formula_does(backend, n):
 
 
 def test_a_chain_is_fused_into_a_softmax(backend):
-    links = (
-        Link(INPUT, "float32"),
-        Link(SCALAR, "float64"),
-        Link("multiply", "float32", (0, 1), ("float32", "float32")),
-        Link(INPUT, "float32"),
-        Link("add", "float32", (2, 3), ("float32", "float32")),
+    nodes = (
+        Node(INPUT, "float32"),
+        Node(SCALAR, "float64"),
+        Node("multiply", "float32", (0, 1), ("float32", "float32")),
+        Node(INPUT, "float32"),
+        Node("add", "float32", (2, 3), ("float32", "float32")),
     )
     for shape in ((40, 9), (3, 50_000)):
         x, bias = sample("float32", shape), sample("float32", shape[1], 1)
         for axes in ((0,), (1,)):
-            actual = softmax(backend, [x, bias], axes, links=links, scalars=(0.125,))
+            actual = softmax(backend, [x, bias], axes, nodes=nodes, scalars=(0.125,))
             assert_softmax(actual, x * np.float32(0.125) + bias, axes)
 
 

@@ -14,6 +14,7 @@ pytestmark = pytest.mark.slow
 
 SMALL = {
     "dispatch": ["--ops=1000", "--memory-ops=1000"],
+    "sharding": ["--workers=4", "--steps=1"],
     "kernels": ["--mib=1"],
     "fusion": ["--mib=1", "--expressions=20"],
     "search": ["--rows=2000", "--dim=32", "--queries=20", "--workers=2"],
@@ -23,7 +24,14 @@ SMALL = {
 
 
 def bench(name, *options):
-    arguments = ["bench", name, *SMALL[name], "--repeats=1", "--device=cpu", *options]
+    arguments = [
+        "bench",
+        name,
+        *SMALL[name],
+        "--repeats=1",
+        *["--device=cpu"] * (name != "sharding"),
+        *options,
+    ]
     return CliRunner().invoke(main, arguments, catch_exceptions=False)
 
 
@@ -31,6 +39,7 @@ def bench(name, *options):
     ("name", "targets"),
     [
         ("dispatch", [100, 5, 1.5, 6, 6]),
+        ("sharding", [1.3, 1.3, 2, 1024]),
         ("kernels", [4, 1.5]),
         ("search", [1.0, 1.2, 1.25, 0.5]),
         ("latency", [50, 50, 50]),

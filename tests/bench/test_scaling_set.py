@@ -126,12 +126,12 @@ def test_the_efficiency_of_devices_is_against_one_in_the_same_mode():
     assert [(row.ratio, row.at_least) for row in rows] == [(0.5, None), (pytest.approx(0.9), 0.85)]
 
 
-@pytest.mark.parametrize(("spoil", "what"), [("_u", "stencil"), ("_occupied", "device")])
-def test_a_stale_value_or_an_idle_device_is_caught(cpu_ex, spoil, what):
+@pytest.mark.parametrize(("poison", "what"), [("_u", "stencil"), ("_occupied", "device")])
+def test_a_stale_value_or_an_idle_device_is_caught(cpu_ex, poison, what):
     kernel = _devices._register(cpu_ex)
     stencil = _devices._Stencil(cpu_ex, kernel, 2, 0.01)
     stencil.step_seconds("replayed", 2)
-    cpu_ex.memset(stencil._u.shards[1][0, :1] if spoil == "_u" else stencil._occupied[1], 0)
+    cpu_ex.memset(stencil._u.shards[1][0, :1] if poison == "_u" else stencil._occupied[1], 0)
     with pytest.raises(WrongResultError, match=f"replayed {what}"):
         stencil.step_seconds("replayed", 20)
     cpu_ex.kernels.remove(kernel)

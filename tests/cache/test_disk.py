@@ -47,7 +47,7 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-def test_a_bad_file_is_reported_and_mended_by_the_next_write(disk, fault):
+def test_a_bad_file_is_reported_and_replaced_by_the_next_write(disk, fault):
     disk.put(entry())
     FAULTS[fault](path(disk, entry()))
     with pytest.raises(DiskError, match=entry().key):

@@ -66,7 +66,7 @@ def test_a_save_that_an_error_cuts_short_is_reported(tmp_path, caplog):
 
 
 @pytest.mark.parametrize("cause", ["cancelled", "ZeroDivisionError"])
-def test_a_save_of_a_spoiled_tensor_is_reported_though_its_cause_is_old_news(two, tmp_path, caplog, cause):
+def test_a_save_of_a_poisoned_tensor_is_reported_though_its_cause_is_old_news(two, tmp_path, caplog, cause):
     x = two.create_dn_tensor([1.0])
     write = two.call(lambda _: 1 / 0, x, writes=[x])
     if cause == "cancelled":

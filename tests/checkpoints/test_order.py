@@ -18,7 +18,7 @@ from tests.faults.test_interrupts import interrupt
 from tests.support.interpreter import interpreted
 
 
-def spoil(ex, tensor):
+def poison(ex, tensor):
     ex.call(lambda _: 1 / 0, tensor, writes=[tensor])
 
 
@@ -43,9 +43,12 @@ def test_saves_and_restores_of_one_folder_keep_program_order(tmp_path, seed):
         (gate, resolve), restored, last = network.gate(), [], 0
         ex.save(tmp_path, state(ex, 0), after=gate)
         for step in range(1, 6):
-            tensors, fate = state(ex, step), network.random.choice(["saved", "saved", "spoiled", "cancelled"])
-            if fate == "spoiled":
-                spoil(ex, tensors["dense"])
+            tensors, fate = (
+                state(ex, step),
+                network.random.choice(["saved", "saved", "poisoned", "cancelled"]),
+            )
+            if fate == "poisoned":
+                poison(ex, tensors["dense"])
             saved = ex.save(tmp_path / ".." / tmp_path.name, tensors)
             if fate == "cancelled":
                 saved.cancel()
@@ -62,11 +65,11 @@ def test_saves_and_restores_of_one_folder_keep_program_order(tmp_path, seed):
 
 
 @pytest.mark.parametrize("name", ["split", "replicated"])
-def test_a_spoiled_shard_or_replica_fails_the_save_and_keeps_the_last(two, tmp_path, name):
+def test_a_poisoned_shard_or_replica_fails_the_save_and_keeps_the_last(two, tmp_path, name):
     two.save(tmp_path, state(two, 1))
     tensors = state(two, 2)
     two.memset(tensors[name].shards[0], 2)
-    spoil(two, tensors[name].shards[1])
+    poison(two, tensors[name].shards[1])
     saved, other = two.save(tmp_path, {name: tensors[name]}), two.restore(tmp_path)
     for token in (saved, other[name].token):
         with pytest.raises(tr.OpError, match="ZeroDivisionError"):

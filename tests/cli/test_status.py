@@ -18,7 +18,7 @@ import tensorrelay as tr
 from tensorrelay._client.queue import WINDOW
 from tensorrelay._cluster import connection, survey
 from tensorrelay.cli import main
-from tensorrelay_workers.actors import board
+from tensorrelay_workers.actors import status_store
 from tests.support.sandbox import Sandbox
 
 
@@ -113,8 +113,8 @@ async def test_a_stuck_executors_figures_are_shown_and_exported(cluster, address
                         counts
                     ).items()
                     index = str(worker["index"])
-                    expected |= {(key, index): worker[key] for key in board.GAUGES if key in worker}
-                    expected |= {(f"{key}_total", index): worker[key] for key in board.COUNTERS}
+                    expected |= {(key, index): worker[key] for key in status_store.GAUGES if key in worker}
+                    expected |= {(f"{key}_total", index): worker[key] for key in status_store.COUNTERS}
                     expected["worker_up", index] = 1
                     del expected["process_bytes", index]
                 exported = eventually(
@@ -160,9 +160,9 @@ def test_the_frozen_are_shown_the_dead_are_not_and_their_records_are_swept(
     finally:
         os.kill(driver, signal.SIGKILL)
     eventually(lambda: look(name), lambda seen: seen is None)
-    assert _internal_kv_list(name, namespace=board.NAMESPACE)
+    assert _internal_kv_list(name, namespace=status_store.NAMESPACE)
     with tr.Executor(1, device="cpu"):
-        eventually(lambda: _internal_kv_list(name, namespace=board.NAMESPACE), lambda keys: not keys)
+        eventually(lambda: _internal_kv_list(name, namespace=status_store.NAMESPACE), lambda keys: not keys)
 
 
 def test_watching_prints_a_line_each_time_until_ctrl_c_and_is_no_job(cluster, address):

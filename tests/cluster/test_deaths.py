@@ -12,10 +12,10 @@ import ray
 
 import tensorrelay as tr
 from tensorrelay._client import credits
-from tensorrelay_workers.links.shared import SharedLinks
-from tensorrelay_workers.protocol.messages import Mail
+from tensorrelay_workers.comm.shared import SharedChannels
+from tensorrelay_workers.protocol.messages import Message
 from tensorrelay_workers.protocol.payload import Stored
-from tensorrelay_workers.runtime.post import Post
+from tensorrelay_workers.runtime.mailbox import Mailbox
 from tests.support.cuda.gpu import ILLEGAL_ADDRESS
 from tests.support.gates import block, eventually
 from tests.support.nodes import whole
@@ -114,7 +114,7 @@ def test_a_death_in_an_op_fails_all_that_depends_on_it_and_nothing_else(ex, gate
 )
 def test_a_death_in_a_transfer_gives_the_values_or_the_loss(ex, gate, monkeypatch, route, dying, moment):
     client, victim = ex._stream.client, ex.workers[dying]
-    owner, name = (client.table, "open") if route == "copy" else (client.pool.results, "collect")
+    owner, name = (client.table, "resolve") if route == "copy" else (client.pool.results, "collect")
     original, queue = getattr(owner, name), client.pool.queues[dying]
 
     def killing(*args):
@@ -154,14 +154,14 @@ def test_a_death_in_a_transfer_gives_the_values_or_the_loss(ex, gate, monkeypatc
 
 def die_at_the_second_chunk(method):
     """On a worker."""
-    original, chunks = getattr(SharedLinks if method == "send" else Post, method), itertools.count()
+    original, chunks = getattr(SharedChannels if method == "send" else Mailbox, method), itertools.count()
 
     def dying(self, *args):
-        if any(isinstance(each, Mail) and each.parcels for each in args) and next(chunks):
+        if any(isinstance(each, Message) and each.payloads for each in args) and next(chunks):
             os.kill(os.getpid(), signal.SIGKILL)
         original(self, *args)
 
-    setattr(SharedLinks if method == "send" else Post, method, dying)
+    setattr(SharedChannels if method == "send" else Mailbox, method, dying)
 
 
 @pytest.mark.parametrize(("dying", "method"), [(0, "send"), (1, "deliver")])

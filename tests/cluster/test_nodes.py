@@ -11,7 +11,7 @@ import ray
 
 import tensorrelay as tr
 from tensorrelay.jobs import search
-from tensorrelay_workers.links.calls import CallLinks
+from tensorrelay_workers.comm.calls import CallChannels
 from tests.jobs.reference import assert_exact, normal
 from tests.support.gates import block, eventually
 from tests.support.nodes import TwoNodes, whole
@@ -108,8 +108,8 @@ def test_copies_after_collectives_and_replays_cross_nodes():
         graph.replay(times=10)
         assert [ex.read(each).result(60)[0] for each in (x, y)] == [3 * 2**9, 3 * 2**9 - 1]
 
-        spoiling = ex.memset(x, 0, after=[failing])
-        dependents = [x.to(1).token, ex.memset(y, 0, after=[spoiling])]
+        poisoning = ex.memset(x, 0, after=[failing])
+        dependents = [x.to(1).token, ex.memset(y, 0, after=[poisoning])]
         fail(KeyError("upstream"))
         for token in dependents:
             with pytest.raises(tr.OpError, match="upstream"):
@@ -118,16 +118,16 @@ def test_copies_after_collectives_and_replays_cross_nodes():
         assert not ex.call(lambda: "/memfd:tensorrelay " in Path("/proc/self/maps").read_text()).result(60)
 
 
-def block_at_the_next_parcel(folder):
+def block_at_the_next_payload(folder):
     """On a worker."""
 
-    def collect(links, mail):
-        if mail.parcels:
-            CallLinks._collect = original
+    def collect(links, message):
+        if message.payloads:
+            CallChannels._collect = original
             block(folder)
-        original(links, mail)
+        original(links, message)
 
-    original, CallLinks._collect = CallLinks._collect, collect
+    original, CallChannels._collect = CallChannels._collect, collect
 
 
 @in_child
@@ -144,9 +144,9 @@ def test_a_nodes_death_fails_what_depends_on_it_and_its_worker_moves():
         kept, other = x.to(survivor.index), ex.create_dn_tensor(LARGE, on=survivor.index)
         kept.token.result(60)
 
-        # The node dies with a parcel in its store that the survivor is about to fetch.
+        # The node dies with a payload in its store that the survivor is about to fetch.
         folder = Path.cwd()
-        ex.call(block_at_the_next_parcel, folder, on=survivor.index).result(60)
+        ex.call(block_at_the_next_payload, folder, on=survivor.index).result(60)
         start, resolve = nodes.gate()
         ex.memset(x, 1, after=[start])
         dependents = [ex.memcpy(other, x), ex.read(other, after=[closed]), ex.memset(x, 2, after=[closed])]

@@ -308,7 +308,7 @@ def test_an_executor_works_in_a_task_or_a_replica_and_its_group_dies_with_them()
     ray.util.remove_placement_group(own)
     eventually(lambda: len(groups()) == 1 and (free("GPU"), free("ssd")) == (0.5, 2))
     actors = ray._private.state.actors
-    ended = [row for row in actors().values() if row["ActorClassName"] in ("WardenActor", "Replica")]
+    ended = [row for row in actors().values() if row["ActorClassName"] in ("ReaperActor", "Replica")]
     assert len(ended) == 5
     eventually(lambda: all(actors(row["ActorID"])["State"] == "DEAD" for row in ended))
 

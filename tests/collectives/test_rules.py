@@ -39,7 +39,7 @@ def test_a_collective_behind_a_gate_delays_no_other(ex, gate):
     assert ex.read(x[1]).result(60).tolist() == [2] * 4
 
 
-def test_a_failed_input_fails_every_participant_and_a_whole_write_mends(ex):
+def test_a_failed_input_fails_every_participant_and_a_whole_write_clears_it(ex):
     before, x = baseline(ex), ones(ex)
     ex.call(lambda _: 1 / 0, x[1], writes=[x[1]])
     for token in (ex.all_reduce(x), x[0].token, x[1].token):

@@ -18,7 +18,7 @@ def fail(*_, message="boom"):
     raise ValueError(message)
 
 
-def spoiled(ex, on=0):
+def poisoned(ex, on=0):
     x = ex.create_dn_tensor(np.arange(4.0), on=on)
     with pytest.raises(tr.OpError):
         ex.call(fail, x, writes=[x]).result()
@@ -51,8 +51,8 @@ def test_the_earliest_failure_wins_though_it_comes_last(ex, gate):
             token.result(60)
 
 
-def test_only_a_write_of_the_whole_buffer_or_recover_mends_it(ex):
-    x, y = spoiled(ex), spoiled(ex)
+def test_only_a_write_of_the_whole_buffer_or_recover_clears_the_poison(ex):
+    x, y = poisoned(ex), poisoned(ex)
     ex.memset(x[:2], 7).result(60)
     with pytest.raises(tr.OpError):
         ex.read(x[:2]).result()
@@ -63,7 +63,7 @@ def test_only_a_write_of_the_whole_buffer_or_recover_mends_it(ex):
     assert (ex.read(x).result().tolist(), ex.read(y).result().tolist()) == ([7, 7, 2, 3], [5] * 4)
 
 
-def test_a_failed_reader_spoils_nothing(ex):
+def test_a_failed_reader_poisons_nothing(ex):
     x = ex.create_dn_tensor(np.zeros(2))
     failed = ex.call(fail, x)
     ex.memset(x[:1], 1)
@@ -74,7 +74,7 @@ def test_a_failed_reader_spoils_nothing(ex):
 
 def test_a_destroy_frees_even_after_a_failure(ex):
     before = baseline(ex).live_bytes
-    x, y = spoiled(ex), ex.create_dn_tensor(np.zeros(4))
+    x, y = poisoned(ex), ex.create_dn_tensor(np.zeros(4))
     assert ex.destroy_dn_tensor(x).result(60) is None
     with pytest.raises(tr.OpError):
         ex.destroy_dn_tensor(y, after=[ex.call(fail)]).result()

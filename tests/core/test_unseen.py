@@ -87,12 +87,12 @@ def test_a_late_failure_whose_token_is_held_is_raised_whole(simulation):
     assert isinstance(caught.value.__cause__, ValueError)
 
 
-def test_any_number_of_failures_can_be_seen_through_what_they_spoiled(simulation):
+def test_any_number_of_failures_can_be_seen_through_what_they_poisoned(simulation):
     ex, network = simulation
     x, index = ex.shard(np.ones((2, 3))), ex.replicate(np.array([7]))
-    spoiled = [tr.take(x, index, axis=1) for _ in range(40)]
+    poisoned = [tr.take(x, index, axis=1) for _ in range(40)]
     network.run()
-    see(ex.read(tensor.shards[number % 2]) for number, tensor in enumerate(spoiled))
+    see(ex.read(tensor.shards[number % 2]) for number, tensor in enumerate(poisoned))
 
 
 IDS = st.integers(-1100, 1100) | st.integers(-(1 << 62), 1 << 62)

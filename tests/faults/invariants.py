@@ -1,6 +1,7 @@
 """What holds between any two events of a simulation, and once it is over."""
 
-from tensorrelay._client import credits, queue
+from tensorrelay._client import credits
+from tensorrelay._client import queue as command_queue
 from tensorrelay_workers.protocol.signature import READ
 
 
@@ -10,7 +11,7 @@ def check_client(client):
         mine = [token for token in table.unsettled.values() if each in token._waits_on()]
         assert each.submitted - each.settled == sum(token._weight for token in mine)
         assert each._seq - each._acked <= 2
-        assert len(each._marks) <= 1 or each._marks[-2][1] - each.admitted < queue.WINDOW
+        assert len(each._marks) <= 1 or each._marks[-2][1] - each.admitted < command_queue.WINDOW
     for token in table.unsettled.values():
         assert not token.done() or token._waits_on()
         assert not any(each.lost for each in token._waits_on())
@@ -25,24 +26,24 @@ def check_client(client):
 
 def check_worker(process):
     engine, store = process.worker.engine, process.worker.store
-    lines, held = engine._books.lines, engine._held
+    queues, held = engine._tracker.queues, engine._held
     stored = sum(block.nbytes for block in store.blocks.values())
     assert process.backend.used >= stored if store.recordings else process.backend.used == stored
     assert process.backend.used <= (process.backend.memory_limit or float("inf"))
     assert not engine._aborting
     for op in held.values():
         followed = sum(other.followers.count(op) for other in held.values())
-        turns = sum(turn is not lines[turn.buffer].first for turn in op.turns)
-        assert op.lacking == len(op.closed) + followed + turns + (op in op.step.waiting)
-        to_ask = op.step.metered and op.closed == {0} and op.lacking == 1 and not op.asked
-        assert (op.lacking == 0 or to_ask) == (op.started or op.id in engine._ready + engine.room.parked)
-    for line in lines.values():
-        assert line.first.ops if line.first else line.spoiled
-        turn, latest = line.first, 0
-        while turn:
-            assert turn.mode == READ or len(turn.ops) <= 1
-            assert all(op_id in held and op_id > latest for op_id in turn.ops)
-            turn, latest = turn.next, max(turn.ops, default=latest)
+        phases = sum(phase is not queues[phase.buffer].first for phase in op.phases)
+        assert op.lacking == len(op.unresolved) + followed + phases + (op in op.step.waiting)
+        to_ask = op.step.metered and op.unresolved == {0} and op.lacking == 1 and not op.asked
+        assert (op.lacking == 0 or to_ask) == (op.started or op.id in engine._ready + engine.admission.parked)
+    for queue in queues.values():
+        assert queue.first.ops if queue.first else queue.poison
+        phase, latest = queue.first, 0
+        while phase:
+            assert phase.mode == READ or len(phase.ops) <= 1
+            assert all(op_id in held and op_id > latest for op_id in phase.ops)
+            phase, latest = phase.next, max(phase.ops, default=latest)
 
 
 def check_nothing_is_left(stream, network):
@@ -66,7 +67,7 @@ def check_nothing_is_left(stream, network):
             assert process.backend.used == 0, "memory is left"
             assert not (worker.store.blocks)
             assert not (worker.store.recordings)
-            assert not (engine._books.lines)
+            assert not (engine._tracker.queues)
             assert not (engine._held)
             assert not (engine._queue)
             assert not (engine._failed)
@@ -74,11 +75,11 @@ def check_nothing_is_left(stream, network):
             assert not (engine._doomed)
             assert not (engine._wanted)
             assert not (engine._under_way)
-            assert not (worker.parts._parts)
-            assert not worker.post._boxes, "a mailbox is left"
+            assert not (worker.ranks._ranks)
+            assert not worker.mailbox._boxes, "a mailbox is left"
             assert not (worker.session._ahead)
-            assert not (engine.room._needs)
-            assert not (engine.room._total)
-            assert not (engine._books.orphans)
+            assert not (engine.admission._needs)
+            assert not (engine.admission._total)
+            assert not (engine._tracker.orphans)
             assert len(worker.session._kept) <= 2
     assert not [ref for ref in network.stored if ref.owner.alive], "an object is left in the store"

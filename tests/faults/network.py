@@ -14,7 +14,7 @@ from tensorrelay_workers.backends import open_backend
 from tensorrelay_workers.backends.base import DeviceLostError
 from tensorrelay_workers.cache.counters import Counters
 from tensorrelay_workers.cache.tiers import Lease, Tiers
-from tensorrelay_workers.links.calls import CallLinks
+from tensorrelay_workers.comm.calls import CallChannels
 from tensorrelay_workers.loading.loader import Loader
 from tensorrelay_workers.protocol.host import Unreachable
 from tensorrelay_workers.runtime.worker import Worker
@@ -34,7 +34,7 @@ class Ref:
 
 
 class Process:
-    """A simulated `Host`, and the calls under its links."""
+    """A simulated `Host`, and the calls under its channels."""
 
     def __init__(self, network, name):
         self.network, self.name, self.alive = network, name, True
@@ -92,15 +92,15 @@ class Process:
     def send(self, address, batch, then):
         network = self.network
         flaky = network.random.random() < network.flakiness
-        for mail in batch:
-            network.on_mail(self, address, mail)
+        for message in batch:
+            network.on_message(self, address, message)
         for _ in range(network.random.choice([0, 1, 2]) if flaky else 1):
             # What the dead had yet to send may never leave.
             leaves = network.random.random() < 0.5
             address.at(
                 network.delay(),
-                "mail",
-                lambda leaves=leaves: (self.alive or leaves) and address.links.receive(batch),
+                "message",
+                lambda leaves=leaves: (self.alive or leaves) and address.channels.receive(batch),
             )
         self.at(network.delay(), "sent", partial(then, None, Unreachable("timed out") if flaky else None))
 
@@ -167,7 +167,7 @@ class Network:
         self.host = Process(self, "driver")
         self.workers = []
         self.is_gated = lambda: False
-        self.on_mail = lambda sender, addressee, mail: None
+        self.on_message = lambda sender, addressee, message: None
         self.flakiness = self.random.choice([0, 0.05, 0.25])
         self._asynchronous = self.random.random() < 0.4
         self._memory_limit = memory_limit
@@ -198,26 +198,26 @@ class Network:
         ref = Ref(self.host)
         return ref, ref.resolve
 
-    def spawn(self, index, origin):
+    def spawn(self, index, incarnation):
         process = Process(self, f"worker {index}.{len(self.workers)}")
         process.backend = _backend_class()(threads=1, memory_limit=self._memory_limit)
         process.backend.asynchronous = self._asynchronous
         loader = Loader(process, process.backend, Tiers(_BINARIES, _BINARIES, Counters()))
-        lost = loss(origin, process.name, "in transit")
-        process.links = CallLinks(process, lambda *call: process.send(*call), lost)
-        process.worker = Worker(process, process.links, process.backend, loader, index, lost)
-        self._watch_patience(process.worker.engine.room)
+        lost = loss(incarnation, process.name, "in transit")
+        process.channels = CallChannels(process, lambda *call: process.send(*call), lost)
+        process.worker = Worker(process, process.channels, process.backend, loader, index, lost)
+        self._watch_patience(process.worker.engine.admission)
         self.workers.append(process)
         return Peer(process, WorkerInfo(index, "cpu", "node", len(self.workers)), process.name, process)
 
-    def _watch_patience(self, room):
-        lose_patience = room.lose_patience
+    def _watch_patience(self, admission):
+        lose_patience = admission.lose_patience
 
         def checked():
             assert self.is_gated(), "an op waited for memory that no gate of the user's held up"
             lose_patience()
 
-        room.lose_patience = checked
+        admission.lose_patience = checked
 
     def break_a_worker(self):
         if living := [process for process in self.workers if process.alive]:
@@ -228,17 +228,17 @@ class Network:
                 self.crash(victim, "killed")
 
     def crash(self, process, cause):
-        process.alive, process.worker, process.links = False, None, None
+        process.alive, process.worker, process.channels = False, None, None
         calls, process.calls = process.calls, []
         for call in calls:
             self.host.at(self.delay() * 10, "death", partial(call, cause))
 
-    def replace(self, index, origin, then):
+    def replace(self, index, incarnation, then):
         def started():
             if self.random.random() < self.flakiness:
                 then(None, TimeoutError("no room"))
             else:
-                then(self.spawn(index, origin), None)
+                then(self.spawn(index, incarnation), None)
 
         self.host.at(self.delay() * 20, "replacement", started)
 

@@ -17,7 +17,7 @@ from tensorrelay._ops import transfer
 from tensorrelay._passes.reshard import builder
 from tensorrelay_workers.engine import engine
 from tensorrelay_workers.protocol import payload
-from tensorrelay_workers.runtime import mover, patterns, replay, rota, schedule, worker
+from tensorrelay_workers.runtime import mover, patterns, replay, schedule, scheduler, worker
 from tests.faults import invariants
 from tests.faults.network import Network
 from tests.support import oracle
@@ -41,8 +41,8 @@ def _small_limits(choose):
         builder: {"SMALL_BYTES": choose([0, 1 << 20])},
         patterns: {"CHUNK_BYTES": choose([16, 64, 1 << 20])},
         schedule: {"WINDOW": choose([1, 2])},
-        replay: {"LAP_SECONDS": choose([0, 0.01, 1]), "SLOW_SECONDS": choose([0, 1])},
-        rota: {"SLICE_SECONDS": choose([0, 1])},
+        replay: {"INTERVAL_SECONDS": choose([0, 0.01, 1]), "SLOW_SECONDS": choose([0, 1])},
+        scheduler: {"RUN_SECONDS": choose([0, 1])},
         mover: {"BREATH": choose([0, 1 << 20])},
         # These programs rebind nothing, and their captures would search the whole simulation for that.
         scopes: {"of_block": lambda frame: []},

@@ -10,7 +10,7 @@ import tensorrelay as tr
 from tensorrelay._passes.reshard import builder
 from tensorrelay_workers.protocol import messages, payload
 from tensorrelay_workers.protocol.host import Unreachable
-from tensorrelay_workers.protocol.messages import Mail
+from tensorrelay_workers.protocol.messages import Message
 from tensorrelay_workers.runtime import patterns, schedule
 from tests.faults.simulation import run_schedule, simulated
 
@@ -29,11 +29,11 @@ def values(ex, network, tensors):
     return [token.result(0) for token in tokens]
 
 
-def watch_mail(network):
-    """A list that gains the sender and the decoded mail of each send."""
+def watch_messages(network):
+    """A list that gains the sender and the decoded message of each send."""
     sent = []
     network.flakiness = 0
-    network.on_mail = lambda sender, _, mail: sent.append((sender, messages.decode(Mail, mail)))
+    network.on_message = lambda sender, _, message: sent.append((sender, messages.decode(Message, message)))
     return sent
 
 
@@ -52,7 +52,7 @@ def test_traffic_is_bounded_by_the_tensor_and_none_passes_the_driver(workers, li
         x, y = (spread(ex, [host + on for on in range(workers)]) for _ in range(2))
         small = spread(ex, pieces)
         network.run()
-        sent, exchange, by_driver = watch_mail(network), network.exchange, []
+        sent, exchange, by_driver = watch_messages(network), network.exchange, []
 
         def watched(peer, message, then):
             by_driver.append(message)
@@ -70,8 +70,8 @@ def test_traffic_is_bounded_by_the_tensor_and_none_passes_the_driver(workers, li
             network.run()
             assert token.result(0) is None
             traffic = Counter()
-            for sender, mail in sent:
-                traffic[sender] += sum(map(len, mail.parcels))
+            for sender, message in sent:
+                traffic[sender] += sum(map(len, message.payloads))
             assert 0 < max(traffic.values()) <= (2 if limits is RING else 3) * host.nbytes
             for message in by_driver:
                 data, attachments = message if isinstance(message, tuple) else (message, [])
@@ -83,9 +83,9 @@ def test_traffic_is_bounded_by_the_tensor_and_none_passes_the_driver(workers, li
         np.testing.assert_array_equal(values(ex, network, y), [totals] * workers)
 
 
-def test_two_workers_send_one_small_mail_each_and_hear_of_each_other_once():
+def test_two_workers_send_one_small_message_each_and_hear_of_each_other_once():
     with simulated(0, 2) as (ex, network):
-        sent, x = watch_mail(network), spread(ex, [np.int32([1, 2]), np.int32([3, 4])])
+        sent, x = watch_messages(network), spread(ex, [np.int32([1, 2]), np.int32([3, 4])])
         ex.all_reduce(x)
         network.run()
         ex.all_to_all(x, x)
@@ -107,7 +107,7 @@ def test_a_large_tensor_does_not_pile_up_at_a_worker_that_is_late_or_slow():
         while network.step():
             most = max(
                 most,
-                *(len(box) for each in network.workers for box in [(), *each.worker.post._boxes.values()]),
+                *(len(box) for each in network.workers for box in [(), *each.worker.mailbox._boxes.values()]),
             )
         assert token.result(0) is None
         assert 0 < most <= 2 * schedule.WINDOW
@@ -185,7 +185,7 @@ def test_cancelling_a_part_that_has_started_stops_a_collective_that_has_not():
                 each.result(0)
 
 
-def test_a_link_that_stays_down_fails_the_collective_and_no_worker():
+def test_a_channel_that_stays_down_fails_the_collective_and_no_worker():
     with simulated(0, 2) as (ex, network):
         x, cut = spread(ex, np.ones((2, 8), np.int32)), network.workers[0]
         cut.send = lambda _, __, then: cut.post(lambda: then(None, Unreachable("no route")))
@@ -197,7 +197,7 @@ def test_a_link_that_stays_down_fails_the_collective_and_no_worker():
         assert not ex._stream.table.unsettled
 
 
-def test_a_worker_that_dies_after_its_part_with_its_mail_unsent_strands_nobody():
+def test_a_worker_that_dies_after_its_part_with_its_message_unsent_strands_nobody():
     with simulated(0, 2) as (ex, network):
         x, victim = spread(ex, np.ones((2, 8), np.int32)), network.workers[0]
         victim.send = lambda *_: None

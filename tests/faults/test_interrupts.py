@@ -92,7 +92,7 @@ def test_an_interrupted_call_leaves_the_executor_sound(name, lockstep):
             assert barrier.result(0) is None
             assert result.result(0).tolist() in ([[1], [2]] if interrupted else [[2]])
             assert not ex._stream.table.collectives
-            assert not any(process.worker.post._boxes for process in network.workers)
+            assert not any(process.worker.mailbox._boxes for process in network.workers)
             if not interrupted:
                 break
         assert at > 20

@@ -2,12 +2,12 @@
 
 import pytest
 
-from tensorrelay_workers.runtime import replay, rota
+from tensorrelay_workers.runtime import replay, scheduler
 from tests.faults.simulation import run_schedule
 from tests.support.interpreter import interpreted
 
 
-def test_a_replay_runs_whole_turns_on_every_worker_or_fails_as_one_op():
+def test_a_replay_runs_whole_iterations_on_every_worker_or_fails_as_one_op():
     outcomes = [outcome for seed in range(60) for outcome in run_schedule(seed, 5, "replay")[1]]
     for ending in ("done", "OpError", "OpCancelledError", "WorkerLostError", "OutOfMemoryError"):
         assert any("replay at" in each and each.endswith(f"{ending}>") for each in outcomes), ending
@@ -25,12 +25,12 @@ def count_until_three(watcher):
 
 
 @pytest.mark.parametrize("watcher", range(5))
-def test_until_on_any_worker_of_the_tree_stops_all_after_the_same_turn(watcher):
+def test_until_on_any_worker_of_the_tree_stops_all_after_the_same_iteration(watcher):
     count_until_three(watcher)
 
 
 def test_a_slow_replay_that_is_woken_twice_still_lets_other_ops_pass():
-    limits = {replay: {"SLOW_SECONDS": -1, "LAP_SECONDS": 1e9}, rota: {"SLICE_SECONDS": 0}}
+    limits = {replay: {"SLOW_SECONDS": -1, "INTERVAL_SECONDS": 1e9}, scheduler: {"RUN_SECONDS": 0}}
     with interpreted(limits=limits) as (ex, network):
         x, engine = ex.zeros(3), network.workers[0].worker.engine
         with ex.capture() as graph:
@@ -38,7 +38,7 @@ def test_a_slow_replay_that_is_woken_twice_still_lets_other_ops_pass():
         token = graph.replay(times=300)
         while engine.running is None:
             assert network.step()
-        engine.wake(engine.running)  # As early mail from a peer does.
+        engine.wake(engine.running)  # As early message from a peer does.
         ex.read(ex.zeros(1)).result()
         assert engine._under_way
         assert token.result() == 300

@@ -16,14 +16,14 @@ from tensorrelay._client.table import TokenTable
 from tensorrelay._ops import transfer
 from tensorrelay._passes import lowering
 from tensorrelay._passes.fusion import Fusion
-from tensorrelay_workers.engine.books import Books
 from tensorrelay_workers.engine.engine import Engine
 from tensorrelay_workers.engine.op import COVER, Op
 from tensorrelay_workers.engine.session import Session
+from tensorrelay_workers.engine.tracker import DependencyTracker
 from tensorrelay_workers.protocol.messages import Control
 from tensorrelay_workers.protocol.signature import READ, WRITE
-from tensorrelay_workers.runtime.parts import Parts
-from tensorrelay_workers.runtime.post import Post
+from tensorrelay_workers.runtime.mailbox import Mailbox
+from tensorrelay_workers.runtime.ranks import Ranks
 from tensorrelay_workers.runtime.replay import Replay
 from tests.faults import invariants
 from tests.faults.simulation import run_schedule
@@ -56,23 +56,23 @@ def breaks(owner, method, noticed_as, *, favourite=None, workers=3, run=None):
 # Ordering
 
 
-@breaks(Books, "enter", WRONG_VALUE)
-def a_writer_passes_a_held_reader(enter, books, op):
-    lasts = {buffer: line.last for buffer, line in books.lines.items() if line.last}
+@breaks(DependencyTracker, "enter", WRONG_VALUE)
+def a_writer_passes_a_held_reader(enter, tracker, op):
+    lasts = {buffer: line.last for buffer, line in tracker.queues.items() if line.last}
     claims = op.claims()
     claims |= {buffer: READ for buffer in claims if buffer in lasts and lasts[buffer].mode == READ}
     with mock.patch.object(Op, "claims", return_value=claims):
-        enter(books, op)
+        enter(tracker, op)
 
 
-@breaks(Books, "__init__", WRONG_VALUE)
-def an_op_passes_a_held_op_on_its_buffer(init, books, *args):
+@breaks(DependencyTracker, "__init__", WRONG_VALUE)
+def an_op_passes_a_held_op_on_its_buffer(init, tracker, *args):
     class Unlisted(dict):
         def keys(self):
             return set()
 
-    init(books, *args)
-    books.lines = Unlisted()
+    init(tracker, *args)
+    tracker.queues = Unlisted()
 
 
 @breaks(Engine, "_admit", "ran before what it comes after|ran after a failure")
@@ -93,15 +93,15 @@ def reports_are_taken_as_they_come(receive, queue, seq, message):
 # Lifetime
 
 
-@breaks(Books, "orphan", "has been freed")
-def a_buffer_is_freed_under_a_held_op(_, books, buffer):
-    books._free(buffer)
+@breaks(DependencyTracker, "orphan", "has been freed")
+def a_buffer_is_freed_under_a_held_op(_, tracker, buffer):
+    tracker._free(buffer)
 
 
-@breaks(Books, "_advance", "memory is left")
-def a_buffer_with_held_ops_is_never_freed(advance, books, buffer):
-    with mock.patch.object(books, "_free"):
-        advance(books, buffer)
+@breaks(DependencyTracker, "_advance", "memory is left")
+def a_buffer_with_held_ops_is_never_freed(advance, tracker, buffer):
+    with mock.patch.object(tracker, "_free"):
+        advance(tracker, buffer)
 
 
 @breaks(Fusion, "collect_garbage", "has been freed")
@@ -119,9 +119,9 @@ def a_partial_write_clears_a_failure(claims, op):
     return {buffer: mode | COVER * (mode == WRITE) for buffer, mode in claims(op).items()}
 
 
-@breaks(Books, "leave", "ran in spite of a failure")
-def a_failure_poisons_nothing(leave, books, op, *_):
-    leave(books, op, None)
+@breaks(DependencyTracker, "leave", "ran in spite of a failure")
+def a_failure_poisons_nothing(leave, tracker, op, *_):
+    leave(tracker, op, None)
 
 
 @breaks(TokenTable, "fail_worker", "outlives its worker")
@@ -172,13 +172,13 @@ def held_ops_count_against_the_bound(_, client, queue):
 # Collectives
 
 
-@breaks(Post, "deliver", "a mailbox is left", favourite="collective", workers=5)
-def a_late_message_is_kept(deliver, post, mail, lent):
-    with mock.patch.object(post, "_latest", -(1 << 62)):
-        deliver(post, mail, lent)
+@breaks(Mailbox, "deliver", "a mailbox is left", favourite="collective", workers=5)
+def a_late_message_is_kept(deliver, mailbox, message, lent):
+    with mock.patch.object(mailbox, "_latest", -(1 << 62)):
+        deliver(mailbox, message, lent)
 
 
-@breaks(Parts, "end", "memory is left", favourite="collective", workers=5)
+@breaks(Ranks, "end", "memory is left", favourite="collective", workers=5)
 def a_rank_keeps_its_temporaries(end, parts, op, *, failed):
     return end(parts, op, failed=failed) * failed
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from tensorrelay_workers.protocol import canonical, messages
 from tensorrelay_workers.protocol.errors import UsageError
 from tensorrelay_workers.protocol.layout import Layout
-from tensorrelay_workers.protocol.messages import Batch, Mail, Report
+from tensorrelay_workers.protocol.messages import Batch, Message, Report
 from tensorrelay_workers.protocol.signature import READ, Operand, Signature
 
 SIGNATURE = Signature(
@@ -23,7 +23,10 @@ DECODERS = {
     "signature": (Signature.unpack, SIGNATURE.pack()),
     "batch": (lambda data: messages.decode(Batch, data), BATCH),
     "report": (lambda data: messages.decode(Report, data), REPORT),
-    "mail": (lambda data: messages.decode(Mail, data), messages.encode(Mail(7, 1, -3, [0], [b"data"]))),
+    "message": (
+        lambda data: messages.decode(Message, data),
+        messages.encode(Message(7, 1, -3, [0], [b"data"])),
+    ),
     "canonical": (lambda data: canonical.unpack(data, "value"), canonical.pack({"a": [1, {"b": b"c"}]})),
 }
 

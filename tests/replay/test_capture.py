@@ -22,7 +22,7 @@ def ex(sim):
     return sim[0]
 
 
-def test_a_replay_costs_one_small_instruction_a_worker_whatever_the_ops_and_turns(sim, monkeypatch):
+def test_a_replay_costs_one_small_instruction_a_worker_whatever_the_ops_and_iterations(sim, monkeypatch):
     ex, network = sim
     a, b = ex.zeros(4, dtype="int32"), ex.ones(4, dtype="int32", on=1)
     with ex.capture() as graph:
@@ -59,7 +59,7 @@ def test_temporaries_share_memory_by_liveness_and_go_with_the_graph(ex):
     assert ex.stats().result().live_bytes == 8000
 
 
-def test_a_tensor_made_in_the_capture_starts_each_turn_afresh(ex):
+def test_a_tensor_made_in_the_capture_starts_each_iteration_afresh(ex):
     total = ex.zeros(3)
     with ex.capture() as graph:
         own = ex.create_dn_tensor(shape=(3,), dtype="float64")
@@ -113,13 +113,17 @@ def test_a_host_operand_is_held_once_unless_the_graph_writes_or_keeps_it(ex):
 
 
 def test_a_replay_does_not_trust_the_pace_of_an_earlier_one(ex, monkeypatch):
-    x, laps, lap = ex.zeros(3), [], Replay._lap
-    monkeypatch.setattr(Replay, "_lap", lambda self, turns: laps.append(turns) or lap(self, turns))
+    x, intervals, interval = ex.zeros(3), [], Replay._interval
+    monkeypatch.setattr(
+        Replay,
+        "_interval",
+        lambda self, iterations: intervals.append(iterations) or interval(self, iterations),
+    )
     with ex.capture() as graph:
         x += 1
     for _ in range(2):
         graph.replay(times=5).result()
-    assert laps == [1, 4, 1, 4]
+    assert intervals == [1, 4, 1, 4]
 
 
 @pytest.mark.parametrize(

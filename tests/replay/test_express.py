@@ -1,11 +1,11 @@
-"""Long replays on real workers, whose turns run in the native loop. Integers wrap, so a stale one shows."""
+"""Long replays on real workers, whose iterations run in the native loop. A stale integer shows."""
 
 import numpy as np
 import pytest
 
 import tensorrelay as tr
 
-WORKERS, TURNS = 5, 1500
+WORKERS, ITERATIONS = 5, 1500
 
 
 @pytest.fixture(scope="module")
@@ -68,9 +68,9 @@ PROGRAMS = {
 }
 
 
-def require_numpys_answer(graph, programs, host, parts, turns):
-    assert graph.replay(times=turns).result() == turns
-    for _ in range(turns):
+def require_numpys_answer(graph, programs, host, parts, iterations):
+    assert graph.replay(times=iterations).result() == iterations
+    for _ in range(iterations):
         for program in programs:
             host = PROGRAMS[program](host)
     np.testing.assert_array_equal([np.asarray(part) for part in parts], host)
@@ -81,24 +81,24 @@ def test_each_kind_of_traffic_gives_numpys_answer(five, program):
     host, parts = start(five, 33)
     with five.capture() as graph:
         program(five, parts)
-    require_numpys_answer(graph, [program], host, parts, TURNS)
+    require_numpys_answer(graph, [program], host, parts, ITERATIONS)
 
 
 @pytest.mark.parametrize(
     ("size", "step"), [(33, 1), (66, 2), (1500, 1)], ids=["plain", "strided", "some large"]
 )
-def test_they_give_it_together_with_mail_that_only_python_takes(five, size, step):
+def test_they_give_it_together_with_messages_that_only_python_takes(five, size, step):
     host, parts = start(five, size)
     views = [part[::step] for part in parts]
     with five.capture() as graph:
         for program in PROGRAMS:
             program(five, views)
-    require_numpys_answer(graph, PROGRAMS, host[:, ::step], views, TURNS // 5)
+    require_numpys_answer(graph, PROGRAMS, host[:, ::step], views, ITERATIONS // 5)
 
 
-def test_small_mail_between_neighbours_does_not_pass_through_python(cpu_ex):
-    def count_mail():
-        from tensorrelay_workers.links.writer import Writer
+def test_small_messages_between_neighbours_do_not_pass_through_python(cpu_ex):
+    def count_message():
+        from tensorrelay_workers.comm.writer import Writer
 
         send, sent = Writer.send, []
         Writer.send = lambda *args: (sent.append(None), send(*args))[1]
@@ -112,7 +112,7 @@ def test_small_mail_between_neighbours_does_not_pass_through_python(cpu_ex):
     with cpu_ex.capture() as graph:
         there += here.to(1)
         here += there.to(0)
-    counting = cpu_ex.create_object(count_mail)
+    counting = cpu_ex.create_object(count_message)
     counting.token.result()
     graph.replay(times=20_000).result()
     assert 0 < cpu_ex.call(stop_counting, counting).result() < 2_000

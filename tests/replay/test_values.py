@@ -9,7 +9,7 @@ import tensorrelay as tr
 RANDOM = np.random.default_rng(0)
 
 
-def test_a_capture_runs_nothing_and_a_replay_runs_every_turn(ex):
+def test_a_capture_runs_nothing_and_a_replay_runs_every_iteration(ex):
     x, one = ex.zeros(256, dtype="float32"), ex.ones(256, dtype="float32")
     with ex.capture() as graph:
         ex.tensor_op("add", x, one, x, alpha_2=2)
@@ -44,7 +44,7 @@ def test_copies_and_collectives_are_replayed(ex, size):
     np.testing.assert_array_equal(b, a)
 
 
-def test_until_stops_every_worker_after_the_turn_that_sets_it(ex):
+def test_until_stops_every_worker_after_the_iteration_that_sets_it(ex):
     here, there = ex.zeros((), dtype="int32"), ex.zeros((), dtype="int32", on=1)
     with ex.capture() as graph:
         here += 1
@@ -55,7 +55,7 @@ def test_until_stops_every_worker_after_the_turn_that_sets_it(ex):
     assert (int(here), int(there)) == (8, 8)
 
 
-def test_a_stencil_exchanges_its_halo_in_every_turn_whatever_came_before(cpu_ex):
+def test_a_stencil_exchanges_its_halo_in_every_iteration_whatever_came_before(cpu_ex):
     host = RANDOM.normal(size=40)
     u = cpu_ex.shard(host, halo=1)
 
@@ -92,7 +92,7 @@ def test_a_sparse_matrix_that_is_made_in_the_capture_can_be_transposed(cpu_ex):
     np.testing.assert_allclose(y, host.sum(axis=0))
 
 
-def test_a_seeded_draw_is_the_same_in_every_turn(cpu_ex):
+def test_a_seeded_draw_is_the_same_in_every_iteration(cpu_ex):
     total = cpu_ex.zeros(4)
     with cpu_ex.capture() as graph:
         total += cpu_ex.random.uniform(size=4, seed=1)
@@ -100,7 +100,7 @@ def test_a_seeded_draw_is_the_same_in_every_turn(cpu_ex):
     np.testing.assert_array_equal(total, 2 * np.asarray(cpu_ex.random.uniform(size=4, seed=1)))
 
 
-def test_a_cancelled_replay_stops_all_workers_after_the_same_turn(cpu_ex):
+def test_a_cancelled_replay_stops_all_workers_after_the_same_iteration(cpu_ex):
     counts = [cpu_ex.zeros((), dtype="int64", on=worker) for worker in range(2)]
     with cpu_ex.capture() as graph:
         for count in counts:
@@ -110,16 +110,16 @@ def test_a_cancelled_replay_stops_all_workers_after_the_same_turn(cpu_ex):
     # Ops that share nothing with it go on meanwhile.
     assert all(int(cpu_ex.ones((), on=worker)) == 1 for worker in range(2))
     token.cancel()
-    with pytest.raises(tr.OpCancelledError, match=r"after [\d,]+ turns") as caught:
+    with pytest.raises(tr.OpCancelledError, match=r"after [\d,]+ iterations") as caught:
         token.result(timeout=60)
     with pytest.raises(tr.OpCancelledError):
         int(counts[0])
     for count in counts:
         cpu_ex.recover(count)
-        assert f"after {int(count) - 1:,} turns" in str(caught.value)
+        assert f"after {int(count) - 1:,} iterations" in str(caught.value)
 
 
-def test_a_failure_in_a_later_turn_names_the_captured_line_and_spoils_what_the_graph_writes(cpu_ex):
+def test_a_failure_in_a_later_iteration_names_the_captured_line_and_poisons_what_the_graph_writes(cpu_ex):
     at, table = cpu_ex.zeros(1, dtype="int64"), cpu_ex.arange(4)
     elsewhere = cpu_ex.zeros(1, dtype="int64", on=1)
     with cpu_ex.capture() as graph:

@@ -69,7 +69,7 @@ def test_a_worker_that_was_starting_when_the_trace_ended_is_not_left_tracing(sim
         lose_one()
     ex.zeros(3, on=1).token.result()
     assert "Worker 1 gave no timeline" in traced.summary
-    assert network.workers[-1].worker.post.tracer is None
+    assert network.workers[-1].worker.mailbox.tracer is None
 
 
 def test_the_drivers_record_of_a_long_trace_stops_growing(sim, tmp_path, monkeypatch):

@@ -74,7 +74,7 @@ def test_the_summary_names_the_line_that_took_the_time_and_who_waited(cpu_ex, tm
     assert all(abs(sum(row) - 100) <= 3 for row in rows)
 
 
-def test_a_long_replay_draws_its_first_turns_and_counts_them_all(cpu_ex, tmp_path):
+def test_a_long_replay_draws_its_first_iterations_and_counts_them_all(cpu_ex, tmp_path):
     x, y = cpu_ex.ones(3), cpu_ex.ones(3, on=1)
     with cpu_ex.capture() as graph:
         cpu_ex.all_reduce([x, y], "max")
@@ -86,7 +86,7 @@ def test_a_long_replay_draws_its_first_turns_and_counts_them_all(cpu_ex, tmp_pat
     assert f"all_reduce at {__file__}" in trace.summary
 
 
-def test_the_kernels_of_turns_that_are_not_drawn_are_counted_under_their_line(cpu_ex, tmp_path):
+def test_the_kernels_of_iterations_that_are_not_drawn_are_counted_under_their_line(cpu_ex, tmp_path):
     source = "int usleep(unsigned); void nap(double *x) { usleep(1000); }"
     nap = cpu_ex.kernels.register("nap", 1, tr.KernelPrecision.F64, tr.KernelTarget.CPU, 0, [], source)
     x, y = cpu_ex.ones(3), cpu_ex.ones(3, on=1)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import tensorrelay as tr
-from tensorrelay_workers.protocol.chain import REDUCTIONS
+from tensorrelay_workers.protocol.fused import REDUCTIONS
 from tests.support.array_programs import unevenly
 from tests.support.values import assert_close, awkward, examples
 

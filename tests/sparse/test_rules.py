@@ -123,12 +123,12 @@ def test_host_data_is_taken_as_it_was_at_the_call_and_left_alone(sim, format):
     assert_identical(sim.read(a).result(), untidy(format))
 
 
-def test_a_spoiled_matrix_is_mended_by_recover_or_by_a_write_that_does_not_read(sim):
+def test_a_poisoned_matrix_is_cleared_by_recover_or_by_a_write_that_does_not_read(sim):
     ex, host, left, right = sim, untidy("coo"), numbers((12, 2)), numbers((2, 15))
     a, u, v = ex.create_sp_mat(host), ex.create_dn_tensor(left), ex.create_dn_tensor(right)
     y = ex.create_dn_tensor(np.zeros(15))
 
-    def spoil():
+    def poison():
         ex.sddmm(u, v, a, after=ex.call(lambda: 1 / 0))
         for token in (
             a.token,
@@ -139,11 +139,11 @@ def test_a_spoiled_matrix_is_mended_by_recover_or_by_a_write_that_does_not_read(
             with pytest.raises(tr.OpError, match="ZeroDivisionError"):
                 token.result()
 
-    spoil()
+    poison()
     ex.recover(a)
     ex.spmv(a, u[:, 0], y, transpose_a=True)
     np.testing.assert_array_equal(ex.read(y).result(), host.T @ left[:, 0])
-    spoil()
+    poison()
     ex.sddmm(u, v, a)
     assert_identical(ex.read(a).result(), sampled(host, left @ right))
 

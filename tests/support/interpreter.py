@@ -9,17 +9,17 @@ import numpy as np
 import tensorrelay as tr
 from tensorrelay_workers.backends.base import Plan
 from tensorrelay_workers.backends.cpu.backend import CpuBackend
-from tensorrelay_workers.protocol import chain
+from tensorrelay_workers.protocol import fused
 from tensorrelay_workers.protocol.dtypes import DTYPES
 from tests.faults.simulation import simulated
 
 
-def evaluate(links, inputs, scalars):
+def evaluate(nodes, inputs, scalars):
     values, inputs, scalars = [], iter(inputs), iter(scalars)
-    for op, dtype, operands, takes in links:
+    for op, dtype, operands, takes in nodes:
         given = [values[at].astype(DTYPES[name]) for at, name in zip(operands, takes, strict=True)]
-        if op in (chain.INPUT, chain.SCALAR):
-            value = next(inputs) if op == chain.INPUT else np.array(next(scalars), dtype)
+        if op in (fused.INPUT, fused.SCALAR):
+            value = next(inputs) if op == fused.INPUT else np.array(next(scalars), dtype)
         else:
             value = (
                 given[0] if op == "astype" or (op, dtype) == ("round", "bool") else getattr(np, op)(*given)
@@ -43,15 +43,15 @@ def _totals(op, lines):
 
 
 def _plan(backend, signature):
-    links, layouts = signature.params["links"], [operand.layout for operand in signature.operands]
-    assert len(layouts) <= chain.MAX_INPUTS + 1
-    assert sum(link[0] == chain.SCALAR for link in links) <= chain.MAX_SCALARS
-    assert sum(link[0] not in (chain.INPUT, chain.SCALAR) for link in links) <= chain.MAX_OPS
+    nodes, layouts = signature.params["nodes"], [operand.layout for operand in signature.operands]
+    assert len(layouts) <= fused.MAX_INPUTS + 1
+    assert sum(node[0] == fused.SCALAR for node in nodes) <= fused.MAX_SCALARS
+    assert sum(node[0] not in (fused.INPUT, fused.SCALAR) for node in nodes) <= fused.MAX_OPS
 
     def launch(blocks, scalars):
         *inputs, out = (backend.array(*pair, writable=True) for pair in zip(blocks, layouts, strict=True))
         with np.errstate(all="ignore"):
-            values = evaluate(links, inputs, scalars)
+            values = evaluate(nodes, inputs, scalars)
             if signature.params.get("unfinished"):
                 lines = values.reshape(len(out), -1 if values.size else 0).astype("float64")
                 out[...] = _totals(signature.params["op"], lines).view("uint64")
@@ -73,7 +73,7 @@ def interpreted(seed=0, workers=1, **options):
     compiled, result = CpuBackend.prepare, tr.Token.result
 
     def prepare(backend, signature):
-        in_numpy = signature.kind in ("chain", "reduce") and signature.params.get("op") != "checksum"
+        in_numpy = signature.kind in ("fused", "reduce") and signature.params.get("op") != "checksum"
         return (_plan if in_numpy else compiled)(backend, signature)
 
     def wait(token, timeout=None):

@@ -35,10 +35,10 @@ class JointMoves:
             self._replay(graph, captured, self.random.choice([1, 3, 9]))
 
     def _replay(self, graph, captured, times):
-        def effect(model, turns=times):
-            for each in captured * turns:
+        def effect(model, iterations=times):
+            for each in captured * iterations:
                 each.effect(model)
-            return turns
+            return iterations
 
         after, keywords = self._after()
         entry = Entry(graph.replay(times, **keywords), effect, after, replays=captured)

@@ -15,13 +15,13 @@ from tests.support.program_records import Gate
 
 def check_outcomes(program, *, memory_is_limited=False):
     model = [np.zeros(shape, np.int32) for shape in program.shapes]
-    spoiled = [[] for _ in model]
+    poisoned = [[] for _ in model]
     maybe_ran, unknown = set(), set()
     for number, entry in enumerate(program.entries):
         token, failure = entry.token, entry.token._failure
         where = f"op {number}, {token!r}"
         assert token.done(), f"{where} hangs"
-        met = [cause for buffer in entry.reads for cause in spoiled[buffer]]
+        met = [cause for buffer in entry.reads for cause in poisoned[buffer]]
         followed = [item for item in entry.after if not isinstance(item, Gate) and item.token._failure]
         failed_gate = any(isinstance(item, Gate) and item.fails for item in entry.after)
         if entry.reads & unknown:
@@ -38,7 +38,7 @@ def check_outcomes(program, *, memory_is_limited=False):
             if not entry.reads & unknown:
                 np.testing.assert_array_equal(token.result(), expected, where)
             for buffer in entry.covers:
-                spoiled[buffer] = []
+                poisoned[buffer] = []
             continue
 
         met += [item.token._failure for item in followed]
@@ -62,10 +62,10 @@ def check_outcomes(program, *, memory_is_limited=False):
             if allowed and not failed_gate:
                 entry.effect(model)
         assert allowed, f"{where} has no reason to fail with {failure.message}"
-        if entry.replays and own and (ran := re.search(r"after (\d+) turns", failure.message)):
+        if entry.replays and own and (ran := re.search(r"after (\d+) iterations", failure.message)):
             entry.effect(model, int(ran[1]))
         if entry.parts is not None:
-            _settle_parts(entry, where, spoiled, unknown)
+            _settle_parts(entry, where, poisoned, unknown)
             continue
         if entry.is_rank and failure.error is tr.WorkerLostError:
             unknown |= entry.writes
@@ -75,10 +75,10 @@ def check_outcomes(program, *, memory_is_limited=False):
             failure = dataclasses.replace(failure)
             maybe_ran.add(id(failure))
         for buffer in entry.writes:
-            spoiled[buffer].append(failure)
+            poisoned[buffer].append(failure)
 
 
-def _settle_parts(entry, where, spoiled, unknown):
+def _settle_parts(entry, where, poisoned, unknown):
     """All parts of a failed collective fail alike, unless a death came when they had all started."""
     failure = entry.token._failure
     for buffer, part in entry.parts.items():
@@ -89,13 +89,13 @@ def _settle_parts(entry, where, spoiled, unknown):
             assert part._failure, f"a part of {where} completed"
         if part._failure:
             assert part._failure == failure or part._failure.urgent, f"a part of {where} fails differently"
-            spoiled[buffer].append(part._failure)
+            poisoned[buffer].append(part._failure)
         elif buffer in entry.covers:
-            spoiled[buffer] = []
+            poisoned[buffer] = []
 
 
 def _was_sent_by_the_dead(entry, met):
-    """A worker may run ops, and mail a peer what they made, but die before it reports them."""
+    """A worker may run ops, and message a peer what they made, but die before it reports them."""
     dead = {queue.incarnation for queue in entry.queues - {entry.token._queue} if queue.lost}
     return entry.parts is None and any(cause.origin in dead for cause in met)
 

@@ -39,7 +39,7 @@ class Entry:
     intermediates: range = range(0)
     """Ids that an expression's inner operators have, if they were launched by themselves."""
     replays: list | None = None
-    """For a replay, the entries of its graph. Its effect also takes a number of turns."""
+    """For a replay, the entries of its graph. Its effect also takes a number of iterations."""
     is_rank: bool = False
     """For a large copy between workers, whose token is that of the receiving rank of an exchange."""
     parts: dict | None = None

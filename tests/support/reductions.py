@@ -4,18 +4,18 @@ import math
 
 import numpy as np
 
-from tensorrelay_workers.protocol.chain import INPUT, Link
+from tensorrelay_workers.protocol.fused import INPUT, Node
 from tensorrelay_workers.protocol.signature import READ, WRITE
 from tests.support import device
 
 
-def arrange(inputs, axes, links=None):
+def arrange(inputs, axes, nodes=None):
     """The inputs as tensors with `axes` last, the params, and the order of the axes."""
     shape = np.broadcast_shapes(*(x.shape for x in inputs))
     axes = range(len(shape)) if axes is None else axes
     order = [*(axis for axis in range(len(shape)) if axis not in axes), *axes]
     views = [np.broadcast_to(x, shape).transpose(order) for x in inputs]
-    params = {"links": links or (Link(INPUT, inputs[0].dtype.name),), "reduced": len(axes)}
+    params = {"nodes": nodes or (Node(INPUT, inputs[0].dtype.name),), "reduced": len(axes)}
     return views, params, order
 
 
@@ -23,8 +23,8 @@ def operands(views, out):
     return {f"input {at}": (view, READ) for at, view in enumerate(views)} | {"output": (out, WRITE)}
 
 
-def reduce(backend, op, inputs, axes, dtype, *, links=None, scalars=(), ddof=0):
-    views, params, _ = arrange(inputs, axes, links)
+def reduce(backend, op, inputs, axes, dtype, *, nodes=None, scalars=(), ddof=0):
+    views, params, _ = arrange(inputs, axes, nodes)
     split = views[0].ndim - params["reduced"]
     out = np.full(views[0].shape[:split], 77).astype(dtype)
     if op in ("var", "std"):
@@ -33,9 +33,9 @@ def reduce(backend, op, inputs, axes, dtype, *, links=None, scalars=(), ddof=0):
     return out
 
 
-def softmax(backend, inputs, axes, *, links=None, scalars=()):
-    views, params, order = arrange(inputs, axes, links)
-    out = np.zeros(np.broadcast_shapes(*(x.shape for x in inputs)), params["links"][-1].dtype)
+def softmax(backend, inputs, axes, *, nodes=None, scalars=()):
+    views, params, order = arrange(inputs, axes, nodes)
+    out = np.zeros(np.broadcast_shapes(*(x.shape for x in inputs)), params["nodes"][-1].dtype)
     device.run(backend, "softmax", operands(views, out.transpose(order)), scalars, **params)
     return out
 

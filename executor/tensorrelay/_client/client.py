@@ -1,7 +1,7 @@
 """Joins the parts of the driver that face the workers, and holds back callers that run too far ahead.
 
 The client tracks no hazards: each worker orders its own ops by their buffers. It tracks only what leaves a
-worker (see gates.py).
+worker (see externals.py).
 """
 
 import threading
@@ -71,7 +71,8 @@ class Client:
 
     @contextmanager
     def withdrawing(self) -> Iterator[None]:
-        """Cancels what the block has submitted if it fails, as when Ctrl-C comes before a gate is connected.
+        """Cancels what the block has submitted if it fails, as when Ctrl-C comes before an external
+        dependency is connected.
 
         The caller takes the lock itself, as Ctrl-C could leave this generator suspended with it.
         """

@@ -12,7 +12,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from tensorrelay._client import gates as gating
+from tensorrelay._client import externals as dependencies
 from tensorrelay._client.loop import Loop
 from tensorrelay._client.pool import WorkerPool
 from tensorrelay._client.queue import CommandQueue
@@ -71,14 +71,14 @@ class Commands:
         tokens: list[Token[Any]],
         weight: int = 0,
         after: Sequence[Any] = (),
-        gates: Any = (),
+        externals: Any = (),
         lost: Mapping[int, Failure] | None = None,
         key: Hashable = None,
     ) -> None:
         """Adds the op's token to `tokens` in the same instant as the op to its queues.
 
-        `ids`, `args` and `gates` may each be a `PerWorker`. `weight` is beyond the form's own. The op fails
-        at once on the workers in `lost`. With a `key`, `repeat` can submit it again.
+        `ids`, `args` and `externals` may each be a `PerWorker`. `weight` is beyond the form's own. The op
+        fails at once on the workers in `lost`. With a `key`, `repeat` can submit it again.
         """
         names = self._names.get((form, site)) or self._name(form, site)
         op_id, queue, weight = self._table.last_id + 1, names.only, weight + form.weight
@@ -87,8 +87,8 @@ class Commands:
             token = GlobalToken(self._owner, op_id, names.queues, form.mask, site, weight, form.is_collective)
         else:
             token = Token(self._owner, op_id, queue, site, weight)
-        if after or gates or lost or type(ids) is PerWorker or type(args) is PerWorker:
-            self._submit_each(token, form, names, ids, args, tokens, after, gates, lost or {})
+        if after or externals or lost or type(ids) is PerWorker or type(args) is PerWorker:
+            self._submit_each(token, form, names, ids, args, tokens, after, externals, lost or {})
             return
         instruction = (names.form, ids, (op_id, *args) if form.is_collective else args, (), 0, names.site)
         if queue is None:
@@ -109,46 +109,55 @@ class Commands:
         args: Any,
         tokens: list[Token[Any]],
         after: Sequence[Any],
-        gates: Any,
+        externals: Any,
         lost: Mapping[int, Failure],
     ) -> None:
         """Packs an instruction for each worker, as something in it differs between them."""
         entries, connections, count = [], [], len(tokens)
         for worker, queue in names.queues.items():
-            own_ids, own_args, own_gates = (
-                each[worker] if type(each) is PerWorker else each for each in (ids, args, gates)
+            own_ids, own_args, own_externals = (
+                each[worker] if type(each) is PerWorker else each for each in (ids, args, externals)
             )
             # No rank of a collective goes ahead without the others, so one can wait for all.
-            waits = gating.share_of(after, queue, names.queues) if form.is_collective else after
-            follows, signals = gating.sort_out(waits, queue)
+            waits = dependencies.share_of(after, queue, names.queues) if form.is_collective else after
+            follows, signals = dependencies.sort_out(waits, queue)
             own_args = (token._id, *own_args) if form.is_collective else own_args
-            instruction = (names.form, own_ids, own_args, follows, len(own_gates) + len(signals), names.site)
+            instruction = (
+                names.form,
+                own_ids,
+                own_args,
+                follows,
+                len(own_externals) + len(signals),
+                names.site,
+            )
             entries.append((queue, queue.pack(instruction)))
-            connections.append((worker, own_gates, signals))
+            connections.append((worker, own_externals, signals))
         try:
             self._append(token, entries, tokens)
             for worker, failure in lost.items():
                 self._table.control(token._on(worker), Control.ABORT, 0, failure)
-            for worker, own_gates, signals in connections:
-                if own_gates or signals:
+            for worker, own_externals, signals in connections:
+                if own_externals or signals:
                     rank = token._on(worker)
-                    gating.connect(self._table, rank, own_gates, signals, partial(self._signal, rank))
+                    dependencies.connect(
+                        self._table, rank, own_externals, signals, partial(self._signal, rank)
+                    )
             self._loop.wake()
         except BaseException:
-            if len(tokens) > count:  # Ctrl-C came while its gates were being connected.
+            if len(tokens) > count:  # Ctrl-C came while its external dependencies were being connected.
                 interrupted = Failure.cancelled(token._id, token._site, "was interrupted")
                 self._table.abort(token, next(iter(lost.values()), interrupted))
             raise
 
-    def _signal(self, token: Token[Any], source: Token[Any], gate: int) -> bool:
-        """Has the worker of one op open a gate of another's, if it can."""
+    def _signal(self, token: Token[Any], source: Token[Any], external: int) -> bool:
+        """Has the worker of one op resolve an external dependency of another, if it can."""
         queue, target = source._queue, token._queue
         if source._done or token._done or queue is None or target is None or target.peer is None:
             return False
         self._pool.connect(queue, target)
         form = self._signals[queue.index]
         names = self._names.get((form, token._site)) or self._name(form, token._site)
-        args = (target.index, target.incarnation, token._id, gate)
+        args = (target.index, target.incarnation, token._id, external)
         token._behind = (*token._behind, source)
         send: Token[None] = Token(self._owner, self._table.last_id + 1, queue, token._site, 1)
         self._append(send, [(queue, queue.pack((names.form, (), args, (source._id,), 0, names.site)))], [])

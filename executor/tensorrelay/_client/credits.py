@@ -1,7 +1,7 @@
 """Bounds the bytes of large transfers in flight.
 
 A transfer asks only when each of its halves lacks nothing else, so one that holds credit never waits
-for another op, a gate or the user, and credit always comes back. Among those asking the oldest goes
+for another op, a peer or the user, and credit always comes back. Among those asking the oldest goes
 first. Each route has its own budget, so a busy worker delays only transfers that involve it.
 
 Asking costs a trip to the driver, so copies between workers first draw on an *advance*, when they are

@@ -4,7 +4,7 @@ import time
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
-from tensorrelay._client.gates import label
+from tensorrelay._client.externals import label
 from tensorrelay._client.loop import Loop
 from tensorrelay._client.pool import WorkerPool
 from tensorrelay._client.queue import CommandQueue
@@ -27,7 +27,7 @@ _ROOTS = {
     Lack.MEMORY: "waits for memory that earlier ops hold or need",
     Lack.CREDIT: "waits for earlier transfers, or for its other end, before it moves its data",
     Lack.PEERS: "is under way",
-    Lack.TURN: "is about to run",
+    Lack.NOTHING: "is about to run",
 }
 
 
@@ -118,15 +118,15 @@ class Explainer:
             return because("waits for a tensor that is in use by", number)
         if lack is Lack.AFTER:
             return because("comes after", number)
-        if lack is Lack.GATE:
-            return self._at_gate(token, number)
+        if lack is Lack.EXTERNAL:
+            return self._at_external(token, number)
         if lack in (Lack.PEERS, Lack.CREDIT) and token._whole and (late := self._late_rank(token._whole)):
             return "waits for another rank,", late
-        if waits.running and lack in (Lack.TURN, Lack.PEERS):
+        if waits.running and lack in (Lack.NOTHING, Lack.PEERS):
             return because("is queued behind", waits.running)
         return _ROOTS[lack], None
 
-    def _at_gate(self, token: Token[Any], number: int) -> _Reason:
+    def _at_external(self, token: Token[Any], number: int) -> _Reason:
         if number == 0 and token._source is not None and not token._source._done:
             return "waits for the data of", token._source
         source = token._sources[number] if number < len(token._sources) else None

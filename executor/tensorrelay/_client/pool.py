@@ -14,7 +14,7 @@ from tensorrelay._client.table import TokenTable
 from tensorrelay._client.token import Token
 from tensorrelay._client.transport import FIRST_LOSS, Peer, Transport, loss
 from tensorrelay_workers.protocol.host import MAX_RETRIES, RETRY_SECONDS, Unreachable
-from tensorrelay_workers.protocol.messages import Control, Message, Note, Report
+from tensorrelay_workers.protocol.messages import Control, Encoded, Note, Report
 from tensorrelay_workers.protocol.payload import Stored
 
 logger = logging.getLogger("tensorrelay")
@@ -77,13 +77,13 @@ class WorkerPool:
             self._send(queue, *batch)
             queue.unsent = None
 
-    def _send(self, queue: CommandQueue, seq: int, message: Message) -> None:
+    def _send(self, queue: CommandQueue, seq: int, message: Encoded) -> None:
         if queue.peer is not None and queue.lost is None:
             answered = self._loop.locked(partial(self._answered, queue, seq, message))
             self._transport.exchange(queue.peer, message, answered)
 
     def _answered(
-        self, queue: CommandQueue, seq: int, sent: Message, reply: Any, error: BaseException | None
+        self, queue: CommandQueue, seq: int, sent: Encoded, reply: Any, error: BaseException | None
     ) -> None:
         if queue.lost is not None:
             return
@@ -123,7 +123,7 @@ class WorkerPool:
             if collective := table.collectives.get(op_id):
                 table.hear(collective, queue, reason)
             elif (token := table.unsettled.get(op_id)) and token._source and token._source._queue is queue:
-                table.open(token, 0, reason)
+                table.resolve(token, 0, reason)
         if (self._is_copying or table.collectives) and not self._is_attending:
             self._is_attending = True
             self._loop.host.later(ATTEND_SECONDS, self._loop.locked(self._attend))

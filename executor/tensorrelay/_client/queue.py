@@ -7,7 +7,7 @@ from typing import Any
 from tensorrelay._client.transport import Peer
 from tensorrelay_workers.protocol import messages
 from tensorrelay_workers.protocol.failure import Failure
-from tensorrelay_workers.protocol.messages import Batch, Message, Note, Report
+from tensorrelay_workers.protocol.messages import Batch, Encoded, Note, Report
 
 BYTES_A_UNIT = 8 << 10
 """Work is weighed in units: one for an op, and one more for this much host data that it carries."""
@@ -40,7 +40,7 @@ class CommandQueue:
         self.last_op = 0
         self.last_sent = 0
         self.owes_ack = False
-        self.unsent: tuple[int, Message] | None = None
+        self.unsent: tuple[int, Encoded] | None = None
         """A batch that has been cut, until its call is sure to have been made."""
         self.lockstep = False
         """Whether the last op was waited for by itself, as the next one then probably will be."""
@@ -77,7 +77,7 @@ class CommandQueue:
         batches = [filling, *(batch[0] for batch in self._sealed.copy() if batch[0] is not filling)]
         return sum(len(ids) - ids.count(0) for ids in (entries[::2] for entries in batches))
 
-    def next_batch(self) -> tuple[int, Message] | None:
+    def next_batch(self) -> tuple[int, Encoded] | None:
         """A new call makes the worker answer the one before, so with two open, batches grow with load."""
         open_calls = self._seq - self._acked
         if open_calls >= 2:
@@ -106,7 +106,7 @@ class CommandQueue:
         self._seq += 1
         return self.unsent
 
-    def receive(self, seq: int, message: Message | None) -> list[Report]:
+    def receive(self, seq: int, message: Encoded | None) -> list[Report]:
         """Gives the reports that are now due, in order."""
         if message is not None and seq >= self._acked:
             self._reports[seq] = messages.decode(Report, message)

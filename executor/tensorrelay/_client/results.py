@@ -11,7 +11,7 @@ from tensorrelay._client.table import TokenTable
 from tensorrelay._client.token import Token
 from tensorrelay._client.transport import Transport
 from tensorrelay_workers.protocol.failure import Failure
-from tensorrelay_workers.protocol.payload import ArrayParcel, Holds, Parcel, Plain, Stored
+from tensorrelay_workers.protocol.payload import ArrayPayload, Holds, Plain, Serialized, Stored
 
 PIN_SECONDS = 0.1
 """How long a fetched result may pin the object store's memory. Most tokens are dropped sooner."""
@@ -43,8 +43,8 @@ class Results:
                 self._table.listen(token, self._keep)
                 self._table.hurry(token)
         if token._ref is None:
-            parcel = token._fetched or token._payload
-            value = parcel.view() if isinstance(parcel, ArrayParcel) else parcel and token._load(parcel)
+            payload = token._fetched or token._payload
+            value = payload.view() if isinstance(payload, ArrayPayload) else payload and token._load(payload)
             ref = self._transport.ref_to(value)
             token._ref = token._ref or ref
         return token._ref
@@ -70,21 +70,21 @@ class Results:
     def _fetch(self, token: Token[Any], stored: Stored) -> None:
         host, table, locked = self._transport.host, self._table, self._loop.locked
 
-        def fetched(parcel: Any, error: BaseException | None) -> None:
+        def fetched(payload: Any, error: BaseException | None) -> None:
             if error is None:
-                copy = parcel.detached if token._internal else parcel.open
-                host.background("transfer", copy, locked(partial(copied, parcel)))
+                copy = payload.detached if token._internal else payload.open
+                host.background("transfer", copy, locked(partial(copied, payload)))
             else:
                 table.settle(token, stored.lost)
 
-        def copied(parcel: Parcel, copy: Any, error: BaseException | None) -> None:
+        def copied(payload: Serialized, copy: Any, error: BaseException | None) -> None:
             if error is not None:
                 table.settle(token, Failure.of(error, token._id, token._site))
             elif not token._done:
                 if token._internal:
                     token._fetched = copy
                 else:
-                    token._fetched, token._opened = parcel, Plain(copy)
+                    token._fetched, token._opened = payload, Plain(copy)
                     self._pinning[token._id] = token
                     host.later(PIN_SECONDS, partial(self._unpin_in_background, token._id))
                 table.settle(token, stored)

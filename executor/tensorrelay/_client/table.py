@@ -32,7 +32,7 @@ class TokenTable:
         """Those that have no outcome yet."""
         self._loop = loop
         self._borrowed: dict[Token[Any], list[tuple[int, int]]] = {}
-        """For an op, its gates that were given a worker's stored payload, with that worker's incarnation."""
+        """For an op, each external dependency that got a stored payload, and the incarnation that owns it."""
         self._ahead: dict[Token[Any], Payload | None] = {}
         """The results of ops that were reported before one that they come after."""
         self._settled: deque[Token[Any]] = deque()
@@ -50,16 +50,16 @@ class TokenTable:
 
     # Controls
 
-    def open(self, token: Token[Any], gate: int, value: Payload | Failure | None) -> None:
+    def resolve(self, token: Token[Any], external: int, value: Payload | Failure | None) -> None:
         if isinstance(value, Stored) and value.lost and not token._done:
-            self._borrowed.setdefault(token, []).append((gate, value.lost.origin))
-        self.control(token, Control.OPEN, gate, value)
+            self._borrowed.setdefault(token, []).append((external, value.lost.origin))
+        self.control(token, Control.RESOLVE, external, value)
 
     def join(self, send: Token[Any], receive: Token[Any]) -> None:
-        """The send's message opens the receive's first gate. Its failure, or its worker's, comes by here."""
+        """The send's message resolves the receive's first dependency. A failure comes by here instead."""
         send._feeds, receive._source = receive._id, send
         if send._failure:
-            self.open(receive, 0, send._failure)
+            self.resolve(receive, 0, send._failure)
 
     def abort(self, token: Token[Any], failure: Failure) -> None:
         if (whole := token._whole) is not None and whole._is_collective:
@@ -82,9 +82,9 @@ class TokenTable:
                 queue.controls.append((Control.WANT, token._id, 0, None))
                 self._loop.wake()
 
-    def control(self, token: Token[Any], kind: Control, gate: int, value: Any) -> None:
+    def control(self, token: Token[Any], kind: Control, external: int, value: Any) -> None:
         if not token._done and (queue := token._queue) is not None:
-            queue.controls.append((kind, token._id, gate, value))
+            queue.controls.append((kind, token._id, external, value))
             # The control reaches the worker no later than an op that is still here, so the outcome is sure.
             if isinstance(value, Failure) and value.urgent and token._id > queue.last_sent:
                 self.settle(token, value)
@@ -180,7 +180,7 @@ class TokenTable:
         if isinstance(outcome, Failure):
             token._failure = outcome
             if token._feeds in self.unsettled:
-                self.open(self.unsettled[token._feeds], 0, outcome)
+                self.resolve(self.unsettled[token._feeds], 0, outcome)
             # A mistake that several workers meet counts once.
             op, is_own = token._whole or token, outcome.origin == token._id
             if not (is_own and op._is_counted):
@@ -270,15 +270,15 @@ class TokenTable:
             self.settle(token._on(queue.index), failure)
         for token in [token for token in self.unsettled.values() if token._source]:
             if token._source and token._source._queue is queue:
-                self.open(token, 0, failure)
+                self.resolve(token, 0, failure)
         # Even if its rank is done, its messages may not have arrived.
         for collective in [each for each in self.collectives.values() if queue in each._queues.values()]:
             self._conclude(collective, failure)
         # A fetch from a dead node may take Ray minutes to give up.
-        for token, gates in list(self._borrowed.items()):
-            for gate, incarnation in gates:
+        for token, externals in list(self._borrowed.items()):
+            for external, incarnation in externals:
                 if incarnation == queue.incarnation:
-                    self.open(token, gate, failure)
+                    self.resolve(token, external, failure)
 
     def fail_all(self, failure: Callable[[Token[Any]], Failure]) -> None:
         for token in list(self.unsettled.values()):

@@ -13,7 +13,7 @@ import anyio.to_thread
 from tensorrelay._client.queue import CommandQueue
 from tensorrelay_workers.protocol.errors import OpError, UsageError
 from tensorrelay_workers.protocol.failure import Failure
-from tensorrelay_workers.protocol.payload import Parcel, Payload, Plain, Stored
+from tensorrelay_workers.protocol.payload import Payload, Plain, Serialized, Stored
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -46,7 +46,7 @@ class Token(Generic[T_co]):
     # Most tokens are never looked at, so all that can be is a class default.
     _failure: Failure | None = None
     _payload: Payload | None = None
-    _fetched: Parcel | None = None
+    _fetched: Serialized | None = None
     """A large result as its worker sent it. It stands in for `_payload` once the worker has let go."""
     _opened: Plain | None = None
     """What `result()` gives. The user may write to it, so no ref or op is ever served from it."""
@@ -72,7 +72,7 @@ class Token(Generic[T_co]):
     _parts: "Sequence[Token[Any]]" = ()
     """The ops of one call that it stands for, to which a cancellation goes."""
     _sources: Sequence[int | str | None] = ()
-    """For explaining: the op id or ObjectRef behind each gate, or what a join waits for."""
+    """For explaining: the op id or ObjectRef behind each external dependency, or what a join waits for."""
     _stands = False
     """Whether it stands even if the call during which it was launched is interrupted."""
     _saves = False

@@ -7,7 +7,7 @@ from tensorrelay._client.records import WorkerInfo
 from tensorrelay_workers.protocol.errors import WorkerLostError
 from tensorrelay_workers.protocol.failure import Failure
 from tensorrelay_workers.protocol.host import Host, Then
-from tensorrelay_workers.protocol.messages import Message
+from tensorrelay_workers.protocol.messages import Encoded
 from tensorrelay_workers.protocol.payload import Payload, Stored
 
 FIRST_LOSS = -(1 << 62)
@@ -38,7 +38,7 @@ class Transport(Protocol):
     def replace(self, index: int, origin: int, then: Then) -> None:
         """Gives a new Peer or, within a bounded time, an error."""
 
-    def exchange(self, peer: Peer, message: Message, then: Then) -> None: ...
+    def exchange(self, peer: Peer, message: Encoded, then: Then) -> None: ...
 
     def watch(self, peer: Peer, died: Callable[[str], None]) -> None:
         """`died` gets the cause."""

@@ -10,9 +10,9 @@ import ray
 
 from tensorrelay._client.client import Client
 from tensorrelay._cluster.session import Session
-from tensorrelay._cluster.survey import ANSWER_SECONDS, Board
-from tensorrelay_workers.actors.board import NAMESPACE, Poster, Record
+from tensorrelay._cluster.survey import ANSWER_SECONDS, StatusStore
 from tensorrelay_workers.actors.ray_internals import Store, Tables, in_task_or_actor
+from tensorrelay_workers.actors.status_store import NAMESPACE, Poster, Record
 
 
 def post_driver(name: str, client: Client, session: Session) -> Poster:
@@ -52,4 +52,4 @@ def _sample(identity: Record, client: Client) -> Record:
 
 def _sweep() -> None:
     """A process that was killed leaves its record, so each executor clears away those before it."""
-    Board(Store.own(NAMESPACE, ANSWER_SECONDS), Tables.own()).sweep()
+    StatusStore(Store.own(NAMESPACE, ANSWER_SECONDS), Tables.own()).sweep()

@@ -22,7 +22,7 @@ from tensorrelay._client.request import QUANTA, Request
 from tensorrelay._cluster import placement
 from tensorrelay._cluster.placement import Bundle, Floor, Need, Node, misfit, place, shortage
 from tensorrelay._cluster.session import Session
-from tensorrelay_workers.actors.warden import appoint_warden
+from tensorrelay_workers.actors.reaper import appoint_reaper
 from tensorrelay_workers.protocol.errors import UsageError
 
 logger = logging.getLogger("tensorrelay")
@@ -74,7 +74,7 @@ class Reservation:
         self._prefix = f"tensorrelay-{uuid.uuid4().hex}-"
         self._groups: set[Any] = set()
         self._made = 0
-        self._warden: Any = None
+        self._reaper: Any = None
         self._lock = threading.Lock()
         self._moving = threading.Lock()
 
@@ -128,12 +128,12 @@ class Reservation:
     def release(self) -> None:
         """The request has been withdrawn, so no group is made after this."""
         with self._lock:
-            groups, warden, self._warden = list(self._groups), self._warden, None
+            groups, reaper, self._reaper = list(self._groups), self._reaper, None
         for group in groups:
             self._remove(group)
-        if warden is not None:
+        if reaper is not None:
             with contextlib.suppress(UsageError, RayError), self._session:
-                ray.kill(warden)
+                ray.kill(reaper)
 
     def _seat(self, seats: Mapping[int, Seat]) -> None:
         for index, seat in seats.items():
@@ -198,7 +198,7 @@ class Reservation:
         """Each bundle is its resources, and a selector of node ids."""
         with self._lock, self._session:
             self._request.require_wanted()
-            self._warden = self._warden or appoint_warden(self._prefix)
+            self._reaper = self._reaper or appoint_reaper(self._prefix)
             self._made += 1
             try:
                 group = ray.util.placement_group(

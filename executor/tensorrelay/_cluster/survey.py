@@ -12,7 +12,8 @@ from typing import TypeVar
 import ray.exceptions
 
 from tensorrelay._cluster import connection
-from tensorrelay_workers.actors.board import (
+from tensorrelay_workers.actors.ray_internals import Store, Tables, connect_to_head
+from tensorrelay_workers.actors.status_store import (
     COUNTERS,
     GAUGES,
     NAMESPACE,
@@ -20,7 +21,6 @@ from tensorrelay_workers.actors.board import (
     Record,
     parse_key,
 )
-from tensorrelay_workers.actors.ray_internals import Store, Tables, connect_to_head
 from tensorrelay_workers.protocol.errors import UsageError
 
 _Result = TypeVar("_Result")
@@ -33,7 +33,7 @@ _WORKER_FIELDS = (
 )
 
 
-class Board:
+class StatusStore:
     """The records of a cluster. Whether their processes live is Ray's to say, since the killed cannot."""
 
     def __init__(self, store: Store, tables: Tables) -> None:
@@ -104,7 +104,7 @@ class Survey:
                 f"{address} is not a cluster's host:port. Give the host:port that `ray start` printed, "
                 "or run this on the cluster with `ray job submit`"
             )
-        self._board = self._ask(lambda: Board(*connect_to_head(address, NAMESPACE, ANSWER_SECONDS)))
+        self._board = self._ask(lambda: StatusStore(*connect_to_head(address, NAMESPACE, ANSWER_SECONDS)))
 
     def executors(self) -> list[Record]:
         return [{"cluster": self.address} | each for each in self._ask(self._board.executors)]

@@ -21,11 +21,11 @@ from tensorrelay_workers.actors.cache import cache_actor
 from tensorrelay_workers.actors.host import RayHost
 from tensorrelay_workers.actors.worker import RemoteWorker, Settings
 from tensorrelay_workers.cache.shared import holder_name
-from tensorrelay_workers.links.shared import Address
+from tensorrelay_workers.comm.shared import Address
 from tensorrelay_workers.protocol.errors import UsageError
 from tensorrelay_workers.protocol.failure import Failure
 from tensorrelay_workers.protocol.host import Then, Unreachable
-from tensorrelay_workers.protocol.messages import Message
+from tensorrelay_workers.protocol.messages import Encoded
 from tensorrelay_workers.protocol.payload import Payload, Stored
 from tensorrelay_workers.protocol.pickling import pickled
 
@@ -78,7 +78,7 @@ class RayTransport:
         session.stoppers.add(self.stop)
 
     def start(self, seats: Sequence[tuple[int, int]]) -> list[Peer]:
-        """Blocks until a worker is up for each index and origin."""
+        """Blocks until a worker is up for each index and incarnation."""
         actors: list[Any] = []
         try:
             threads = self._reservation.threads()
@@ -88,9 +88,11 @@ class RayTransport:
             with self._session:
                 calls = [
                     peer.actor.open.remote(
-                        index, loss(origin, peer.name, "it died while its data was in transit"), self.name
+                        index,
+                        loss(incarnation, peer.name, "it died while its data was in transit"),
+                        self.name,
                     )
-                    for peer, (index, origin) in zip(peers, seats, strict=True)
+                    for peer, (index, incarnation) in zip(peers, seats, strict=True)
                 ]
             for at, (peer, call) in enumerate(zip(peers, calls, strict=True)):
                 if isinstance(answer := self._await(call, peer.info.index), str):
@@ -105,12 +107,12 @@ class RayTransport:
             raise
         return peers
 
-    def replace(self, index: int, origin: int, then: Then) -> None:
+    def replace(self, index: int, incarnation: int, then: Then) -> None:
         def work() -> Peer:
             while True:
                 self._reservation.reseat(index)
                 try:
-                    return self.start([(index, origin)])[0]
+                    return self.start([(index, incarnation)])[0]
                 except UsageError:
                     # A worker's death may be known before its node's is.
                     if self._closed or self._reservation.is_alive(self._reservation.seats[index].node):
@@ -118,7 +120,7 @@ class RayTransport:
 
         self.host.background("start", work, then)
 
-    def exchange(self, peer: Peer, message: Message, then: Then) -> None:
+    def exchange(self, peer: Peer, message: Encoded, then: Then) -> None:
         def answered(reply: Any, error: BaseException | None) -> None:
             if error is not None:
                 error = (Unreachable if isinstance(error, ActorUnavailableError) else RuntimeError)(

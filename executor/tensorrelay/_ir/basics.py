@@ -65,7 +65,7 @@ class Map(Elementwise):
     def lower(self, worker: int, *operands: Region) -> Kernel:
         *inputs, output = operands
         uses = [*_inputs(inputs, output.layout.shape, None), ("output", WRITE, output)]
-        return Kernel("chain", uses, {"links": _links(self.program, inputs)})
+        return Kernel("fused", uses, {"nodes": _nodes(self.program, inputs)})
 
     def rounding(self, output: Spec) -> Rounding:
         return Rounding.BY_DEVICE if programs.is_approximate(self.program) else Rounding.EXACT
@@ -85,7 +85,7 @@ class Fold(Primitive):
         shape = broadcast_shapes(self.op, [each.layout.shape for each in inputs])
         kept = [axis for axis in range(len(shape)) if axis not in self.axes]
         order = (*kept, *self.axes)
-        params = {"links": _links(self.program, inputs), "reduced": len(self.axes)}
+        params = {"nodes": _nodes(self.program, inputs), "reduced": len(self.axes)}
         if self.op == "softmax":
             kind, layout = "softmax", output.layout.permute(order)
         elif self.unfinished:
@@ -106,5 +106,5 @@ def _inputs(inputs: Sequence[Region], shape: Shape, order: Shape | None) -> list
     ]
 
 
-def _links(program: Program, inputs: Sequence[Region]) -> object:
-    return programs.links(program, tuple(each.layout.dtype for each in inputs))
+def _nodes(program: Program, inputs: Sequence[Region]) -> object:
+    return programs.nodes(program, tuple(each.layout.dtype for each in inputs))

@@ -33,7 +33,7 @@ class Form:
         self.nbytes = sum(map(len, self.packed.values()))
         self.workers = tuple(signatures)
         self.mask = mask_of(signatures)
-        self.is_collective = signatures[self.workers[0]].is_joint
+        self.is_collective = signatures[self.workers[0]].is_collective
         self.weight = weight
         """What it counts as among the work in flight to a worker."""
         self.uses = [0] * buffers

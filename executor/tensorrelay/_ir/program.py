@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from tensorrelay._ir.spec import Spec
-from tensorrelay_workers.protocol.chain import INPUT, SCALAR, Link
 from tensorrelay_workers.protocol.dtypes import DType
+from tensorrelay_workers.protocol.fused import INPUT, SCALAR, Node
 
 A_SCALAR = -1
 FIRST_INPUT = -2
@@ -125,9 +125,9 @@ def is_approximate(program: Program) -> bool:
 
 
 @functools.lru_cache(1024)
-def links(program: Program, dtypes: tuple[str, ...]) -> tuple[Link, ...]:
+def nodes(program: Program, dtypes: tuple[str, ...]) -> tuple[Node, ...]:
     """The program as it travels, for inputs of these dtypes."""
-    rows = [Link(INPUT, dtype) for dtype in dtypes]
+    rows = [Node(INPUT, dtype) for dtype in dtypes]
     places: list[int] = []
     for each, *sources in program:
         operands = []
@@ -135,7 +135,7 @@ def links(program: Program, dtypes: tuple[str, ...]) -> tuple[Link, ...]:
             if source == A_SCALAR:
                 operands.append(len(rows))
                 rows.append(
-                    Link(SCALAR, "float64" if takes.is_float else "uint64" if takes == "uint64" else "int64")
+                    Node(SCALAR, "float64" if takes.is_float else "uint64" if takes == "uint64" else "int64")
                 )
             else:
                 operands.append(places[source] if source >= 0 else FIRST_INPUT - source)
@@ -146,6 +146,6 @@ def links(program: Program, dtypes: tuple[str, ...]) -> tuple[Link, ...]:
             and rows[-1].op != SCALAR
             and rows[-1].dtype == each.dtype
         ):
-            rows.append(Link(each.op, each.dtype, tuple(operands), each.takes))
+            rows.append(Node(each.op, each.dtype, tuple(operands), each.takes))
         places.append(len(rows) - 1)
     return tuple(rows)

@@ -48,9 +48,9 @@ def from_ref(stream: Stream, site: str, ref: Any, on: Any, after: Any) -> Token[
         holder._end(site)
 
     with stream.lock, stream.client.withdrawing():
-        holder, gates = Handle(stream, stream.new_buffer(unknown), unknown), (Stored(ref, Holds.VALUE),)
+        holder, externals = Handle(stream, stream.new_buffer(unknown), unknown), (Stored(ref, Holds.VALUE),)
         op = bind(
-            site, Access("arrive", WRITE), out=(holder,), after=after, gates=gates, may_wait=False
+            site, Access("arrive", WRITE), out=(holder,), after=after, externals=externals, may_wait=False
         ).token
         token = stream.client.token(site, Arrival)
         token._parts = (op,)

@@ -21,7 +21,7 @@ LARGE_BYTES = 64 << 20
 
 class Bound(NamedTuple):
     tokens: Sequence[Token[Any]]
-    """One for each instruction. The first has the gates, and the last ends the op."""
+    """One for each instruction. The first has the externals, and the last ends the op."""
     results: Sequence[Tensor]
 
     @property
@@ -40,7 +40,7 @@ def bind(
     out: Sequence[Handle] = (),
     scalars: Any = (),
     after: Any = (),
-    gates: Any = (),
+    externals: Any = (),
     weight: int = 0,
     stream: Stream | None = None,
     key: Hashable = None,
@@ -94,9 +94,9 @@ def bind(
         for result in results:
             buffers.append(result._buffer)
         if is_plain:
-            return Bound(stream.run(site, plan, buffers, scalars, after, gates, weight, key), results)
+            return Bound(stream.run(site, plan, buffers, scalars, after, externals, weight, key), results)
         try:
-            tokens = stream.run(site, plan, buffers, scalars, after, gates, weight, key)
+            tokens = stream.run(site, plan, buffers, scalars, after, externals, weight, key)
             for at in plan.writes:
                 if any(leaf.replicas for leaf in buffers[at].leaves):
                     replicas.written(stream, site, handles[at]._value, is_read=at in plan.reads)

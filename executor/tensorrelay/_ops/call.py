@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from tensorrelay._client.gates import Gate
+from tensorrelay._client.externals import External
 from tensorrelay._client.queue import BYTES_A_UNIT
 from tensorrelay._client.token import Token
 from tensorrelay._ir.placement import Placement
@@ -54,9 +54,9 @@ class _Invocation:
         self.handles: list[Handle] = []
         self._stream = stream
         self._site = site
-        self._gates: list[Gate] = []
+        self._externals: list[External] = []
         self._names: dict[int, tuple[int, Any]] = {}
-        self._parcels = (
+        self._payloads = (
             self._pickled("the function", function, None),
             self._pickled("an argument", (args, dict(kwargs)), self._refer),
         )
@@ -65,8 +65,8 @@ class _Invocation:
         stream, site, handles = self._stream, self._site, self.handles
         checks.require_on(stream, site, worker, handles)
         stream.wait_for_capacity([worker])
-        weight = sum(parcel.nbytes for parcel in self._parcels) // BYTES_A_UNIT
-        args, written = [self._shipped(parcel) for parcel in self._parcels], {*map(id, writes)}
+        weight = sum(payload.nbytes for payload in self._payloads) // BYTES_A_UNIT
+        args, written = [self._shipped(payload) for payload in self._payloads], {*map(id, writes)}
         operands = [
             ("tensor" if isinstance(handle, Tensor) else "object", READ | WRITE * (id(handle) in written))
             for handle in handles
@@ -86,7 +86,7 @@ class _Invocation:
                 *handles,
                 scalars=args,
                 after=after,
-                gates=self._gates,
+                externals=self._externals,
                 weight=weight,
                 stream=stream,
                 may_wait=False,
@@ -100,16 +100,16 @@ class _Invocation:
         except Exception as error:
             raise UsageError(f"{op_of(self._site)}: {what} cannot be sent to a worker: {error}") from error
 
-    def _shipped(self, parcel: Pickled) -> Any:
-        shipped = transfer.pack(self._stream, self._site, parcel)
-        return self._gate(shipped) if isinstance(shipped, Stored) else shipped
+    def _shipped(self, payload: Pickled) -> Any:
+        shipped = transfer.pack(self._stream, self._site, payload)
+        return self._external(shipped) if isinstance(shipped, Stored) else shipped
 
-    def _gate(self, gate: Gate) -> int:
-        self._gates.append(gate)
-        return len(self._gates) - 1
+    def _external(self, external: External) -> int:
+        self._externals.append(external)
+        return len(self._externals) - 1
 
     def _refer(self, value: Any) -> int | None:
-        """Operands count up from 0 and gates down from -1."""
+        """Operands count up from 0 and externals down from -1."""
         if not isinstance(value, Handle | Token) and not self._stream.client.transport.is_ref(value):
             return None
         if isinstance(value, Handle) and value._spec.is_sharded:
@@ -119,11 +119,11 @@ class _Invocation:
                 name = len(self.handles)
                 self.handles.append(value)
             else:
-                name = ~self._gate(self._source(value))
+                name = ~self._external(self._source(value))
             self._names[id(value)] = name, value
         return self._names[id(value)][0]
 
-    def _source(self, value: Any) -> Gate:
+    def _source(self, value: Any) -> External:
         if not isinstance(value, Token):
             return Stored(value, Holds.VALUE)
         checks.dependencies(self._stream, self._site, value)

@@ -158,21 +158,21 @@ def restore(stream: Stream, site: str, path: Any) -> dict[str, Any]:
         tensors = {name: _blank(stream, form) for name, form in forms.items()}
         stream.wait_for_capacity(stream.workers)
         with stream.lock, stream.client.withdrawing():
-            gated = []
+            waiting = []
             for name, x in tensors.items():
                 own = [
                     (name, files.submit(site, part, WRITE, None), corner) for part, corner in files.parts(x)
                 ]
                 tokens = [token for _, token, _ in own]
                 files.count_once(stream, tokens)
-                gated += own
+                waiting += own
                 loads += tokens
             if pending is None:
-                _start(stream, folder, gated, entries)
+                _start(stream, folder, waiting, entries)
             else:
                 for token in loads:
                     token._sources = (pending._id,)
-                stream.table.when_ended(ticket.earlier, partial(_follow, stream, folder, gated, pending))
+                stream.table.when_ended(ticket.earlier, partial(_follow, stream, folder, waiting, pending))
             ticket.end_after(loads)
     except BaseException:
         if ticket is not None:
@@ -193,21 +193,21 @@ _Gated = Sequence[tuple[str, Token[Any], tuple[int, ...]]]
 """For each op that waits to be told what to read: its tensor's name, its token and its shard's corner."""
 
 
-def _start(stream: Stream, folder: str, gated: _Gated, entries: Mapping[str, Entry]) -> None:
-    for name, token, corner in gated:
-        stream.table.open(token, 0, Plain(partial(shards.read, folder, entries[name], corner)))
+def _start(stream: Stream, folder: str, waiting: _Gated, entries: Mapping[str, Entry]) -> None:
+    for name, token, corner in waiting:
+        stream.table.resolve(token, 0, Plain(partial(shards.read, folder, entries[name], corner)))
 
 
-def _follow(stream: Stream, folder: str, gated: _Gated, save: Commit) -> None:
+def _follow(stream: Stream, folder: str, waiting: _Gated, save: Commit) -> None:
     """The handles were made for what a save was to write. If it failed, the last checkpoint may fit them."""
 
     def found(entries: dict[str, Entry], error: BaseException | None) -> None:
         if error is None and {name: entry.form for name, entry in entries.items()} == save.forms:
-            _start(stream, folder, gated, entries)
+            _start(stream, folder, waiting, entries)
             return
-        for _, token, _ in gated:
+        for _, token, _ in waiting:
             cause = error or UsageError(f"another program has replaced the checkpoint in {folder}")
-            stream.table.open(token, 0, save._failure or _failure(cause, gated[0][1]))
+            stream.table.resolve(token, 0, save._failure or _failure(cause, waiting[0][1]))
 
     stream.loop.host.background("transfer", partial(_entries, folder), stream.loop.locked(found))
 

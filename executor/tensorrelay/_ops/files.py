@@ -38,12 +38,12 @@ def parts(x: Tensor) -> list[tuple[Tensor, Shape]]:
 
 
 def submit(site: str, part: Tensor, access: int, task: Task | None, after: Any = ()) -> Token[Any]:
-    """With no task, the op waits for the caller to open its gate with one."""
-    args, gates = (None, (None,)) if task is None else (Plain(task), ())
+    """With no task, the op waits for the caller to resolve its external dependency with one."""
+    args, externals = (None, (None,)) if task is None else (Plain(task), ())
     # The node is part of the site, as a file that only some nodes see is the likeliest failure.
     where = f"{site}, on node {part._stream.client.pool.infos[part._worker].node}"
     return bind(
-        where, Access("file", access), part, scalars=args, after=after, gates=gates, may_wait=False
+        where, Access("file", access), part, scalars=args, after=after, externals=externals, may_wait=False
     ).token
 
 

@@ -10,7 +10,7 @@ from tensorrelay._client.token import Token
 from tensorrelay._passes.capture import Captured
 from tensorrelay._passes.stream import Stream
 from tensorrelay_workers.protocol.failure import Failure, earliest
-from tensorrelay_workers.protocol.payload import ArrayParcel, Assembled, Plain
+from tensorrelay_workers.protocol.payload import ArrayPayload, Assembled, Plain
 
 
 def wait(
@@ -73,7 +73,7 @@ def assembled(
         if whole._failure or token._done:
             table.settle(token, whole._failure)
         else:
-            arrays = [cast(ArrayParcel, read._fetched or read._payload).view() for read in reads]
+            arrays = [cast(ArrayPayload, read._fetched or read._payload).view() for read in reads]
             payload = Assembled(partial(make, arrays))
             # Off the loop thread and outside the lock: the parts may be gigabytes.
             loop.host.background("transfer", payload.open, loop.locked(partial(made, payload)))

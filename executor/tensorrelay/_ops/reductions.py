@@ -25,9 +25,9 @@ from tensorrelay._ops import checks, elementwise
 from tensorrelay._ops.handle import Tensor, blank
 from tensorrelay._passes.fusion import Sink
 from tensorrelay._passes.reshard.builder import Builder, Composite
-from tensorrelay_workers.protocol.chain import MAX_INPUTS, MAX_OPS, TOTAL_WORDS
 from tensorrelay_workers.protocol.dtypes import DType
 from tensorrelay_workers.protocol.errors import UsageError
+from tensorrelay_workers.protocol.fused import MAX_INPUTS, MAX_OPS, TOTAL_WORDS
 from tensorrelay_workers.protocol.layout import Shape
 from tensorrelay_workers.protocol.region import Region
 from tensorrelay_workers.protocol.signature import READ, WRITE

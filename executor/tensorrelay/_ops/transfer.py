@@ -1,7 +1,7 @@
 """Moving values: host to workers, workers to host, and the user's own copies between workers.
 
-A small copy between two workers is a send whose message opens the gate of a receive. A large one is a
-collective of two. A large transfer is metered: each end asks for credit once it lacks nothing else.
+A small copy between two workers is a send whose message resolves a receive's external dependency. A large one
+is a collective of two. A large transfer is metered: each end asks for credit once it lacks nothing else.
 """
 
 from collections.abc import Callable, Hashable, Sequence
@@ -29,7 +29,7 @@ from tensorrelay._passes.reshard.exchange import Exchange
 from tensorrelay._passes.stream import Stream
 from tensorrelay_workers.protocol.failure import Failure
 from tensorrelay_workers.protocol.layout import Shape
-from tensorrelay_workers.protocol.payload import INLINE_BYTES, ArrayParcel, Holds, Parcel, Stored, ship
+from tensorrelay_workers.protocol.payload import INLINE_BYTES, ArrayPayload, Holds, Serialized, Stored, ship
 from tensorrelay_workers.protocol.region import Region
 from tensorrelay_workers.protocol.signature import READ, WRITE
 
@@ -55,7 +55,7 @@ class End(Composite):
 
 
 class MeteredCopy(Composite):
-    """Between two workers. Each rank has a first gate, which the driver opens when there is credit."""
+    """Between two workers. The driver resolves each rank's first external dependency when there is credit."""
 
     copies = True
 
@@ -71,10 +71,10 @@ def _weight(nbytes: int) -> int:
     return nbytes // BYTES_A_UNIT if nbytes <= INLINE_BYTES else 0
 
 
-def pack(stream: Stream, site: str, parcel: Parcel) -> Parcel | Stored:
+def pack(stream: Stream, site: str, payload: Serialized) -> Serialized | Stored:
     """Copies host data out of the caller's hands."""
     try:
-        return ship(parcel, stream.loop.host.put)
+        return ship(payload, stream.loop.host.put)
     except Exception as error:
         raise Failure.of(error, 0, site).exception() from error
 
@@ -113,17 +113,17 @@ def upload(site: str, dst: Tensor, host: NDArray[Any], after: Any = ()) -> Token
         return copy(site, dst, frozen, after)
     stream.wait_for_capacity(spec.layouts)
     shares, first_only = _shares(spec, host)
-    args, gates = PerWorker[Any](), PerWorker[Any]()
+    args, externals = PerWorker[Any](), PerWorker[Any]()
     for worker, share in shares.items():
-        parcel = pack(stream, site, ArrayParcel.of(share))
-        args[worker], gates[worker] = (None, (parcel,)) if isinstance(parcel, Stored) else (parcel, ())
+        payload = pack(stream, site, ArrayPayload.of(share))
+        args[worker], externals[worker] = (None, (payload,)) if isinstance(payload, Stored) else (payload, ())
     weight, end = (
         max(share.nbytes for share in shares.values()) // BYTES_A_UNIT,
         End("import", False, first_only),
     )
-    own, opened = (args[worker], gates[worker]) if len(shares) == 1 else (args, gates)
+    own, opened = (args[worker], externals[worker]) if len(shares) == 1 else (args, externals)
     return bind(
-        site, end, out=(dst,), scalars=own, after=after, gates=opened, weight=weight, may_wait=False
+        site, end, out=(dst,), scalars=own, after=after, externals=opened, weight=weight, may_wait=False
     ).token
 
 
@@ -150,16 +150,21 @@ def lend(site: str, dst: Tensor, host: NDArray[Any], after: Any = ()) -> Token[N
         return upload(site, dst, host, after)
 
     def stored(token: Token[Any], ref: Any, error: BaseException | None) -> None:
-        stream.table.open(token, 0, Stored(ref) if error is None else Failure.of(error, token._id, site))
+        stream.table.resolve(token, 0, Stored(ref) if error is None else Failure.of(error, token._id, site))
 
     def start(token: Token[Any], share: NDArray[Any]) -> None:
         threads, then = stream.loop.host, stream.loop.locked(partial(stored, token))
-        threads.background("transfer", lambda: threads.put(ArrayParcel.of(share)), then)
+        threads.background("transfer", lambda: threads.put(ArrayPayload.of(share)), then)
 
     def submit() -> Token[None]:
         with stream.client.withdrawing():
             bound = bind(
-                site, End("import", True, first_only), out=(dst,), scalars=None, after=after, gates=(None,)
+                site,
+                End("import", True, first_only),
+                out=(dst,),
+                scalars=None,
+                after=after,
+                externals=(None,),
             )
             for worker, share in shares.items():
                 rank = bound.tokens[0]._on(worker)
@@ -171,8 +176,10 @@ def lend(site: str, dst: Tensor, host: NDArray[Any], after: Any = ()) -> Token[N
 
 def adopt(site: str, dst: Tensor, ref: Any, after: Any) -> Token[None]:
     """Takes the values from a user's ObjectRef, which only the worker fetches."""
-    gates, weight = (Stored(ref, Holds.VALUE),), _weight(dst._spec.nbytes)
-    return bind(site, End("import"), out=(dst,), scalars=None, after=after, gates=gates, weight=weight).token
+    externals, weight = (Stored(ref, Holds.VALUE),), _weight(dst._spec.nbytes)
+    return bind(
+        site, End("import"), out=(dst,), scalars=None, after=after, externals=externals, weight=weight
+    ).token
 
 
 # To the host
@@ -202,13 +209,13 @@ def exports(stream: Stream, site: str, src: Tensor, after: Any) -> list[Token[An
         src,
         scalars=None,
         after=after,
-        gates=(None,) * end.metered,
+        externals=(None,) * end.metered,
         weight=_weight(largest),
         stream=stream,
     ).token
     ranks = [*map(token._on, sizes)]
     for (worker, nbytes), rank in zip(sizes.items(), ranks, strict=True) if end.metered else ():
-        _meter(stream, rank, (worker, "host"), nbytes, partial(stream.table.open, rank, 0, None))
+        _meter(stream, rank, (worker, "host"), nbytes, partial(stream.table.resolve, rank, 0, None))
     return ranks
 
 
@@ -253,7 +260,14 @@ def _across(stream: Stream, site: str, dst: Tensor, src: Tensor, after: Any) -> 
         return _in_bulk(stream, site, dst, src, after)
     weight = _weight(nbytes)
     receive = bind(
-        site, _RECEIVE, out=(dst,), scalars=here, after=after, gates=(None,), weight=weight, may_wait=False
+        site,
+        _RECEIVE,
+        out=(dst,),
+        scalars=here,
+        after=after,
+        externals=(None,),
+        weight=weight,
+        may_wait=False,
     ).token
     if not receive._done:
         stream.client.pool.connect(source, target)
@@ -268,8 +282,8 @@ _SEND, _RECEIVE = End("send"), End("receive")
 def _in_bulk(stream: Stream, site: str, dst: Tensor, src: Tensor, after: Any) -> Token[None]:
     route, nbytes, credits = (src._worker, dst._worker), src._spec.nbytes, stream.client.pool.credits
     metered = nbytes > 0 and not credits.can_advance(route, nbytes)
-    primitive, gates = (MeteredCopy(), (None,)) if metered else (Copy(), ())
-    whole = bind(site, primitive, src, out=(dst,), after=after, gates=gates, may_wait=False).token
+    primitive, externals = (MeteredCopy(), (None,)) if metered else (Copy(), ())
+    whole = bind(site, primitive, src, out=(dst,), after=after, externals=externals, may_wait=False).token
     landing = whole._on(dst._worker)
     if nbytes and not whole._done:
         ranks = [whole._on(worker) for worker in route]
@@ -277,7 +291,7 @@ def _in_bulk(stream: Stream, site: str, dst: Tensor, src: Tensor, after: Any) ->
 
         def start() -> None:
             for rank in ranks:
-                stream.table.open(rank, 0, None)
+                stream.table.resolve(rank, 0, None)
 
         transfer = Transfer(whole._id, ranks, route, nbytes, start if metered else None)
         stream.table.listen(whole, lambda _: credits.end(transfer))

@@ -35,17 +35,17 @@ class Dispatcher:
         tokens: list[Token[Any]],
         capture: Capture | None,
         after: Sequence[Any] = (),
-        gates: Any = (),
+        externals: Any = (),
         weight: int = 0,
         key: Hashable = None,
     ) -> None:
-        """Adds a token for each instruction to `tokens`. The first gets the gates and the weight.
+        """Adds a token for each instruction to `tokens`. The first gets the externals and the weight.
 
         If Ctrl-C comes after the first is submitted, the rest still are.
         """
         if plan.temporaries:
             buffers = [*buffers, *(self.new_buffer(mask, 0, capture) for mask in plan.temporaries)]
-        call = (site, plan.instructions, buffers, scalars, tokens, capture, after, gates, weight, key)
+        call = (site, plan.instructions, buffers, scalars, tokens, capture, after, externals, weight, key)
         try:
             self._run(*call)
         except BaseException:
@@ -62,7 +62,7 @@ class Dispatcher:
         tokens: list[Token[Any]],
         capture: Capture | None,
         after: Sequence[Any],
-        gates: Any,
+        externals: Any,
         weight: int,
         key: Hashable,
     ) -> None:
@@ -84,9 +84,9 @@ class Dispatcher:
                         ids, lost = self._by_worker(form, used)
                         break
                 self._commands.submit(
-                    site, form, ids, args, tokens, weight, after if is_held else (), gates, lost, key
+                    site, form, ids, args, tokens, weight, after if is_held else (), externals, lost, key
                 )
-            gates, weight = (), 0
+            externals, weight = (), 0
             for position, mask in form.writes:
                 used[position].note_write(tokens[at], mask)
             for slot in frees:

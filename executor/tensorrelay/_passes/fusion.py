@@ -28,8 +28,8 @@ from tensorrelay._passes.capture import Capture
 from tensorrelay._passes.dispatch import Dispatcher
 from tensorrelay._passes.graph import Fused
 from tensorrelay._passes.reshard.planner import Planner
-from tensorrelay_workers.protocol.chain import MAX_OPS
 from tensorrelay_workers.protocol.failure import Failure
+from tensorrelay_workers.protocol.fused import MAX_OPS
 
 MAX_PENDING = 4096
 ALLOWANCE = 256 << 20
@@ -194,7 +194,7 @@ class Fusion:
     def _launch(self, node: Node, staged: Staged | None) -> None:
         client, output = self._client, node.output
         if client.table.outside and node.capture is None:
-            self._cut_at_gates(node, assigns=staged is not None and staged.sink is Map)
+            self._cut_at_externals(node, assigns=staged is not None and staged.sink is Map)
         while (fused := Fused(node)).first is not None:
             self._launch(fused.first, None)
         buffers, specs = [], []
@@ -226,15 +226,15 @@ class Fusion:
                 for token in tokens:
                     token._stands = True
 
-    def _cut_at_gates(self, root: Node, *, assigns: bool) -> None:
+    def _cut_at_externals(self, root: Node, *, assigns: bool) -> None:
         """Keeps an input that waits for the user's ObjectRef from holding up the reading of another.
 
         A write to that other would wait too, and the user may wait for the write before resolving the ref.
         """
-        gated = [token._id for token, on_ref in self._client.table.outside.items() if on_ref]
-        if not gated:
+        waiting = [token._id for token, on_ref in self._client.table.outside.items() if on_ref]
+        if not waiting:
             return
-        since, nodes = min(gated), graph.beneath((root,))
+        since, nodes = min(waiting), graph.beneath((root,))
         queues = [self._client.pool.queues[worker] for worker in root.spec.layouts]
         if assigns and any(each.last_op >= since and each.submitted > each.settled for each in queues):
             # The target may wait too, behind a reader as well as a writer, and readers are not recorded.

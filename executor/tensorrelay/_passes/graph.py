@@ -5,7 +5,7 @@ from typing import Any
 
 from tensorrelay._ir.program import A_SCALAR, FIRST_INPUT
 from tensorrelay._passes.buffers import Buffer, Node
-from tensorrelay_workers.protocol.chain import MAX_INPUTS, MAX_SCALARS
+from tensorrelay_workers.protocol.fused import MAX_INPUTS, MAX_SCALARS
 
 
 def beneath(nodes: Sequence[Node]) -> dict[Node, None]:

@@ -76,7 +76,7 @@ class Stream:
         buffers: Sequence[Buffer],
         scalars: Any,
         after: Sequence[Any] = (),
-        gates: Any = (),
+        externals: Any = (),
         weight: int = 0,
         key: Hashable = None,
     ) -> list[Token[Any]]:
@@ -90,7 +90,7 @@ class Stream:
             fusion.before(buffers, written, allocates=bool(written or plan.results))
         elif fusion.garbage:
             fusion.collect_garbage()
-        self.dispatcher.run(site, plan, buffers, scalars, tokens, recording, after, gates, weight, key)
+        self.dispatcher.run(site, plan, buffers, scalars, tokens, recording, after, externals, weight, key)
         return tokens
 
     def submit(self, site: str, primitive: Primitive, inputs: Sequence[Value], output: Value) -> None:

@@ -76,13 +76,13 @@ def _slices(track: Track) -> Iterator[Event]:
 
 
 def _arrows(tracks: Sequence[Track]) -> Iterator[Event]:
-    """Perfetto ties each end to the slice that began last, even one that is over, so mail gets its own."""
+    """Perfetto ties an end to the last slice begun, even one that is over, so messages get their own."""
 
     def mark(name: str, at: Event) -> Event:
         return {"ph": "X", "cat": "edge", "name": name, **at, "dur": 0, "args": {}}
 
     by_worker = {track.worker.index: track for track in tracks}
-    # Mail for a gate leads to its op, and a collective's to where it was taken.
+    # A message for an external dependency leads to its op, and a collective's to where it was taken.
     starts = {
         (span.op, at): span.began for at, track in by_worker.items() for span in track.timeline.spans[::-1]
     }

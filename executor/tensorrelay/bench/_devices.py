@@ -55,48 +55,47 @@ class _Stencil:
             1 << 62, size=(_ROWS * count, _COLUMNS), dtype="u8"
         )
         parts = enumerate(np.split(self._expected, count))
-        plain = ex.from_shards([ex.create_dn_tensor(part, on=worker) for worker, part in parts])
-        self._u = plain.reshard(0, like=plain, halo=1)
+        self._u = ex.from_shards([ex.create_dn_tensor(part, on=worker) for worker, part in parts])
         self._v, self._steps = self._u.copy(), 0
         self._occupied = [ex.zeros(1, dtype="int64", on=worker) for worker in range(count)]
         with ex.capture() as self._graph:
-            self._turn()
+            self._two_steps()
 
-    def _turn(self) -> None:
-        """Two steps, after which each tensor has its first role again."""
+    def _two_steps(self) -> None:
+        """Afterwards each tensor has its first role again."""
         for u, v in (self._u, self._v), (self._v, self._u):
             v[1:-1] = _mixed(u)
             for shard, occupied in zip(v.shards, self._occupied, strict=True):
                 self._ex.launch(self._kernel, shard, occupied, self._nanoseconds)
 
-    def _play(self, mode: str, turns: int) -> None:
+    def _play(self, mode: str, iterations: int) -> None:
         if mode == "replayed":
-            self._graph.replay(times=turns).result()
+            self._graph.replay(times=iterations).result()
             return
-        for _ in range(turns):
-            self._turn()
+        for _ in range(iterations):
+            self._two_steps()
         self._ex.synchronize().result()
 
     def step_seconds(
-        self, mode: str, turns: int, clock: Callable[[Callable[[], None]], float] = seconds
+        self, mode: str, iterations: int, clock: Callable[[Callable[[], None]], float] = seconds
     ) -> float:
-        taken = clock(partial(self._play, mode, turns))
-        for _ in range(2 * turns):
+        taken = clock(partial(self._play, mode, iterations))
+        for _ in range(2 * iterations):
             self._expected[1:-1] = _mixed(self._expected)
-        self._steps += 2 * turns
+        self._steps += 2 * iterations
         grid, *occupied = (read.result() for read in [*map(self._ex.read, (self._u, *self._occupied))])
         check(np.array_equal(grid, self._expected), f"The {mode} stencil")
         check(all(each == self._steps * self._nanoseconds for each in occupied), f"A {mode} device")
-        return taken / (2 * turns)
+        return taken / (2 * iterations)
 
     def sampler(self, mode: str) -> Callable[[], float]:
-        """Its first sample is short, and each sets how many turns the next needs."""
-        turns = _PILOT_TURNS
+        """Its first sample is short, and each sets how many iterations the next needs."""
+        iterations = _PILOT_TURNS
 
         def sample() -> float:
-            nonlocal turns
-            taken = self.step_seconds(mode, turns)
-            turns = _turns(mode, taken)
+            nonlocal iterations
+            taken = self.step_seconds(mode, iterations)
+            iterations = _iterations(mode, taken)
             return taken
 
         return sample
@@ -106,7 +105,7 @@ def _register(ex: tr.Executor) -> int:
     return ex.kernels.register("occupy", 1, tr.KernelPrecision.U64, tr.KernelTarget.CPU, 0, [], _SOURCE)
 
 
-def _turns(mode: str, step_seconds: float) -> int:
+def _iterations(mode: str, step_seconds: float) -> int:
     return max(round(_SAMPLE_SECONDS / (2 * step_seconds)), _LEAST_TURNS[mode])
 
 
@@ -168,8 +167,8 @@ def _costs(ex: tr.Executor, stencil: _Stencil, times: Times) -> list[Row]:
         return spent() - began
 
     def each_device(mode: str, clock: Callable[[Callable[[], None]], float]) -> float:
-        turns = _turns(mode, times[mode, _LENGTHS_MS[-1], count])
-        return 1e6 * stencil.step_seconds(mode, turns, clock) / count
+        iterations = _iterations(mode, times[mode, _LENGTHS_MS[-1], count])
+        return 1e6 * stencil.step_seconds(mode, iterations, clock) / count
 
     start = 2e6 * np.median([stencil.step_seconds("replayed", 1, on_driver) for _ in range(5)]) / count
     return [

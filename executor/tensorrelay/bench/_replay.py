@@ -31,7 +31,7 @@ PEERS = ()
 # 1 KiB of small whole numbers, whose sums are exact in float32.
 _STEP = np.arange(256, dtype=np.float32) % 4
 # Of a sample. Slower contenders do fewer, so that every sample lasts about as long.
-_TURNS, _ROUND_TRIPS, _COPIES = 10_000, 2000, 8
+_ITERATIONS, _ROUND_TRIPS, _COPIES = 10_000, 2000, 8
 _MIB = 64
 _OP_TARGETS = {"cpu": 4, "cuda": 3}
 
@@ -74,17 +74,17 @@ def _op(ex: tr.Executor, repeats: int) -> Row:
         return taken / ops
 
     def ours() -> float:
-        return seconds(lambda: graph.replay(times=_TURNS).result())
+        return seconds(lambda: graph.replay(times=_ITERATIONS).result())
 
     def theirs() -> float:
-        return float(ex.call(_add_in_process, total, step, 10 * _TURNS, writes=[total]).result())
+        return float(ex.call(_add_in_process, total, step, 10 * _ITERATIONS, writes=[total]).result())
 
     device = ex.workers[0].device
     peer = "NumPy in the same process" if device == "cpu" else "CuPy in the same process"
     times = interleaved(
         {
-            "ours": lambda: sample("The replayed op", GRAPH_OPS * _TURNS, ours),
-            "theirs": lambda: sample(peer, 10 * _TURNS, theirs),
+            "ours": lambda: sample("The replayed op", GRAPH_OPS * _ITERATIONS, ours),
+            "theirs": lambda: sample(peer, 10 * _ITERATIONS, theirs),
         },
         repeats,
     )

@@ -89,7 +89,7 @@ class HeatWork:
 
     def ours(self, ex: tr.Executor) -> Form:
         job = Heat(self.grid, self.steps, _RATE)
-        start = job.grid.shard(ex, halo=1)
+        start = job.grid.shard(ex)
         return lambda: partial(np.asarray, job.diffuse(Run(ex, job), start.copy()))
 
     def agree(self, found: Array, expected: Array) -> bool:

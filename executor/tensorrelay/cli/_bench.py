@@ -114,6 +114,16 @@ def dispatch(**options: Any) -> None:
 
 
 @bench.command()
+@click.option("--workers", type=click.IntRange(min=2), default=16, metavar="N", help="The most workers.")
+@click.option("--steps", type=COUNT, default=500, help="Steps in a sample.")
+@_repeats
+@_json
+def sharding(**options: Any) -> None:
+    """The driver's cost on split tensors as workers are added, and what a stencil sends."""
+    _run("sharding", **options)
+
+
+@bench.command()
 @click.option("--mib", type=COUNT, help="MiB in each tensor.  [default: 64, or 512 on a GPU]")
 @click.option("--matrix", type=COUNT, default=4096, help="The side of the matrices, on a GPU.")
 @_repeats

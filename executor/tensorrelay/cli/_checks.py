@@ -23,7 +23,7 @@ from tensorrelay_workers.backends import open_backend
 from tensorrelay_workers.backends.base import Backend
 from tensorrelay_workers.cache import settings
 from tensorrelay_workers.cache.disk import DiskError
-from tensorrelay_workers.links.ring import Inbox, Ring
+from tensorrelay_workers.comm.ring import Inbox, Ring
 from tensorrelay_workers.protocol.layout import Layout
 from tensorrelay_workers.protocol.signature import READ, WRITE, Operand, Signature
 
@@ -124,7 +124,7 @@ def _shared_memory() -> Finding:
     from tensorrelay_workers.actors.ray_internals import least_object_store_bytes
 
     if sys.platform != "linux":
-        return Finding("skip", "off Linux, workers mail each other through Ray")
+        return Finding("skip", "off Linux, workers' messages go through Ray")
     free, wanted = shutil.disk_usage("/dev/shm").free, least_object_store_bytes()
     if free < wanted:
         return Finding(

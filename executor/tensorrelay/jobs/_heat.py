@@ -60,7 +60,7 @@ class Heat:
         return grid
 
     def _start(self, ex: tr.Executor) -> Any:
-        u = self.grid.shard(ex, halo=1)
+        u = self.grid.shard(ex)
         if (largest := float(abs(u).max())) > (most := _LARGEST[u.dtype.name]):
             raise tr.UsageError(
                 f"{self.grid.label}: holds a value of size {largest:.3g}, and over {most:g} a step can "
@@ -85,6 +85,5 @@ class Heat:
         return u
 
     def _step(self, u: Any, into: Any) -> None:
-        # The rows above and below a shard come from its halo, which is exchanged here.
         middle, up, down, left, right = u[1:-1, 1:-1], u[:-2, 1:-1], u[2:, 1:-1], u[1:-1, :-2], u[1:-1, 2:]
         into[1:-1, 1:-1] = middle + self.rate * (up + down + left + right - 4 * middle)

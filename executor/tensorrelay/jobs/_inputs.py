@@ -72,9 +72,9 @@ class Input:
         narrow = dtype.itemsize <= (4 if "float" in dtype.name else 2)
         self.dtype = np.dtype(np.float32 if narrow else np.float64)
 
-    def shard(self, ex: tr.Executor, halo: int = 0) -> Any:
+    def shard(self, ex: tr.Executor) -> Any:
         """By rows, as float32 or float64. Every value is finite."""
-        x = ex.shard(self._dense(), halo=halo)
+        x = ex.shard(self._dense())
         if x.dtype != self.dtype:
             x, stored = tr.zeros_like(x, dtype=self.dtype), x
             x[...] = stored

@@ -200,7 +200,7 @@ def withdrawing(tokens: Callable[[], list[tr.Token[Any]]]) -> Iterator[None]:
     try:
         yield
     except BaseException as cause:
-        # After a death the other workers' shards are kept, and a cancelled op would spoil them.
+        # After a death the other workers' shards are kept, and a cancelled op would poison them.
         for token in () if isinstance(cause, tr.WorkerLostError) else tokens():
             token.cancel()
         if isinstance(cause, Exception):  # Ctrl-C does not wait.

@@ -9,8 +9,8 @@ import pytest
 from tensorrelay_workers.backends.cuda.recorder import UNROLLED_KERNELS
 from tensorrelay_workers.protocol.signature import READ, WRITE
 from tests.support import device
+from tests.support.command_buffers import opened_studio
 from tests.support.cuda.double import make_cupy
-from tests.support.tapes import opened_studio
 
 SHARED = """__global__ void mirror(float *x, int n) {
     extern __shared__ float kept[];
@@ -78,13 +78,13 @@ def test_the_double_refuses_cublas_and_cusparse_in_a_capture(gpu):
             cuda.cusparse.spMV(*[0] * 8, cuda.cusparse.CUSPARSE_CSRMV_ALG2, 0)
 
 
-def test_a_tape_is_a_graph_for_each_run_between_library_calls(doubled, gpu):
+def test_a_command_buffer_is_a_graph_for_each_run_between_library_calls(doubled, gpu):
     x, y = np.ones((8, 8), np.float32), np.ones((8, 8), np.float32)
     with opened_studio(doubled) as studio:
         add, product = studio.ops(count, x), studio.ops(device.matmul, x, x, y)
-        tape = studio.record(add * 3 + product * 2 + add * 2)
+        command_buffer = studio.record(add * 3 + product * 2 + add * 2)
         gpu.launched.clear()
-        tape(2)
+        command_buffer(2)
     assert list(gpu.launched) == (["tensor_op_add"] * 3 + ["cublas"] * 2 + ["tensor_op_add"] * 2) * 2
     assert gpu.graph_launches == 4
 
@@ -114,8 +114,8 @@ def test_what_other_threads_do_meanwhile_does_not_disturb_a_capture(cuda):
             device.programs(cuda, op.plan.kernels)
 
         with mock.patch.object(cuda._device, "enqueue", lambda *args: (elsewhere(meddle), enqueue(*args))):
-            tape = studio.record([op, op])
-        tape(1)
+            command_buffer = studio.record([op, op])
+        command_buffer(1)
         assert studio.read(x).tolist() == [2] * 4
 
 

@@ -38,7 +38,7 @@ def check(backend, lhs, rhs, out, *, lhs_scale=None, rhs_scale=None, alpha=1, be
     return names
 
 
-def spoiled(dtype, *shape):
+def poisoned(dtype, *shape):
     return np.full(shape, np.nan, DTYPES[dtype])
 
 
@@ -75,12 +75,12 @@ def test_a_dense_gemm_needs_no_kernel_and_no_copy(cuda, operands, out, layout):
 def test_sixteen_bit_floats_sum_in_float32(cuda, dtype):
     lhs, rhs = np.ones((2, 8194), DTYPES[dtype]), np.ones((8194, 2), DTYPES[dtype])
     rhs[4097:-1] = -1
-    check(cuda, lhs, rhs, spoiled(dtype, 2, 2))
+    check(cuda, lhs, rhs, poisoned(dtype, 2, 2))
 
 
 def test_float32_keeps_the_bits_that_tf32_would_drop(cuda):
     lhs = np.eye(256, dtype="float32") * np.float32(1 + 2**-20)
-    check(cuda, lhs, np.eye(256, dtype="float32"), spoiled("float32", 256, 256))
+    check(cuda, lhs, np.eye(256, dtype="float32"), poisoned("float32", 256, 256))
 
 
 @pytest.mark.parametrize("rhs_dtype", ["float32", "int8"])
@@ -102,7 +102,7 @@ def test_batches_broadcast_as_in_numpy(cuda, monkeypatch, lhs, rhs, rhs_dtype):
     a = lhs(lambda *shape: whole_numbers("float32", *shape))
     b = rhs(lambda *shape: whole_numbers(rhs_dtype, *shape))
     shape = (*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
-    check(cuda, a, b, spoiled("float32", *shape))
+    check(cuda, a, b, poisoned("float32", *shape))
     given = {"lhs_scale": scales(*a.shape[:-1]), "rhs_scale": scales(*b.shape[:-2], b.shape[-1])}
     check(cuda, a, b, whole_numbers("float32", *shape), beta=2, **given)
 
@@ -126,9 +126,9 @@ def test_int8_columns_that_cublas_refuses_go_to_the_tiled_kernel(doubled, gpu):
 def test_sizes_past_cublass_ints_go_to_a_generated_kernel(cuda, monkeypatch):
     monkeypatch.setattr(cublas, "MAX_SIZE", 30)
     lhs, rhs = whole_numbers("float32", 2, 31), whole_numbers("float32", 31, 4)
-    assert check(cuda, lhs, rhs, spoiled("float32", 2, 4)) == [AXPY]
+    assert check(cuda, lhs, rhs, poisoned("float32", 2, 4)) == [AXPY]
     far_apart = whole_numbers("float32", 2, 31)[:, :4]
-    assert check(cuda, far_apart, rhs[:4], spoiled("float32", 2, 4)) == ["copy"]
+    assert check(cuda, far_apart, rhs[:4], poisoned("float32", 2, 4)) == ["copy"]
 
 
 @pytest.mark.parametrize(
@@ -155,7 +155,7 @@ def test_each_generated_kernel_gives_numpys_answer(
 ):
     a, b = whole_numbers(lhs, m, k), LAYOUTS["columns" if along_k else "rows"](rhs, k, n)
     given = {"lhs_scale": scales(m), "rhs_scale": scales(n) / 1024} if out in FLOATS else {}
-    blank = spoiled(out, m, n) if out in FLOATS else whole_numbers(out, m, n)
+    blank = poisoned(out, m, n) if out in FLOATS else whole_numbers(out, m, n)
     assert check(cuda, a, b, blank, **given) == [kernel]
     # Again on a grid that is shorter than the work.
     monkeypatch.setattr(device, "MAX_BLOCKS", 1)
@@ -174,7 +174,7 @@ def test_lines_stop_at_the_end_of_an_aligned_row(cuda, m):
     lhs = whole_numbers("float32", m, 48)
     lhs[:, 37:] = np.nan
     for rhs in (whole_numbers("int8", 19, 48)[:, :37].T, whole_numbers("int8", 37, 32)[:, :19]):
-        check(cuda, lhs[:, :37], rhs, spoiled("float32", m, 19))
+        check(cuda, lhs[:, :37], rhs, poisoned("float32", m, 19))
 
 
 def test_int8_sums_are_exact_beyond_float32(cuda):

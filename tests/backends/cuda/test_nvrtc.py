@@ -11,9 +11,9 @@ from tensorrelay_workers.backends.cuda import kernels
 from tensorrelay_workers.backends.cuda.compiler import Nvrtc
 from tensorrelay_workers.kernels.ir import OPS
 from tensorrelay_workers.kernels.source import KernelSource
-from tensorrelay_workers.protocol.chain import TOTAL_WORDS
 from tensorrelay_workers.protocol.dtypes import DTYPES
 from tensorrelay_workers.protocol.errors import CompileError
+from tensorrelay_workers.protocol.fused import TOTAL_WORDS
 from tensorrelay_workers.protocol.signature import READ, WRITE
 from tests.support.cuda.rig import opened, real_cupy
 from tests.support.device import describe
@@ -51,7 +51,7 @@ def reduction(op, dtype, output):
     kind, params = ("softmax", {}) if op == "softmax" else ("reduce", {"op": op})
     out = array(output, 4, 64) if op == "softmax" else array(output, 4)
     tensors = {"input": (array(dtype, 4, 64), READ), "output": (out, WRITE)}
-    return describe(kind, tensors, links=(("input", dtype, (), ()),), reduced=1, **params)
+    return describe(kind, tensors, nodes=(("input", dtype, (), ()),), reduced=1, **params)
 
 
 def unfinished(op):
@@ -60,7 +60,7 @@ def unfinished(op):
         "output": (array("uint64", 4, TOTAL_WORDS[op]), WRITE),
     }
     return describe(
-        "reduce", tensors, links=(("input", "float64", (), ()),), reduced=1, op=op, unfinished=True
+        "reduce", tensors, nodes=(("input", "float64", (), ()),), reduced=1, op=op, unfinished=True
     )
 
 

@@ -1,7 +1,7 @@
 """A GPU that does as little as CUDA allows, as late as it allows.
 
 Work waits in its stream until the host waits for it, or for something that was ordered after it. So whatever
-relies on an order that it did not ask for meets stale or spoiled memory, every time.
+relies on an order that it did not ask for meets stale or poisoned memory, every time.
 """
 
 import bisect
@@ -22,7 +22,7 @@ ALIGNMENT = 64
 
 _GUARDED_ALLOCATIONS = 8192
 """A guard page costs a mapping, and a process has only so many."""
-_SPOILED_BYTES = 1 << 20
+_POISONED_BYTES = 1 << 20
 _mprotect = ctypes.CDLL(None).mprotect
 _mprotect.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 _running = threading.RLock()
@@ -134,14 +134,14 @@ class Gpu:
     def refusal(self, stream: int, *, capturable: bool) -> int:
         """CUDA's error for a call on a stream, or 0. A refused call invalidates the captures in its way."""
         if stream == 0:
-            return self._spoil(lambda queue: queue.blocking, CAPTURE_IMPLICIT)
+            return self._poison(lambda queue: queue.blocking, CAPTURE_IMPLICIT)
         own = self.queues[stream]
         if own.capture is not None and not own.capture.valid:
             return CAPTURE_INVALIDATED
-        return 0 if capturable else self._spoil(lambda queue: queue is own, CAPTURE_UNSUPPORTED)
+        return 0 if capturable else self._poison(lambda queue: queue is own, CAPTURE_UNSUPPORTED)
 
     def refusal_of_device_wait(self) -> int:
-        return self._spoil(lambda queue: True, CAPTURE_UNSUPPORTED)
+        return self._poison(lambda queue: True, CAPTURE_UNSUPPORTED)
 
     def refusal_of_unsafe_call(self) -> int:
         """For what CUDA calls potentially unsafe: allocating, freeing and waiting for other work."""
@@ -151,16 +151,16 @@ class Gpu:
             mode = queue.capture.mode
             return mode == GLOBAL or (mode == THREAD_LOCAL and queue.capture.thread == thread)
 
-        return self._spoil(forbids, CAPTURE_UNSUPPORTED)
+        return self._poison(forbids, CAPTURE_UNSUPPORTED)
 
-    def _spoil(self, hit: Callable[[Queue], bool], status: int) -> int:
+    def _poison(self, hit: Callable[[Queue], bool], status: int) -> int:
         if not self.captures:
             return 0
         with self.lock:
-            spoiled = [queue for queue in self.captures if hit(queue)]
-            for queue in spoiled:
+            poisoned = [queue for queue in self.captures if hit(queue)]
+            for queue in poisoned:
                 queue.capture.valid = False
-        return status if spoiled else 0
+        return status if poisoned else 0
 
     def refuse_library(self, name: str, stream: int) -> None:
         """CuPy itself does this, so the capture stays valid."""
@@ -190,7 +190,7 @@ class Gpu:
                 return None
             address = self.device.map(nbytes)
         # All ones are NaN in every float type. The rest of a large allocation stays untouched.
-        ctypes.memset(address, 0xFF, min(nbytes, _SPOILED_BYTES))
+        ctypes.memset(address, 0xFF, min(nbytes, _POISONED_BYTES))
         return address
 
     def free(self, address: int) -> None:

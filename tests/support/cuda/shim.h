@@ -24,7 +24,7 @@ extern char __start_shim_shared[], __stop_shim_shared[];
 #define __device__
 #define __forceinline__ inline
 #define __launch_bounds__(...)
-// Blocks run one at a time, so statics are shared by one block. The section lets the runtime spoil them first.
+// Blocks run one at a time, so statics are shared by one block. The section lets the runtime poison them first.
 #define __shared__ static __attribute__((section("shim_shared"), retain, used))
 __shared__ char shim_never_empty;
 

@@ -1,4 +1,4 @@
-"""The cache actor, and a worker's link to it.
+"""The cache actor, and a worker's channel to it.
 
 A cluster has one, found by name. It belongs to no job, so that it serves the next one too, and it ends
 itself once no worker has been heard from for a while. It holds nothing that cannot be made again, so

@@ -88,8 +88,8 @@ class RayHost:
     def listen(self, pool: str, source: Source) -> None:
         """Has a pool's one thread wait on the source between its jobs, and stand in for the loop after each.
 
-        So mail, the slow op that it lets go and the mail that follows need no other thread to be woken. The
-        pool must be given one job at a time, as its callbacks may overtake each other.
+        So a message, the slow op that it lets go and the message that follows need no other thread to be
+        woken. The pool must be given one job at a time, as its callbacks may overtake each other.
         """
         queue, attended, started = self._pools[pool], threading.Lock(), threading.Event()
 

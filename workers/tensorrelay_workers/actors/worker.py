@@ -9,19 +9,19 @@ from typing import Any, NamedTuple
 
 import ray
 
-from tensorrelay_workers.actors.board import post_worker
 from tensorrelay_workers.actors.cache import CacheClient
+from tensorrelay_workers.actors.channels import open_channels
 from tensorrelay_workers.actors.host import RayHost
-from tensorrelay_workers.actors.links import open_links
+from tensorrelay_workers.actors.status_store import post_worker
 from tensorrelay_workers.backends import open_backend
 from tensorrelay_workers.cache.counters import Counters
 from tensorrelay_workers.cache.settings import CacheSettings
 from tensorrelay_workers.cache.tiers import Tiers
-from tensorrelay_workers.links.ring import Door
+from tensorrelay_workers.comm.ring import Door
 from tensorrelay_workers.loading.loader import Loader
 from tensorrelay_workers.protocol.errors import UsageError
 from tensorrelay_workers.protocol.failure import Failure
-from tensorrelay_workers.protocol.messages import Message
+from tensorrelay_workers.protocol.messages import Encoded
 from tensorrelay_workers.runtime.worker import Worker
 
 COMPILE_THREADS = 4
@@ -55,20 +55,20 @@ class WorkerActor:
             return str(error)
         tiers = Tiers(disk, CacheClient(cache, self._cache, counters), counters, may_compile=may_compile)
         loader = Loader(self._host, backend, tiers)
-        links, self._calls, door = open_links(self._host, "op", lost)
-        self._worker = Worker(self._host, links, backend, loader, index, lost)
+        channels, self._calls, door = open_channels(self._host, "op", lost)
+        self._worker = Worker(self._host, channels, backend, loader, index, lost)
         post_worker(executor, index, device, memory_limit, self._worker.figures)
         # Ray's and NumPy's modules are most of the heap, and every full collection would walk them.
         gc.freeze()
         return door, backend.numerics
 
-    def exchange(self, message: Message) -> Message | None:
-        answer: SimpleQueue[Message | None] = SimpleQueue()
+    def exchange(self, message: Encoded) -> Encoded | None:
+        answer: SimpleQueue[Encoded | None] = SimpleQueue()
         self._host.run_soon(partial(self._worker.exchange, message, answer.put))
         return answer.get()
 
-    def deliver(self, batch: list[Message]) -> None:
-        """Takes mail from a peer."""
+    def deliver(self, batch: list[Encoded]) -> None:
+        """Takes messages from a peer."""
         self._host.run_soon(partial(self._calls.receive, batch))
 
     def watch(self) -> str:
@@ -76,7 +76,7 @@ class WorkerActor:
         return self._last_words.get()
 
     def _crashed(self, error: BaseException) -> None:
-        # Its books can no longer be trusted, so it must not answer again. The driver kills and replaces it.
+        # Its state can no longer be trusted, so it must not answer again. The driver kills and replaces it.
         self._last_words.put("".join(traceback.format_exception_only(error)).strip())
         traceback.print_exception(error)
         threading.Event().wait()

@@ -55,7 +55,7 @@ class Plan(NamedTuple):
 
 
 Step = tuple[Callable[[], None], str]
-"""Something that a tape calls from Python, and its site."""
+"""Something that a command buffer calls from Python, and its site."""
 
 
 class Bound(NamedTuple):
@@ -72,7 +72,7 @@ class Bound(NamedTuple):
         return partial(self.plan.bind(self.programs), self.blocks, self.scalars), self.site
 
 
-Tape = Callable[[int], None]
+CommandBuffer = Callable[[int], None]
 """Runs some ops in order, that many times over. What an op raises gains a note that names its site."""
 
 
@@ -85,8 +85,8 @@ def noting(site: str) -> Iterator[None]:
         raise
 
 
-def in_turn(steps: Sequence[Step]) -> Tape:
-    def tape(times: int) -> None:
+def in_iteration(steps: Sequence[Step]) -> CommandBuffer:
+    def command_buffer(times: int) -> None:
         for _ in range(times if steps else 0):
             for step, site in steps:
                 try:
@@ -96,7 +96,7 @@ def in_turn(steps: Sequence[Step]) -> Tape:
                     with noting(site):
                         raise
 
-    return tape
+    return command_buffer
 
 
 class Backend(ABC):
@@ -125,7 +125,7 @@ class Backend(ABC):
             f"requested {nbytes:,} bytes with {self.used:,} in use; the limit is {limit:,} ({whose})"
         )
 
-    def room(self, wanted: int) -> float:
+    def available(self, wanted: int) -> float:
         """Bytes that could still be allocated. For a small `wanted`, asking the device is not worth it."""
         room = math.inf if self.memory_limit is None else self.memory_limit - self.used
         return min(room, self._available()) if wanted >= 1 << 20 else room
@@ -223,7 +223,7 @@ class Backend(ABC):
 
 
 class Recorder:
-    """Makes the tapes of one graph, which run one at a time and so share their temporaries."""
+    """Makes the command buffers of one graph, which run one at a time and so share their temporaries."""
 
     kernels: tuple[KernelSource, ...] = ()
     """What it needs for itself."""
@@ -231,15 +231,19 @@ class Recorder:
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
 
-    def record(self, programs: Sequence[Any], ops: Sequence[Bound]) -> Tape:
+    def record(self, programs: Sequence[Any], ops: Sequence[Bound]) -> CommandBuffer:
         """Runs nothing. `programs` are what `Backend.load` gave for `kernels`."""
-        return in_turn([op.step() for op in ops])
+        return in_iteration([op.step() for op in ops])
 
     def express(
-        self, programs: Sequence[Any], stages: Sequence[Tape | Hop | None], worker: int, collectives: int
+        self,
+        programs: Sequence[Any],
+        stages: Sequence[CommandBuffer | Hop | None],
+        worker: int,
+        collectives: int,
     ) -> Express | None:
-        """Takes a turn's stages, once all of its tapes are recorded. None stands for other traffic."""
+        """Takes an iteration's stages, once its command buffers are recorded. None is other traffic."""
         return None
 
     def release(self) -> None:
-        """Frees what its tapes hold. They are not run again, though the device may not have caught up."""
+        """Frees what its command buffers hold. None runs again, but the device may not have caught up."""

@@ -1,4 +1,4 @@
-"""Plans for `tensor_op`, `copy`, `fill`, chains and users' expressions, on any device.
+"""Plans for `tensor_op`, `copy`, `fill`, fused kernels and users' expressions, on any device.
 
 A back end supplies its dialect and a launcher, and hands these kinds of signature to `prepare`:
 
@@ -21,8 +21,8 @@ from typing import Any
 
 from tensorrelay_workers.backends.base import Backend, Block, Launch, Plan
 from tensorrelay_workers.backends.staging import coincides, with_staging
-from tensorrelay_workers.kernels import chain, expression, ir
 from tensorrelay_workers.kernels import elementwise as kernel
+from tensorrelay_workers.kernels import expression, fused, ir
 from tensorrelay_workers.kernels.args import TensorCompilationArg, line_size
 from tensorrelay_workers.kernels.elementwise import Dim, Formula, Variant
 from tensorrelay_workers.kernels.render import Dialect
@@ -48,7 +48,7 @@ def prepare(backend: Backend, signature: Signature, dialect: Dialect, launcher: 
     return with_staging(
         backend,
         signature,
-        lambda safe: lower(formula, safe.operands, dialect, launcher, any_layout=signature.kind == "chain"),
+        lambda safe: lower(formula, safe.operands, dialect, launcher, any_layout=signature.kind == "fused"),
         in_place=("input", "input_1", "input_2"),
     )
 
@@ -93,14 +93,14 @@ def _expression(signature: Signature) -> Formula:
 
 def _chain(signature: Signature) -> Formula:
     dtypes = tuple(operand.layout.dtype for operand in signature.operands)
-    return _chain_formula(chain.parse(signature.params["links"]), dtypes)
+    return _chain_formula(fused.parse(signature.params["nodes"]), dtypes)
 
 
 # A loop whose sizes change has a new signature on each turn, but the same formula and source.
 @functools.lru_cache(_KEPT_CHAINS)
-def _chain_formula(links: chain.Links, dtypes: tuple[str, ...]) -> Formula:
-    value, scalars = chain.build(links)
-    return Formula("chain", dtypes, scalars, len(dtypes) - 1, ir.cast(value, dtypes[-1]), ir.cost(value))
+def _chain_formula(nodes: fused.Channels, dtypes: tuple[str, ...]) -> Formula:
+    value, scalars = fused.build(nodes)
+    return Formula("fused", dtypes, scalars, len(dtypes) - 1, ir.cast(value, dtypes[-1]), ir.cost(value))
 
 
 _chain_source = functools.lru_cache(_KEPT_CHAINS)(kernel.source)
@@ -124,7 +124,7 @@ def _fill(signature: Signature) -> Formula:
 _FORMULAS = {
     "tensor_op": _tensor_op,
     "expression": _expression,
-    "chain": _chain,
+    "fused": _chain,
     "copy": _copy,
     "fill": _fill,
 }

@@ -1,4 +1,4 @@
-"""Tapes whose runs of kernels do not pass through Python, on any device.
+"""CommandBuffers whose runs of kernels do not pass through Python, on any device.
 
 A recordable op is launched once under a `Trace`, so its plan needs no second way to work out its arguments.
 """
@@ -9,7 +9,16 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from tensorrelay_workers.backends.base import Backend, Block, Bound, Recorder, Step, Tape, in_turn, noting
+from tensorrelay_workers.backends.base import (
+    Backend,
+    Block,
+    Bound,
+    CommandBuffer,
+    Recorder,
+    Step,
+    in_iteration,
+    noting,
+)
 from tensorrelay_workers.backends.trace import Trace
 
 Traced = tuple[Any, str]
@@ -17,14 +26,14 @@ Traced = tuple[Any, str]
 
 
 class Reel:
-    """A tape that can be recorded anew."""
+    """A command buffer that can be recorded anew."""
 
     __slots__ = ("ops", "play", "programs")
 
     def __init__(self, programs: Sequence[Any], ops: Sequence[Bound]) -> None:
         self.programs = programs
         self.ops = tuple(ops)
-        self.play: Tape = _released
+        self.play: CommandBuffer = _released
 
     def __call__(self, times: int) -> None:
         self.play(times)
@@ -36,21 +45,21 @@ class NativeRecorder(Recorder, ABC):
     def __init__(self, backend: Backend) -> None:
         super().__init__(backend)
         self._arenas: list[Block] = []
-        """The last is in use. There are others only while tapes are moving to it."""
+        """The last is in use. There are others only while command buffers are moving to it."""
         self._reels: list[Reel] = []
         self._borrowers: list[Reel] = []
 
     @abstractmethod
-    def _native(self, programs: Sequence[Any], kernels: Sequence[Traced]) -> Tape:
-        """The tape of a run of one kernel or more."""
+    def _native(self, programs: Sequence[Any], kernels: Sequence[Traced]) -> CommandBuffer:
+        """The command buffer of a run of one kernel or more."""
 
-    def record(self, programs: Sequence[Any], ops: Sequence[Bound]) -> Tape:
+    def record(self, programs: Sequence[Any], ops: Sequence[Bound]) -> CommandBuffer:
         reel = Reel(programs, ops)
         calls, peak = self._trace(ops)
         if peak > (self._arenas[-1].nbytes if self._arenas else 0):
             self._grow(peak)
             calls, _ = self._trace(ops)
-        reel.play = self._tape(programs, calls)
+        reel.play = self._command_buffer(programs, calls)
         self._reels.append(reel)
         if peak:
             self._borrowers.append(reel)
@@ -64,10 +73,10 @@ class NativeRecorder(Recorder, ABC):
             self.backend.free(self._arenas.pop())
 
     def _grow(self, nbytes: int) -> None:
-        """The old arena goes last, so that earlier tapes stay sound if this fails."""
+        """The old arena goes last, so that earlier command buffers stay sound if this fails."""
         self._arenas.append(self.backend.allocate(nbytes))
         for reel in self._borrowers:
-            reel.play = self._tape(reel.programs, self._trace(reel.ops)[0])
+            reel.play = self._command_buffer(reel.programs, self._trace(reel.ops)[0])
         while len(self._arenas) > 1:
             self.backend.free(self._arenas.pop(0))
 
@@ -85,7 +94,7 @@ class NativeRecorder(Recorder, ABC):
             trace.calls.clear()
         return calls, trace.peak
 
-    def _tape(self, programs: Sequence[Any], calls: Sequence[Traced]) -> Tape:
+    def _command_buffer(self, programs: Sequence[Any], calls: Sequence[Traced]) -> CommandBuffer:
         steps: list[Step] = []
         for in_python, group in itertools.groupby(calls, lambda each: callable(each[0])):
             run = list(group)
@@ -95,8 +104,8 @@ class NativeRecorder(Recorder, ABC):
                 return self._native(programs, run)
             else:
                 steps.append((partial(self._native(programs, run), 1), run[0][1]))
-        return in_turn(steps)
+        return in_iteration(steps)
 
 
 def _released(times: int) -> None:
-    raise RuntimeError("a tape was run after its recorder had been released")
+    raise RuntimeError("a command_buffer was run after its recorder had been released")

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 from tensorrelay_workers.backends.base import Backend, Block, Plan
 from tensorrelay_workers.backends.elementwise import NOTHING
 from tensorrelay_workers.backends.staging import with_staging
-from tensorrelay_workers.kernels import chain
+from tensorrelay_workers.kernels import fused
 from tensorrelay_workers.kernels import reduction as kernel
 from tensorrelay_workers.kernels.reduction import Formula
-from tensorrelay_workers.protocol.chain import INPUT, Link
+from tensorrelay_workers.protocol.fused import INPUT, Node
 from tensorrelay_workers.protocol.layout import Layout, row_major
 from tensorrelay_workers.protocol.signature import READ, WRITE, Operand, Signature
 
@@ -45,7 +45,7 @@ def checksum(layout: Layout) -> Signature:
     """The op that sums a tensor's bits, by their positions, into a uint64 buffer of one element."""
     bits = layout._replace(dtype=f"uint{8 * layout.itemsize}")
     operands = Operand("input", READ, 0, bits), Operand("output", WRITE, 1, Layout.dense("uint64", ()))
-    params = {"links": (Link(INPUT, bits.dtype),), "op": "checksum", "reduced": len(bits.shape)}
+    params = {"nodes": (Node(INPUT, bits.dtype),), "op": "checksum", "reduced": len(bits.shape)}
     return Signature("reduce", operands, params)
 
 
@@ -57,9 +57,9 @@ def prepare(backend: Backend, signature: Signature, plan: Callable[[Problem], Pl
 
 def _problem(signature: Signature) -> Problem:
     *inputs, output = layouts = [operand.layout for operand in signature.operands]
-    links = chain.parse(signature.params["links"])
+    nodes = fused.parse(signature.params["nodes"])
     op, unfinished = signature.params.get("op", signature.kind), signature.params.get("unfinished", False)
-    formula = Formula(links, op, "float64" if unfinished else output.dtype, unfinished)
+    formula = Formula(nodes, op, "float64" if unfinished else output.dtype, unfinished)
     shape = layouts[0].shape
     split = len(shape) - signature.params["reduced"]
     last = row_major(shape[:split]) if unfinished else output.strides

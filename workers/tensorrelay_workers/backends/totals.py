@@ -8,7 +8,7 @@ from tensorrelay_workers.backends.base import Block, Launch, Plan
 from tensorrelay_workers.backends.elementwise import NOTHING
 from tensorrelay_workers.kernels import reduction as kernel
 from tensorrelay_workers.kernels.render import Dialect
-from tensorrelay_workers.protocol.chain import TOTAL_WORDS
+from tensorrelay_workers.protocol.fused import TOTAL_WORDS
 from tensorrelay_workers.protocol.signature import Signature
 
 _pack = struct.Struct("<3Qq2d").pack

@@ -153,7 +153,7 @@ class Disk:
 
 
 def _read(folder: int, name: str, key: str, touch: bool) -> Entry:
-    # Opening a FIFO would otherwise wait for a writer.
+    # Resolution a FIFO would otherwise wait for a writer.
     descriptor = os.open(name, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW, dir_fd=folder)
     try:
         status = os.fstat(descriptor)

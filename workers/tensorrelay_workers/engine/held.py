@@ -1,34 +1,34 @@
-"""The life of an op on the books: what it lacks comes, it runs, and it ends."""
+"""The life of a tracked op: what it lacks comes, it runs, and it ends."""
 
 import heapq
 from collections import deque
 from functools import partial
 from typing import Any
 
-from tensorrelay_workers.engine.books import Books
+from tensorrelay_workers.engine.admission import MemoryAdmission
 from tensorrelay_workers.engine.lookahead import Lookahead
 from tensorrelay_workers.engine.op import Job, Op, Step
 from tensorrelay_workers.engine.outcomes import Outcomes
-from tensorrelay_workers.engine.roles import Actions, Parts
-from tensorrelay_workers.engine.room import Room
+from tensorrelay_workers.engine.roles import Actions, Ranks
+from tensorrelay_workers.engine.tracker import DependencyTracker
 from tensorrelay_workers.protocol.failure import Failure, earliest
 from tensorrelay_workers.protocol.messages import Control
 from tensorrelay_workers.protocol.payload import Stored
 
 
 class Held:
-    def __init__(self, actions: Actions, parts: Parts) -> None:
+    def __init__(self, actions: Actions, ranks: Ranks) -> None:
         self.outcomes = Outcomes()
         self.running: Op | None = None
         self.current = 0
         """The id of the op that it has last set going."""
         self._actions = actions
-        self._parts = parts
+        self._ranks = ranks
         self._under_way: dict[int, bool] = {}
-        """Parts that have started, and whether each has been woken since it last went on."""
-        self._books = Books(self._grant, self._taint, self._let_go)
+        """Ranks that have started, and whether each has been woken since it last went on."""
+        self._tracker = DependencyTracker(self._grant, self._taint, self._let_go)
         self._held: dict[int, Op] = {}
-        self.room = Room(self._held, actions.resident, actions.memory)
+        self.admission = MemoryAdmission(self._held, actions.resident, actions.memory)
         self._ready: list[int] = []
         self._failed: dict[int, Failure] = {}
         """Failed ops that a later instruction may still follow."""
@@ -48,13 +48,13 @@ class Held:
                 self._grant(op)
 
     def wake(self, op: Op) -> None:
-        """What a part waits for may have come."""
+        """What a rank waits for may have come."""
         # Once only: a spare wake would undo each step aside, and a slow replay would starve all other ops.
         if self._under_way.get(op.id) is False:
             self._under_way[op.id] = True
             heapq.heappush(self._ready, op.id)
 
-    def _apply(self, op: Op, kind: int, gate: int, value: Any) -> None:
+    def _apply(self, op: Op, kind: int, external: int, value: Any) -> None:
         if kind == Control.WANT:
             self._wanted.add(op.id)
         elif kind == Control.ABORT:
@@ -66,20 +66,20 @@ class Held:
             op.polled = True
             if op.started:
                 self.outcomes.stalled.append((op.collective, None))
-        elif gate in op.closed:
+        elif external in op.unresolved:
             if isinstance(value, Stored):
-                self._actions.fetch(op, gate, value)
+                self._actions.fetch(op, external, value)
                 return
-            op.closed.remove(gate)
+            op.unresolved.remove(external)
             if isinstance(value, Failure):
                 self._taint(op, value)
             else:
-                op.values[gate] = value
+                op.values[external] = value
             self._grant(op)
 
     def _grant(self, op: Op) -> None:
         op.lacking -= 1
-        if op.lacking == 0 or (op.lacking == 1 and op.step.metered and 0 in op.closed):
+        if op.lacking == 0 or (op.lacking == 1 and op.step.metered and 0 in op.unresolved):
             heapq.heappush(self._ready, op.id)
 
     def _taint(self, op: Op, failure: Failure) -> None:
@@ -101,8 +101,10 @@ class Held:
         if op.started:
             return self._proceed(op)
         # Memory comes before credit: an op that holds credit may wait for nothing else.
-        if not (op.failure or op.asked) and self.room.must_wait(op, frees_pending=self._books.orphans > 0):
-            self.room.park(op)
+        if not (op.failure or op.asked) and self.admission.must_wait(
+            op, frees_pending=self._tracker.orphans > 0
+        ):
+            self.admission.park(op)
             return 1
         if op.lacking:
             if not op.asked:
@@ -110,7 +112,7 @@ class Held:
                 self.outcomes.asking.append(op.id)
             return 1
         op.started = True
-        if op.step.joint:
+        if op.step.is_collective:
             if op.failure or op.polled:
                 self.outcomes.stalled.append((op.collective, op.failure))
             return self._proceed(op)
@@ -131,7 +133,7 @@ class Held:
     def _proceed(self, op: Op) -> float:
         self._under_way[op.id] = False
         try:
-            if op.failure is None and (job := self._parts.proceed(op)) is not None:
+            if op.failure is None and (job := self._ranks.proceed(op)) is not None:
                 self._start(op, job)
         except StopIteration as complete:
             self._end(op, complete.value, None)
@@ -145,16 +147,16 @@ class Held:
         self._actions.start(op, job)
 
     def _stall(self, op: Op, failure: Failure) -> None:
-        """A part that cannot go on only says so. The driver breaks all parts with one failure."""
+        """A rank that cannot go on only says so. The driver breaks all ranks with one failure."""
         op.failure = failure
         self.outcomes.stalled.append((op.collective, failure))
 
     def _end(self, op: Op, result: Any, failure: Failure | None) -> None:
         del self._held[op.id]
-        if op.step.joint:
+        if op.step.is_collective:
             self._under_way.pop(op.id, None)
-            self._garbage += self._parts.end(op, failed=failure is not None)
-        elif op.step.mailed:
+            self._garbage += self._ranks.end(op, failed=failure is not None)
+        elif op.step.messaged:
             self._lookahead.receives.pop(op.id, None)
         if failure is not None:
             self._failed[op.id] = failure
@@ -163,8 +165,8 @@ class Held:
             self._wanted.discard(op.id)
         else:
             self._announce(op.id, result)
-        self.room.release(op)
-        self._books.leave(op, failure)
+        self.admission.release(op)
+        self._tracker.leave(op, failure)
         for follower in op.followers:
             if follower.id in self._held:
                 if failure is not None and not follower.step.drains:

@@ -1,6 +1,6 @@
-"""Decides whether to wait a moment for a receive's mail, or to go on putting what follows it on the books.
+"""Decides whether to wait a moment for a receive's message, or to go on admitting what follows it.
 
-In a stream of ops and copies, what follows a receive mostly depends on it, and keeping books on all of that
+In a stream of ops and copies, what follows a receive mostly depends on it, and tracking all of that
 costs more than the ops do. So the engine looks further ahead only as waits come to nothing. After a few it
 stops waiting, which bounds the delay to an op that shares nothing with the receive.
 """
@@ -16,12 +16,12 @@ STRIDES = (8, 64, 512)
 class Lookahead:
     def __init__(self) -> None:
         self.receives: OrderedDict[int, Op] = OrderedDict()
-        """Those on the books, from the oldest that may still lack its mail."""
+        """Those that are held, from the oldest that may still lack its message."""
         self._in_vain = 0
         self._next_wait = 0
 
     def awaited(self) -> Op | None:
-        while (oldest := next(iter(self.receives.values()), None)) and 0 not in oldest.closed:
+        while (oldest := next(iter(self.receives.values()), None)) and 0 not in oldest.unresolved:
             del self.receives[oldest.id]
         return oldest
 

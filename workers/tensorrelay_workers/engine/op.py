@@ -7,7 +7,7 @@ from tensorrelay_workers.protocol.failure import Failure
 from tensorrelay_workers.protocol.signature import READ, WRITE, Signature
 
 Run = Callable[[Sequence[int], Any, Sequence[Any]], Any]
-"""Takes an op's buffer ids, its args and what its gates brought. Gives its result, or None."""
+"""Takes an op's buffer ids, its args and what its external dependencies brought. Gives any result."""
 
 Job = Callable[[], Any]
 """Work that runs outside the engine."""
@@ -25,9 +25,9 @@ class Step:
         "access",
         "cost",
         "drains",
-        "joint",
+        "is_collective",
         "kind",
-        "mailed",
+        "messaged",
         "metered",
         "plain",
         "quick",
@@ -55,18 +55,18 @@ class Step:
         self.slow = slow
         """Whether it runs outside the engine, which meanwhile goes on answering."""
         self.metered: bool = signature.params.get("metered", False)
-        """Whether its first gate opens only once the op has asked, by lacking nothing else."""
-        self.mailed = signature.kind == "receive"
-        """Whether its first gate is opened by mail, from the worker that its args name."""
+        """Whether its first external dependency is credit, for which it asks once it lacks nothing else."""
+        self.messaged = signature.kind == "receive"
+        """Whether its first external dependency is a message from the worker that its args name."""
         self.sends = signature.kind == "send"
         self.drains: bool = signature.params.get("drains", False)
         """Whether it waits for every op before it, however that ends."""
-        self.joint = signature.is_joint
-        """Whether it is a collective's part, whose `run` gives a coroutine."""
-        self.slots: Sequence[int] = signature.params["buffers"] if self.joint else ()
+        self.is_collective = signature.is_collective
+        """Whether it is a collective's rank, whose `run` gives a coroutine."""
+        self.slots: Sequence[int] = signature.params["buffers"] if self.is_collective else ()
         """For each operand of a collective, a position among the buffers, which all ranks are sent alike."""
         self.scratch = 0
-        """The bytes that a part keeps while it runs, as a buffer whose id is the op's, negated."""
+        """The bytes that a rank keeps while it runs, as a buffer whose id is the op's, negated."""
         self.run: Run | None = None
         self.plain: Run | None = None
         """`run`, without what a trace wraps it in."""
@@ -77,53 +77,53 @@ class Step:
 
     def provide(self, run: Run) -> None:
         self.run = run
-        self.quick = None if self.slow or self.joint else run
+        self.quick = None if self.slow or self.is_collective else run
 
 
 class Op:
-    """An op on the books: one that is held, or was, or is running outside the engine."""
+    """A tracked op: one that is held, or was, or is running outside the engine."""
 
     __slots__ = (
         "args",
         "asked",
         "buffers",
         "cancellation",
-        "closed",
         "failure",
         "followers",
         "id",
         "lacking",
+        "phases",
         "polled",
         "site",
         "started",
         "step",
-        "turns",
+        "unresolved",
         "values",
     )
 
-    def __init__(self, op_id: int, step: Step, buffers: Sequence[int], args: Any, gates: int, site: str):
+    def __init__(self, op_id: int, step: Step, buffers: Sequence[int], args: Any, externals: int, site: str):
         self.id = op_id
         self.step = step
         self.buffers = buffers
         self.args = args
         self.site = site
-        self.values: list[Any] = [None] * gates
-        self.closed = set(range(gates))
-        self.lacking = gates
-        """Closed gates, turns not yet come, unfinished ops that it follows, and its kernels."""
+        self.values: list[Any] = [None] * externals
+        self.unresolved = set(range(externals))
+        self.lacking = externals
+        """External dependencies, phases not yet come, unfinished ops that it follows, and its kernels."""
         self.failure: Failure | None = None
         """The earliest failure among the dependencies met so far."""
         self.followers: list[Op] = []
-        self.turns: list[Turn] = []
+        self.phases: list[Phase] = []
         self.cancellation: Failure | None = None
-        """One that came after it had started, which a replay heeds between turns."""
+        """One that came after it had started, which a replay heeds between iterations."""
         self.asked = False
         self.polled = False
         self.started = False
 
     @property
     def collective(self) -> int:
-        """The id of the one that it is a part of."""
+        """The id of the one that it is a rank of."""
         number: int = self.args[0]
         return number
 
@@ -137,7 +137,7 @@ class Op:
         }
 
 
-class Turn:
+class Phase:
     """One writer of a buffer, or any number of its readers."""
 
     __slots__ = ("buffer", "doom", "failure", "mode", "next", "ops")
@@ -146,8 +146,8 @@ class Turn:
         self.buffer = buffer
         self.mode = mode
         self.ops: dict[int, Op] = {}
-        self.next: Turn | None = None
+        self.next: Phase | None = None
         self.failure: Failure | None = None
-        """Its writer's failure, which spoils the buffer when the turn comes."""
+        """Its writer's failure, which poisons the buffer when the phase comes."""
         self.doom = doom
-        """An urgent failure that is sure to be in the buffer after this turn."""
+        """An urgent failure that is sure to be in the buffer after this phase."""

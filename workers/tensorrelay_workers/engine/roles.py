@@ -19,13 +19,13 @@ class Actions(Protocol):
         """If the step cannot run yet, `Engine.loaded` follows."""
 
     def start(self, op: Op, job: Job) -> None:
-        """Runs a slow op, or a slow stretch of a part. `Engine.finished` follows."""
+        """Runs a slow op, or a slow stretch of a rank. `Engine.finished` follows."""
 
-    def fetch(self, op: Op, gate: int, stored: Stored) -> None:
-        """An OPEN control with what was stored follows."""
+    def fetch(self, op: Op, external: int, stored: Stored) -> None:
+        """A RESOLVE control with what was stored follows."""
 
-    def await_mail(self, sender: int) -> tuple[Sequence[tuple[int, int, Any]], float]:
-        """May block for a moment. Gives the ops, gates and values that came, and the microseconds it took."""
+    def await_message(self, sender: int) -> tuple[Sequence[tuple[int, int, Any]], float]:
+        """May block for a moment. Gives each op, dependency and value that came, and the microseconds."""
 
     def free(self, buffer: int) -> None: ...
 
@@ -38,8 +38,8 @@ class Actions(Protocol):
     def explain(self, error: BaseException, op_id: int, site: str) -> Failure: ...
 
 
-class Parts(Protocol):
-    """Runs the worker's parts in collectives. The same holds for these as for `Actions`."""
+class Ranks(Protocol):
+    """Runs the worker's ranks in collectives. The same holds for these as for `Actions`."""
 
     def admit(self, op: Op) -> None: ...
 

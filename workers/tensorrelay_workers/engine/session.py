@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
-from tensorrelay_workers.protocol.messages import Batch, Message
+from tensorrelay_workers.protocol.messages import Batch, Encoded
 
-Reply = Callable[[Message | None], None]
+Reply = Callable[[Encoded | None], None]
 
 
 class Session:
@@ -18,7 +18,7 @@ class Session:
         self._ahead: dict[int, Batch] = {}
         self._callers: dict[int, list[Reply]] = {}
         # A call that is reported as failed may have run, so its report is kept for the retry.
-        self._kept: dict[int, Message] = {}
+        self._kept: dict[int, Encoded] = {}
 
     @property
     def open_calls(self) -> int:
@@ -41,7 +41,7 @@ class Session:
             self._delivered += 1
         return due
 
-    def answer(self, report: Message) -> None:
+    def answer(self, report: Encoded) -> None:
         """Answers the oldest open call."""
         self._kept[self._answered] = report
         callers = self._callers.pop(self._answered)

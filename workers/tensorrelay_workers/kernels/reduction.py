@@ -1,13 +1,13 @@
-"""The source of a reduction or a softmax with a chain fused in, and `REDUCTIONS`, the table of them.
+"""The source of a reduction or a softmax with elementwise ops fused in, and `REDUCTIONS`, the table of them.
 
 reduction.h has the arithmetic, which both dialects share. A back end brings the loops, which may use:
 
     NAME, TENSORS, OUTPUT   the entry point, the number of tensors, and the position of the last
     OPERANDS                the start of the argument struct: each tensor's first element, the scalars and
                             the divisor
-    INPUTS(X)               X(type, position) for each input that the chain reads
+    INPUTS(X)               X(type, position) for each input that the program reads
     SCALARS(a)              declares the scalars, from the struct at `a`
-    ELEMENT(read)           the chain's `value`, where `read(position)` is an input's element
+    ELEMENT(read)           the program's `value`, where `read(position)` is an input's element
     BARE                    whether the values are simply the elements of the one input
     LOCATES                 whether `gather` needs the positions of its values
     stored(answer)          the output's element, a `result`
@@ -20,12 +20,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorrelay_workers.kernels import chain, ir, render
+from tensorrelay_workers.kernels import fused, ir, render
 from tensorrelay_workers.kernels.render import STORAGE, Dialect
 from tensorrelay_workers.kernels.source import KernelSource
 from tensorrelay_workers.protocol import canonical
-from tensorrelay_workers.protocol.chain import INPUT, SCALAR, Link
 from tensorrelay_workers.protocol.dtypes import DTYPES, FLOATS
+from tensorrelay_workers.protocol.fused import INPUT, SCALAR, Node
 
 RUN = 8
 """The most values that `gather` takes."""
@@ -36,7 +36,7 @@ TOTAL_BYTES = 32
 class Formula(NamedTuple):
     """What a kernel computes."""
 
-    links: tuple[Link, ...]
+    nodes: tuple[Node, ...]
     op: str
     """A row of REDUCTIONS."""
     output: str
@@ -147,34 +147,34 @@ REDUCTIONS = {
 
 def operands(formula: Formula) -> struct.Struct:
     """Packs OPERANDS from the addresses and the op's scalars."""
-    tensors = 1 + sum(link.op == INPUT for link in formula.links)
-    scalars = "".join(ir.SCALAR_CODES[link.dtype] for link in formula.links if link.op == SCALAR)
+    tensors = 1 + sum(node.op == INPUT for node in formula.nodes)
+    scalars = "".join(ir.SCALAR_CODES[node.dtype] for node in formula.nodes if node.op == SCALAR)
     return struct.Struct(f"<{tensors}Q{scalars}{'d' if REDUCTIONS[formula.op].divides else '8x'}")
 
 
 @functools.lru_cache(maxsize=1024)
 def cost(formula: Formula) -> int:
     """As `ir.cost`, for one value."""
-    return ir.cost(chain.build(formula.links)[0]) + (formula.op == "softmax")
+    return ir.cost(fused.build(formula.nodes)[0]) + (formula.op == "softmax")
 
 
 @functools.lru_cache(maxsize=1024)
 def totals_source(op: str, output: str, dialect: Dialect) -> KernelSource:
     """The kernel that merges and finishes the totals of an unfinished reduction."""
     loops = render.packaged_text(__package__, "totals.h")
-    return source(Formula((Link(INPUT, "float64"),), op, output), dialect, loops, f"totals_{op}")
+    return source(Formula((Node(INPUT, "float64"),), op, output), dialect, loops, f"totals_{op}")
 
 
 @functools.lru_cache(maxsize=1024)
 def source(formula: Formula, dialect: Dialect, loops: str, of_totals: str = "") -> KernelSource:
     """`of_totals` is the kernel's name if its inputs are totals rather than values."""
-    last, scalars = chain.build(formula.links)
+    last, scalars = fused.build(formula.nodes)
     value = ir.cast(last, ir.arithmetic_type(last.dtype), quiet=True)
     total = REDUCTIONS[formula.op].total(value.dtype, formula.output)
     stored = ir.cast(ir.Load(0, total.answer), formula.output, quiet=True)
     functions = {"element": value, "stored": stored, **dict(total.functions)}
     name = of_totals or ("softmax" if formula.op == "softmax" else f"reduce_{formula.op}")
-    inputs = sum(link.op == INPUT for link in formula.links)
+    inputs = sum(node.op == INPUT for node in formula.nodes)
     leaves = render.leaves(value)
     loads = [leaf for leaf in leaves if isinstance(leaf, ir.Load)]
     arguments = (f"read({leaf.position})" if leaf in loads else render.leaf_name(leaf) for leaf in leaves)
@@ -206,5 +206,5 @@ def source(formula: Formula, dialect: Dialect, loops: str, of_totals: str = "") 
         render.packaged_text(__package__, "reduction.h"),
         loops,
     )
-    args = canonical.pack({"value": last.dtype, "output": formula.output, "links": len(formula.links)})
+    args = canonical.pack({"value": last.dtype, "output": formula.output, "nodes": len(formula.nodes)})
     return KernelSource(name, args, "".join(parts), dialect.exact_options)

@@ -10,8 +10,8 @@ from tensorrelay_workers.backends.base import Backend
 from tensorrelay_workers.backends.reduction import checksum
 from tensorrelay_workers.kernels.ir import OPS
 from tensorrelay_workers.kernels.source import KernelSource
-from tensorrelay_workers.protocol.chain import INPUT, Link
 from tensorrelay_workers.protocol.dtypes import DTYPES, FLOATS
+from tensorrelay_workers.protocol.fused import INPUT, Node
 from tensorrelay_workers.protocol.layout import Layout
 from tensorrelay_workers.protocol.signature import READ, WRITE, Operand, Signature
 
@@ -62,7 +62,7 @@ def _implied(dtype: str) -> Iterator[Signature]:
     """What runs for a program that computes nothing: taking an element, and comparing replicas."""
     one = Layout.dense(dtype, ())
     operands = Operand("input", READ, 0, one), Operand("output", WRITE, 1, one)
-    yield Signature("chain", operands, {"links": (Link(INPUT, dtype),)})
+    yield Signature("fused", operands, {"nodes": (Node(INPUT, dtype),)})
     for length in 1, 2:
         yield checksum(Layout.dense(dtype, (length,)))
 

@@ -52,7 +52,7 @@ def fill(
             if disk.get(key) is not None:
                 return key, False
         except DiskError:
-            pass  # Writing mends a bad entry, and says what is wrong with a bad folder.
+            pass  # Writing replaces a bad entry, and says what is wrong with a bad folder.
         disk.put(Entry(key, source.name, compiler.target, compiler.version, compiler.compile(source)))
         return key, True
 

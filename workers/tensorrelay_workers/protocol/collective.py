@@ -19,7 +19,7 @@ from typing import Any, NamedTuple, Protocol
 
 from tensorrelay_workers.protocol.failure import Failure
 from tensorrelay_workers.protocol.layout import Layout, Shape
-from tensorrelay_workers.protocol.messages import Mail
+from tensorrelay_workers.protocol.messages import Message
 
 COMBINERS = {
     "sum": "add",
@@ -29,7 +29,7 @@ COMBINERS = {
     "any": "logical_or",
     "all": "logical_and",
 }
-"""Each reduction's link in a chain."""
+"""Each reduction's node in a fused kernel."""
 
 
 class Move(NamedTuple):
@@ -105,49 +105,49 @@ class Wire(NamedTuple):
 
 
 class Wiring(NamedTuple):
-    """A worker's rings for small mail, by peer."""
+    """A worker's rings for small messages, by peer."""
 
     pid: int
     bell: int
     watch: float
-    """Seconds for which to look for mail before sleeping."""
+    """Seconds for which to look for a message before sleeping."""
     rest: int
     """After a look has lost it the core for longer, it does not look for this many times as long."""
     outgoing: Mapping[int, Wire]
     incoming: Mapping[int, Wire]
 
 
-class Mailbox(Protocol):
-    """What links deliver to. Mail may come in any order, and more than once."""
+class Receiver(Protocol):
+    """What channels deliver to. A message may come in any order, and more than once."""
 
-    def deliver(self, mail: Mail, lent: bool) -> None:
-        """If it is `lent`, its parcels are the link's memory, and `reclaim` comes before any other mail."""
+    def deliver(self, message: Message, lent: bool) -> None:
+        """If it is `lent`, its payloads are the channel's memory, and `reclaim` comes before the next."""
 
     def reclaim(self) -> None:
-        """Copies the lent mail, if that is still wanted."""
+        """Copies the lent message, if that is still wanted."""
 
-    def lose(self, mail: Mail, failure: Failure) -> None:
-        """The mail came, but its sender has died with a parcel."""
+    def lose(self, message: Message, failure: Failure) -> None:
+        """The message came, but its sender has died with a payload."""
 
     def bounce(self, collective: int, worker: int, error: BaseException) -> None:
-        """Mail cannot be brought to a worker that may well be alive."""
+        """A message cannot be brought to a worker that may well be alive."""
 
 
-class Links(Protocol):
-    """Carries mail from a worker straight to its peers. All of it runs on the host's loop."""
+class Channels(Protocol):
+    """Carries messages from a worker straight to its peers. All of it runs on the host's loop."""
 
-    def open(self, mailbox: Mailbox) -> None: ...
+    def open(self, receiver: Receiver) -> None: ...
 
     def introduce(self, worker: int, address: Any) -> None:
-        """`address` is one incarnation of the worker, or None. Mail for the one before is dropped."""
+        """`address` is one incarnation of the worker, or None. Messages for the last one are dropped."""
 
-    def send(self, worker: int, mail: Mail) -> None:
-        """Copies the parcels, and never blocks. Mail to the dead is dropped: the driver tells of a death."""
+    def send(self, worker: int, message: Message) -> None:
+        """Copies the payloads, and never blocks. The dead get nothing: the driver tells of a death."""
 
     def wait(self, worker: int, seconds: float) -> bool:
         """Blocks until it has taken in something, from anyone. False if the time passes first, and at once
-        if that worker's mail cannot come meanwhile."""
+        if that worker's message cannot come meanwhile."""
 
     def lend(self, borrower: Callable[[Wiring], bytes]) -> None:
-        """Has native code use its rings, if it has any that are in order, and then takes in the mail whose
-        notices that gives back. The wiring is the same object until it changes."""
+        """Has native code use its rings, if it has any that are in order, and then takes in the messages
+        whose notices that gives back. The wiring is the same object until it changes."""

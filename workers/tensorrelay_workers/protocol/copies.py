@@ -28,10 +28,10 @@ def unshared(value: Any) -> Any:
         return id(part)
 
     try:
-        parcel = pickled(value, refer)
+        payload = pickled(value, refer)
     except MemoryError:
         raise
     except Exception:
         # A serialiser that only its sender has registered built it, and nothing here can take it apart.
         return value
-    return parcel.detached().open(lambda name: parts[name][1])
+    return payload.detached().open(lambda name: parts[name][1])

@@ -1,4 +1,4 @@
-"""A batch from the driver, the report that answers it, mail between workers, and their msgpack codec.
+"""A batch from the driver, the report that answers it, messages between workers, and their msgpack codec.
 
 Payloads and failures ride beside the msgpack as attachments, so that Ray sees the ObjectRefs in them
 and the msgpack stays small.
@@ -17,16 +17,16 @@ from tensorrelay_workers.protocol.payload import Payload
 
 MAX_MESSAGE_BYTES = 256 << 20
 
-Message = bytes | tuple[bytes, list[Any]]
+Encoded = bytes | tuple[bytes, list[Any]]
 """Bare bytes when there is no attachment: Ray passes those without pickling."""
 
 Instruction = tuple[int, Sequence[int], Any, Sequence[int], int, int]
-"""(packed signature, buffer ids, args, op ids on this worker to follow, gate count, site).
+"""(packed signature, buffer ids, args, op ids on this worker to follow, count of externals, site).
 
 The signature and the site, which repeat, are numbers that a NAME note has given them, and so is a whole
-instruction that repeats. A gate is something from outside the worker, and is opened by a control.
+instruction that repeats. An external dependency is resolved by a control or a peer's message.
 
-Each has an op id, and those rise along a lane. An id of 0 marks a note, (Note, ids, value, ...),
+Each has an op id, and those rise along a queue. An id of 0 marks a note, (Note, ids, value, ...),
 which has no token.
 """
 
@@ -43,22 +43,22 @@ class Note(enum.IntEnum):
 
 
 class Control(enum.IntEnum):
-    """(Control, op id, gate, value). Controls overtake instructions that are queued on either side."""
+    """(Control, op id, external, value). Controls overtake instructions that are queued on either side."""
 
-    OPEN = 0
-    """Opens one gate with a payload, a failure or None. The first to arrive counts."""
+    RESOLVE = 0
+    """Resolves an external dependency with a payload, a failure or None. The first to arrive counts."""
     ABORT = 1
     """Fails the op unless it has started."""
     WANT = 2
     """Someone waits for the op, so its completion is to be reported without delay."""
     POLL = 3
-    """Asks a collective's part to say, under `Report.stalled`, when it has started."""
+    """Asks a collective's rank to say, under `Report.stalled`, when it has started."""
     BREAK = 4
-    """Fails a collective's part even if it has started."""
+    """Fails a collective's rank even if it has started."""
     PEER = 5
-    """For no op: the value is the address of the worker whose index is in the gate's place, or None."""
+    """For no op: the value is the address of the worker whose index is in the external's place, or None."""
     ASK = 6
-    """For no op: a `Question` is in the gate's place, and its answer is the result for that id."""
+    """For no op: a `Question` is in the external's place, and its answer is the result for that id."""
 
 
 class Batch(NamedTuple):
@@ -80,25 +80,25 @@ class Report(NamedTuple):
     results: Sequence[tuple[int, Payload]]
     failed: Sequence[tuple[int, Failure]]
     asking: Sequence[int]
-    """Metered ops that lack only their first gate."""
+    """Metered ops that lack only credit."""
     stalled: Sequence[tuple[int, Failure | None]] = ()
     """Collectives that cannot go on here, and why. None answers a poll."""
 
 
-class Mail(NamedTuple):
+class Message(NamedTuple):
     collective: int
     sender: int
     step: tuple[int, int]
     items: Sequence[int]
-    parcels: Sequence[Any]
+    payloads: Sequence[Any]
     """For each item its bytes, or a `Stored`."""
 
 
-_Kind = TypeVar("_Kind", Batch, Report, Mail)
+_Kind = TypeVar("_Kind", Batch, Report, Message)
 _FIELDS: dict[type, tuple[type, ...]] = {
     Batch: (int, int, bool, tuple, tuple, tuple),
     Report: (int, tuple, tuple, tuple, tuple, tuple),
-    Mail: (int, int, tuple, tuple, tuple),
+    Message: (int, int, tuple, tuple, tuple),
 }
 
 
@@ -113,7 +113,7 @@ def packer(attachments: list[Any]) -> Callable[[Any], bytes]:
     return pack
 
 
-def encode_batch(batch: Batch, attachments: list[Any]) -> Message:
+def encode_batch(batch: Batch, attachments: list[Any]) -> Encoded:
     """`attachments` are those of its instructions, and gains those of its controls."""
     # An empty array is one byte, the last; the packed instructions go in its place.
     head = packer(attachments)(batch._replace(instructions=()))[:-1]
@@ -121,13 +121,13 @@ def encode_batch(batch: Batch, attachments: list[Any]) -> Message:
     return (data, attachments) if attachments else data
 
 
-def encode(fields: Report | Mail) -> Message:
+def encode(fields: Report | Message) -> Encoded:
     attachments: list[Any] = []
     data = packer(attachments)(fields)
     return (data, attachments) if attachments else data
 
 
-def decode(kind: type[_Kind], message: Message) -> _Kind:
+def decode(kind: type[_Kind], message: Encoded) -> _Kind:
     data, attachments = message if isinstance(message, tuple) else (message, [])
     what = kind.__name__.lower()
     fields = canonical.unpack_flat(

@@ -1,4 +1,4 @@
-"""Data on its way between processes: small parcels ride in a message, large ones in the object store."""
+"""Data on its way between processes: small payloads ride in a message, large ones in the object store."""
 
 import copy
 import enum
@@ -40,7 +40,7 @@ def _frozen_copy(data: Any) -> Bytes:
 
 
 @dataclass(frozen=True, slots=True)
-class ArrayParcel:
+class ArrayPayload:
     """A tensor's values in C order. Like a `Pickled`, it may share memory with its source until shipped."""
 
     dtype: str
@@ -48,15 +48,15 @@ class ArrayParcel:
     data: Bytes
 
     @classmethod
-    def of(cls, array: NDArray[Any]) -> "ArrayParcel":
+    def of(cls, array: NDArray[Any]) -> "ArrayPayload":
         return cls(array.dtype.name, array.shape, bytes_of(array))
 
     @property
     def nbytes(self) -> int:
         return len(self.data)
 
-    def detached(self) -> "ArrayParcel":
-        return ArrayParcel(self.dtype, self.shape, _frozen_copy(self.data))
+    def detached(self) -> "ArrayPayload":
+        return ArrayPayload(self.dtype, self.shape, _frozen_copy(self.data))
 
     def view(self) -> NDArray[Any]:
         return np.frombuffer(self.data, np.uint8).view(DTYPES[self.dtype]).reshape(self.shape)
@@ -115,7 +115,7 @@ class Plain:
 
 @dataclass(frozen=True, slots=True)
 class Assembled:
-    """A result that is built from several parcels, anew for each reader."""
+    """A result that is built from several payloads, anew for each reader."""
 
     build: Callable[[], Any]
 
@@ -128,7 +128,7 @@ class Assembled:
 
 
 class Holds(enum.Enum):
-    PARCEL = enum.auto()
+    SERIALIZED = enum.auto()
     VALUE = enum.auto()
     """A user's object, which the op needs."""
     SIGNAL = enum.auto()
@@ -138,15 +138,19 @@ class Holds(enum.Enum):
 @dataclass(frozen=True, slots=True)
 class Stored:
     ref: Any
-    holds: Holds = Holds.PARCEL
+    holds: Holds = Holds.SERIALIZED
     lost: Failure | None = None
-    """For a parcel that a worker owns, and so takes with it: the failure to report if it is gone."""
+    """For a payload that a worker owns, and so takes with it: the failure to report if it is gone."""
 
 
-Parcel = ArrayParcel | Pickled
-Payload = Parcel | Plain | Assembled | Stored
+Serialized = ArrayPayload | Pickled
+Payload = Serialized | Plain | Assembled | Stored
 
 
-def ship(parcel: Parcel, put: Callable[[Parcel], Any], lost: Failure | None = None) -> Parcel | Stored:
-    """Copies the parcel out of its source's memory, once."""
-    return parcel.detached() if parcel.nbytes <= INLINE_BYTES else Stored(put(parcel), Holds.PARCEL, lost)
+def ship(
+    payload: Serialized, put: Callable[[Serialized], Any], lost: Failure | None = None
+) -> Serialized | Stored:
+    """Copies the payload out of its source's memory, once."""
+    return (
+        payload.detached() if payload.nbytes <= INLINE_BYTES else Stored(put(payload), Holds.SERIALIZED, lost)
+    )

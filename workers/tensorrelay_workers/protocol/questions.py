@@ -21,18 +21,18 @@ class Question(enum.IntEnum):
 class Lack(enum.IntEnum):
     """What keeps an op from running, or from ending."""
 
-    GATE = 0
+    EXTERNAL = 0
     """With its number."""
     BUFFER = 1
-    """With the op whose turn it is."""
+    """With the op that is using it."""
     AFTER = 2
     """With the op that it follows."""
     KERNEL = 3
     MEMORY = 4
     CREDIT = 5
-    TURN = 6
+    NOTHING = 6
     PEERS = 7
-    """A part that has started."""
+    """A rank that has started."""
 
 
 class Waits(NamedTuple):
@@ -44,7 +44,7 @@ class Waits(NamedTuple):
 
 
 class Span(NamedTuple):
-    """An op, or one stretch of a collective's part. Times are seconds on the worker's clock."""
+    """An op, or one stretch of a collective's rank. Times are seconds on the worker's clock."""
 
     op: int
     kind: str
@@ -64,7 +64,7 @@ class Detail(NamedTuple):
     ended: float
 
 
-MailKey = tuple[int, int, int, Any]
+MessageKey = tuple[int, int, int, Any]
 """The collective or op that it is for, its sender, its receiver, and its step."""
 
 
@@ -75,8 +75,8 @@ class Timeline(NamedTuple):
     """An op, and when a GPU began and ended it."""
     replayed: dict[str, float]
     """The seconds of each run of captured kernels."""
-    sent: dict[MailKey, float]
-    taken: dict[MailKey, float]
+    sent: dict[MessageKey, float]
+    taken: dict[MessageKey, float]
     sent_bytes: dict[int, int]
     """By op, the tensor data that it sent to other workers."""
     began: float

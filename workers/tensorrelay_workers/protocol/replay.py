@@ -1,10 +1,10 @@
-"""A captured graph as it travels: the signature of a collective's part, whose pattern is `replay`.
+"""A captured graph as it travels: the signature of a collective's rank, whose pattern is `replay`.
 
 Its operands are the whole buffers that the worker's ops use, as bytes. The last is empty, and stands for what
 the worker keeps from one replay to the next. Beside `members` and `rank`, its params are `forms` (packed
 signatures), `sites`, `ops` (each a `Recorded`) and `collectives`, how many of those the whole graph has.
 
-Its args are the collective's id, the number of turns, and None or the `Until` that this worker watches.
+Its args are the collective's id, the number of iterations, and None or the `Until` that this worker watches.
 """
 
 from collections.abc import Sequence
@@ -30,7 +30,7 @@ class Until(NamedTuple):
 
 
 class Hop(NamedTuple):
-    """One mail of a turn, whose items go straight from or to host memory."""
+    """One message of an iteration, whose items go straight from or to host memory."""
 
     sends: bool
     peer: int
@@ -43,17 +43,17 @@ class Hop(NamedTuple):
 
 @dataclass(slots=True)
 class Stretch:
-    """A way through a replay's turns. `turn` and `at`, the next stage, move on as it is run."""
+    """A way through a replay's iterations. `iteration` and `at`, the next stage, move on as it is run."""
 
     collective: int
-    turn: int
+    iteration: int
     at: int
     end: int
-    """The turn before which it stops."""
+    """The iteration before which it stops."""
     seconds: float = 0
     """After which it starts no other stage."""
     patience: float = 0
-    """Seconds for which it waits for one mail."""
+    """Seconds for which it waits for one message."""
     itemised: bool = False
     """Whether its time is to count for `take_seconds`."""
     computed: float = 0
@@ -62,7 +62,7 @@ class Stretch:
 
 
 class Express(Protocol):
-    """Runs a turn's stages, mail included, without Python."""
+    """Runs an iteration's stages, messages included, without Python."""
 
     takes: Sequence[bool]
     """For each stage, whether it ever can."""

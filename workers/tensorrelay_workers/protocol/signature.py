@@ -23,26 +23,26 @@ expression  an `input` for each tensor argument, broadcast, then output, all of 
 launch      a contiguous `tensor` for each pointer; params `source`, `language` (c or cuda), `entry` and
             `edition`, which tells registrations of one text apart, as its headers may have changed;
             scalars: the geometry, then a value for each parameter, with None for a pointer.
-chain       an `input` for each input link, then output; params `links` (see chain.py); scalars: one for each
-            scalar link. Inputs have dtypes of their own and are already broadcast to the output's shape.
-            The last link's value is cast to the output's dtype.
-reduce      the inputs of a chain, all broadcast to (*kept, *reduced), then output (*kept), in a buffer of its
-            own; params `links`, `op` and `reduced`, the number of axes that go; scalars: those of the chain,
-            then for var and std the divisor, a float. `op` is one of chain.REDUCTIONS, over the last link's
+fused       an `input` for each input node, then output; params `nodes` (see fused.py); scalars: one for each
+            scalar node. Inputs have dtypes of their own and are already broadcast to the output's shape.
+            The last node's value is cast to the output's dtype.
+reduce      the inputs of `fused`, broadcast to (*kept, *reduced), then output (*kept), in a buffer of its
+            own; params `nodes`, `op` and `reduced`, the number of axes that go; scalars: those of the nodes,
+            then for var and std the divisor, a float. `op` is one of fused.REDUCTIONS, over the last node's
             values. A position counts through the reduced axes in C order. Only sum, prod, mean, var, std,
             any and all are given nothing to reduce. With the param `unfinished`, the output is the
-            contiguous uint64 totals of one of chain.TOTAL_WORDS, a row each, and the divisor is ignored.
+            contiguous uint64 totals of one of fused.TOTAL_WORDS, a row each, and the divisor is ignored.
             The op may also be `checksum`, of unsigned integers into uint64.
 totals      two such outputs, then a third that gets them merged, and may be one of them; or one, then the
             contiguous float answers (*kept), with the scalars (count, divisor); params `op`.
-softmax     as `reduce`, with no `op`, but the output has the inputs' shape and the last link's float dtype.
+softmax     as `reduce`, with no `op`, but the output has the inputs' shape and the last node's float dtype.
 spmm        indptr, indices, values of a CSR matrix with m rows, by_column (count, n), by_row (m, n), [halo];
             params `first`, `low` and `skip` (see kernels/sparse.h) and `canonical`, which says that each
             row's columns strictly ascend; scalars (alpha, beta), as for matmul. It writes by_row; an spmv has
             n = 1. The driver has checked the indices, and the kernels trust them.
 sddmm       as `spmm`, but it writes values: each gets the dot product of its row's and its column's lines.
 library     params `function`, a row of the table in backends/library, which says what the rest are.
-collective  see collective.py and replay.py. The runtime breaks it up into copies and chains.
+collective  see collective.py and replay.py. The runtime breaks it up into copies and kernels.
 
 A built-in op whose kernel a user has replaced also has the params `source` and, unless that is an
 expression, `language`, `entry` and `edition`.
@@ -83,8 +83,8 @@ class Signature(NamedTuple):
     params: dict[str, Any]
 
     @property
-    def is_joint(self) -> bool:
-        """Whether it is a collective's part."""
+    def is_collective(self) -> bool:
+        """Whether it is a collective's rank."""
         return self.kind == "collective"
 
     def pack(self) -> bytes:

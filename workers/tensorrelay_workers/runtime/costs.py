@@ -3,7 +3,7 @@
 import math
 
 from tensorrelay_workers.backends import library, sparse
-from tensorrelay_workers.kernels import chain, ir
+from tensorrelay_workers.kernels import fused, ir
 from tensorrelay_workers.protocol.signature import Signature
 
 _CORES_A_GPU = 400
@@ -25,8 +25,8 @@ def cost_of(signature: Signature, *, on_gpu: bool) -> float:
     flops = 2 * layouts[2].size * layouts[0].shape[-1] if signature.kind == "matmul" else 0
     if signature.kind in ("spmm", "sddmm"):
         flops = 50 * sparse.Problem.of(signature).work
-    if links := signature.params.get("links"):
-        flops = 10 * max(layout.size for layout in layouts) * ir.cost(chain.build(links)[0])
+    if nodes := signature.params.get("nodes"):
+        flops = 10 * max(layout.size for layout in layouts) * ir.cost(fused.build(nodes)[0])
     on_a_core = sum(layout.nbytes for layout in layouts) / 5_000 + flops / 50_000
     # The host does the work of a transfer, and only starts a kernel.
     return 3 + on_a_core / (_CORES_A_GPU if on_gpu and signature.kind not in _TRANSFERS else 1)

@@ -1,8 +1,8 @@
-"""The two ends of a small edge between workers. The send's mail opens a gate of the op at the other end.
+"""The two ends of a small edge between workers. The send's message resolves a dependency of the other op.
 
-A send's args are that op's worker, the origin of its incarnation, its id and the gate. With no operand the
-edge is an `after=`. A receive's args are the sender's index. Failures do not go by mail: the driver brings
-them to the same gate.
+A send's args are that op's worker, its incarnation, its id and the dependency's number. With no operand
+the edge is an `after=`. A receive's args are the sender's index. Failures do not go by message: the driver
+brings them to the same op.
 """
 
 import ctypes
@@ -19,7 +19,7 @@ from tensorrelay_workers.protocol.host import Host
 from tensorrelay_workers.protocol.layout import Layout
 from tensorrelay_workers.protocol.payload import bytes_of
 from tensorrelay_workers.protocol.signature import Signature
-from tensorrelay_workers.runtime.post import Post
+from tensorrelay_workers.runtime.mailbox import Mailbox
 from tensorrelay_workers.runtime.store import Store
 
 
@@ -29,35 +29,35 @@ def _start(backend: Backend, layout: Layout) -> int | None:
     return layout.byte_offset if direct else None
 
 
-def _sender(signature: Signature, host: Host, store: Store, post: Post) -> Run:
+def _sender(signature: Signature, host: Host, store: Store, mailbox: Mailbox) -> Run:
     backend, layout = store.backend, signature.operands[0].layout if signature.operands else None
     start, nbytes = (_start(backend, layout), layout.nbytes) if layout else (None, 0)
 
     def run(buffers: Sequence[int], args: Any, _: Any) -> None:
-        parcels: list[Any] = []
+        payloads: list[Any] = []
         if start is not None:
-            parcels.append(ctypes.string_at(store.blocks[buffers[0]].address + start, nbytes))
+            payloads.append(ctypes.string_at(store.blocks[buffers[0]].address + start, nbytes))
         elif layout is not None:
-            parcels.append(bytes_of(backend.download(store.blocks[buffers[0]], layout)))
+            payloads.append(bytes_of(backend.download(store.blocks[buffers[0]], layout)))
         if backend.asynchronous:
-            host.background("fence", backend.fence(), partial(passed, args, parcels))
+            host.background("fence", backend.fence(), partial(passed, args, payloads))
         else:
-            post.open_gate(args, parcels)
+            mailbox.resolve(args, payloads)
 
-    def passed(args: Any, parcels: list[Any], _: Any, error: BaseException | None) -> None:
+    def passed(args: Any, payloads: list[Any], _: Any, error: BaseException | None) -> None:
         if error is not None:
             raise error
-        post.open_gate(args, parcels)
+        mailbox.resolve(args, payloads)
 
     return run
 
 
-def _receiver(signature: Signature, host: Host, store: Store, post: Post) -> Run:
+def _receiver(signature: Signature, host: Host, store: Store, mailbox: Mailbox) -> Run:
     backend, layout = store.backend, signature.operands[0].layout
     start = _start(backend, layout)
 
-    def run(buffers: Sequence[int], _: Any, gates: Sequence[Any]) -> None:
-        data = gates[0]
+    def run(buffers: Sequence[int], _: Any, externals: Sequence[Any]) -> None:
+        data = externals[0]
         if start is not None and (block := store.blocks.get(buffers[0])) is not None:
             ctypes.memmove(block.address + start, data, len(data))
         else:
@@ -67,4 +67,4 @@ def _receiver(signature: Signature, host: Host, store: Store, post: Post) -> Run
     return run
 
 
-KINDS: dict[str, Callable[[Signature, Host, Store, Post], Run]] = {"send": _sender, "receive": _receiver}
+KINDS: dict[str, Callable[[Signature, Host, Store, Mailbox], Run]] = {"send": _sender, "receive": _receiver}

@@ -14,11 +14,11 @@ from tensorrelay_workers.protocol.host import Host
 from tensorrelay_workers.protocol.layout import Layout
 from tensorrelay_workers.protocol.payload import bytes_of
 from tensorrelay_workers.protocol.region import Region
-from tensorrelay_workers.runtime.post import Post
+from tensorrelay_workers.runtime.mailbox import Mailbox
 from tensorrelay_workers.runtime.schedule import Action, Compute, Land, Pack, Receive, Routine, Send
 
 BREATH = 8 << 20
-"""Bytes that a part moves before it lets the worker look at the outside."""
+"""Bytes that a rank moves before it lets the worker look at the outside."""
 
 _BYTE = np.dtype(np.uint8)
 
@@ -30,23 +30,23 @@ class Kernel(NamedTuple):
 
 
 class Mover:
-    """Serves one part. Its items last from one `run` to the next."""
+    """Serves one rank. Its items last from one `run` to the next."""
 
     def __init__(
         self,
         host: Host,
         backend: Backend,
-        post: Post,
+        mailbox: Mailbox,
         collective: int,
         wake: Callable[[], None],
         patience: Callable[[], float],
     ) -> None:
-        """`patience` gives the seconds for which it blocks for mail before it steps aside."""
+        """`patience` gives the seconds for which it blocks for a message before it steps aside."""
         self.items: dict[int, NDArray[Any]] = {}
         self._host = host
         self.backend = backend
-        self.worker = post.index
-        self._post = post
+        self.worker = mailbox.index
+        self._mailbox = mailbox
         self._collective = collective
         self._wake = wake
         self._patience = patience
@@ -63,8 +63,8 @@ class Mover:
         tag: int = 0,
         scalars: Sequence[Any] = (),
     ) -> Iterator[Job | None]:
-        """`tag` tells the mail of this schedule from that of the part's others."""
-        backend, post, items, collective = self.backend, self._post, self.items, self._collective
+        """`tag` tells the messages of this schedule from that of the rank's others."""
+        backend, mailbox, items, collective = self.backend, self._mailbox, self.items, self._collective
         # A `match` on classes would take as long as all the rest of a small hop.
         for action in actions:
             if type(action) is Pack:
@@ -78,25 +78,25 @@ class Mover:
                 peer, step, names = action
                 if self._downloading and names:
                     yield from self.fence()
-                while post.addresses.get(members[peer]) is None:
+                while mailbox.addresses.get(members[peer]) is None:
                     yield None
-                parcels = []
+                payloads = []
                 for name in names:
-                    parcel = items[name]
-                    if parcel.dtype is not _BYTE or parcel.strides != (1,):
-                        parcel = bytes_of(parcel)
-                    parcels.append(parcel)
-                    self._moved += len(parcel)
-                post.send(collective, members[peer], (tag, step), names, parcels)
+                    payload = items[name]
+                    if payload.dtype is not _BYTE or payload.strides != (1,):
+                        payload = bytes_of(payload)
+                    payloads.append(payload)
+                    self._moved += len(payload)
+                mailbox.send(collective, members[peer], (tag, step), names, payloads)
             elif type(action) is Receive:
                 peer, step, brief = action
-                mail = post.wait(collective, members[peer], (tag, step), brief, self._patience())
-                while mail is None:
+                message = mailbox.wait(collective, members[peer], (tag, step), brief, self._patience())
+                while message is None:
                     self._moved = 0
                     yield None
-                    mail = post.take(collective, members[peer], (tag, step), brief)
-                for at, name in enumerate(mail.items):
-                    items[name] = np.frombuffer(mail.parcels[at], _BYTE)
+                    message = mailbox.take(collective, members[peer], (tag, step), brief)
+                for at, name in enumerate(message.items):
+                    items[name] = np.frombuffer(message.payloads[at], _BYTE)
                 continue  # What is brief must land before anything else happens.
             elif type(action) is Land:
                 item, (slot, layout) = action

@@ -9,7 +9,7 @@ from tensorrelay_workers.files.tensors import Tensor
 from tensorrelay_workers.protocol.copies import unshared
 from tensorrelay_workers.protocol.errors import UsageError
 from tensorrelay_workers.protocol.layout import Layout
-from tensorrelay_workers.protocol.payload import ArrayParcel, Parcel, Plain, Stored
+from tensorrelay_workers.protocol.payload import ArrayPayload, Plain, Serialized, Stored
 from tensorrelay_workers.protocol.pickling import pickled
 from tensorrelay_workers.protocol.signature import WRITE, Operand, Signature
 from tensorrelay_workers.runtime import batches
@@ -20,14 +20,17 @@ from tensorrelay_workers.runtime.store import Store
 class Unfinished:
     """A result that can be shipped only once the device has caught up."""
 
-    finish: Callable[[], Parcel | Stored]
+    finish: Callable[[], Serialized | Stored]
 
 
 class Ops:
     """A method takes the signature, then the three arguments of a `Run`."""
 
     def __init__(
-        self, store: Store, ship: Callable[[Parcel], Parcel | Stored], counters: Callable[[], dict[str, int]]
+        self,
+        store: Store,
+        ship: Callable[[Serialized], Serialized | Stored],
+        counters: Callable[[], dict[str, int]],
     ) -> None:
         self._store = store
         self._backend = store.backend
@@ -74,16 +77,16 @@ class Ops:
         if buffers[0] not in self._store.blocks:
             self._zeros(signature, buffers, *rest)
 
-    def _import(self, signature: Signature, buffers: Sequence[int], parcel: Any, gates: Any) -> None:
+    def _import(self, signature: Signature, buffers: Sequence[int], payload: Any, externals: Any) -> None:
         layout = signature.operands[0].layout
-        parcel = parcel or gates[0]
-        host = batches.declared(parcel.value, layout) if isinstance(parcel, Plain) else parcel.view()
+        payload = payload or externals[0]
+        host = batches.declared(payload.value, layout) if isinstance(payload, Plain) else payload.view()
         with self._store.holding(signature.operands, buffers) as (block,):
             self._backend.upload(block, layout, host.reshape(layout.shape))
 
-    def _arrive(self, _: Signature, buffers: Sequence[int], __: Any, gates: Any) -> Plain:
+    def _arrive(self, _: Signature, buffers: Sequence[int], __: Any, externals: Any) -> Plain:
         """An import whose layout is its result."""
-        host = batches.discovered(gates[0].value)
+        host = batches.discovered(externals[0].value)
         layout = Layout.dense(host.dtype.name, host.shape)
         with self._store.holding((Operand("tensor", WRITE, 0, layout),), buffers) as (block,):
             self._backend.upload(block, layout, host)
@@ -92,13 +95,15 @@ class Ops:
     def _export(self, signature: Signature, buffers: Sequence[int], *_: Any) -> Any:
         with self._store.holding(signature.operands, buffers) as (block,):
             host = self._backend.download(block, signature.operands[0].layout)
-        result = Unfinished(lambda: self._ship(ArrayParcel.of(host)))
+        result = Unfinished(lambda: self._ship(ArrayPayload.of(host)))
         return result if self._backend.asynchronous else result.finish()
 
-    def _file(self, signature: Signature, buffers: Sequence[int], task: Any, gates: Any) -> Plain | None:
+    def _file(self, signature: Signature, buffers: Sequence[int], task: Any, externals: Any) -> Plain | None:
         with self._store.holding(signature.operands, buffers) as (block,):
             try:
-                result = (task or gates[0]).value(Tensor(self._backend, block, signature.operands[0].layout))
+                result = (task or externals[0]).value(
+                    Tensor(self._backend, block, signature.operands[0].layout)
+                )
             except (UsageError, FileNotFoundError) as error:
                 if not isinstance(missing := error.__cause__ or error, FileNotFoundError):
                     raise
@@ -106,18 +111,20 @@ class Ops:
                 raise UsageError(f"{error}. {remedy}") from missing
         return None if result is None else Plain(result)
 
-    def _call(self, signature: Signature, buffers: Sequence[int], args: Any, gates: Any) -> Any:
+    def _call(self, signature: Signature, buffers: Sequence[int], args: Any, externals: Any) -> Any:
         with self._backend.user_code():
-            result = self._invoke(signature, buffers, args, gates)
+            result = self._invoke(signature, buffers, args, externals)
             return None if result is None else self._ship(pickled(result))
 
-    def _object(self, signature: Signature, buffers: Sequence[int], args: Any, gates: Any) -> None:
+    def _object(self, signature: Signature, buffers: Sequence[int], args: Any, externals: Any) -> None:
         with self._backend.user_code():
-            self._store.objects[buffers[-1]] = self._invoke(signature, buffers, args, gates)
+            self._store.objects[buffers[-1]] = self._invoke(signature, buffers, args, externals)
 
-    def _invoke(self, signature: Signature, buffers: Sequence[int], parcels: Any, gates: Any) -> Any:
-        """`parcels` are the function and its arguments, each inline or the number of its gate."""
-        function, arguments = (gates[parcel] if isinstance(parcel, int) else parcel for parcel in parcels)
+    def _invoke(self, signature: Signature, buffers: Sequence[int], payloads: Any, externals: Any) -> Any:
+        """`payloads` are the function and its arguments, each inline or the number of its external."""
+        function, arguments = (
+            externals[payload] if isinstance(payload, int) else payload for payload in payloads
+        )
         resolved: dict[int, Any] = {}
         for position, (operand, buffer) in enumerate(zip(signature.operands, buffers, strict=True)):
             if operand.role == "tensor":
@@ -130,10 +137,12 @@ class Ops:
                 resolved[position] = self._store.objects[buffer]
 
         def resolve(name: int) -> Any:
-            # Operands count up from 0 and gates down from -1.
+            # Operands count up from 0 and externals down from -1.
             if name not in resolved:
-                gate = gates[~name]
-                resolved[name] = unshared(gate.value) if type(gate) is Plain else gate and gate.open()
+                external = externals[~name]
+                resolved[name] = (
+                    unshared(external.value) if type(external) is Plain else external and external.open()
+                )
             return resolved[name]
 
         args, kwargs = arguments.open(resolve)

@@ -60,7 +60,7 @@ def _round(
     items: Callable[[int], Sequence[int]] = lambda peer: (),
     heard: Callable[[int], None] = lambda peer: None,
 ) -> None:
-    """One mail each way along every edge, with the `items` for that neighbour. `heard` follows a receive."""
+    """A message each way along every edge, with that neighbour's `items`. `heard` follows a receive."""
     for child in _below(plan):
         plan.receive(child)
         heard(child)
@@ -132,32 +132,34 @@ def _streaming(plan: Schedule) -> Iterator[None]:
     plan.meter(start)
 
 
-def _laps(chunks: Chunks) -> Iterator[list[Region | None]]:
-    """A lap of the ring takes one chunk of each rank's, which bounds what is in flight."""
-    for lap in range(max(map(len, chunks))):
-        yield [piece[lap] if lap < len(piece) else None for piece in chunks]
+def _circuits(chunks: Chunks) -> Iterator[list[Region | None]]:
+    """A circuit of the ring takes one chunk of each rank's, which bounds what is in flight."""
+    for circuit in range(max(map(len, chunks))):
+        yield [piece[circuit] if circuit < len(piece) else None for piece in chunks]
 
 
-def _gather_lap(plan: Schedule, lap: Sequence[Region | None]) -> None:
+def _gather_circuit(plan: Schedule, circuit: Sequence[Region | None]) -> None:
     rank, size = plan.rank, plan.size
     for step in range(size - 1):
-        if leaving := lap[(rank - step) % size]:
+        if leaving := circuit[(rank - step) % size]:
             if step == 0:
                 plan.pack(0, leaving)
             plan.send((rank + 1) % size, (0,))
-        if arriving := lap[(rank - step - 1) % size]:
+        if arriving := circuit[(rank - step - 1) % size]:
             plan.receive((rank - 1) % size, brief=step == size - 2)
             plan.land(0, arriving)
 
 
-def _reduce_lap(plan: Schedule, lap: Sequence[Region | None], room: Region, result: Region | None) -> None:
+def _reduce_circuit(
+    plan: Schedule, circuit: Sequence[Region | None], room: Region, result: Region | None
+) -> None:
     """Each chunk starts at the rank after its own, and gains everyone's values on its way there."""
     rank, size = plan.rank, plan.size
     for step in range(size - 1):
-        if leaving := lap[(rank - step - 1) % size]:
+        if leaving := circuit[(rank - step - 1) % size]:
             plan.pack(0, room.dense(leaving.layout.shape) if step else leaving)
             plan.send((rank + 1) % size, (0,))
-        if values := lap[(rank - step - 2) % size]:
+        if values := circuit[(rank - step - 2) % size]:
             so_far = room.dense(values.layout.shape)
             plan.receive((rank - 1) % size, brief=True)
             plan.land(0, so_far)
@@ -194,9 +196,9 @@ def _all_reduce(plan: Schedule) -> None:
         chunks = [boxes[rank :: plan.size] for rank in range(plan.size)]
         room = _room(plan, chunks)
         with _streaming(plan):
-            for lap in _laps(chunks):
-                _reduce_lap(plan, lap, room, lap[plan.rank])
-                _gather_lap(plan, lap)
+            for circuit in _circuits(chunks):
+                _reduce_circuit(plan, circuit, room, circuit[plan.rank])
+                _gather_circuit(plan, circuit)
 
 
 def _reduce_scatter(plan: Schedule) -> None:
@@ -214,8 +216,8 @@ def _reduce_scatter(plan: Schedule) -> None:
         chunks, results = _chunks(plan, pieces), target.chunks(_chunk_bytes(plan))
         room = _room(plan, chunks)
         with _streaming(plan):
-            for lap in _laps(chunks):
-                _reduce_lap(plan, lap, room, next(results, None))
+            for circuit in _circuits(chunks):
+                _reduce_circuit(plan, circuit, room, next(results, None))
         plan.copy(output, target)
 
 
@@ -228,8 +230,8 @@ def _broadcast(plan: Schedule) -> None:
         boxes = list(tensor.chunks(_chunk_bytes(plan)))
         chunks = [boxes if rank == root else [] for rank in range(plan.size)]
         with _streaming(plan):
-            for lap in _laps(chunks):
-                _gather_lap(plan, lap)
+            for circuit in _circuits(chunks):
+                _gather_circuit(plan, circuit)
 
 
 def _all_gather(plan: Schedule) -> None:
@@ -246,8 +248,8 @@ def _all_gather(plan: Schedule) -> None:
     else:
         with _streaming(plan):
             _move(plan, pieces[plan.rank], own)
-            for lap in _laps(_chunks(plan, pieces)):
-                _gather_lap(plan, lap)
+            for circuit in _circuits(_chunks(plan, pieces)):
+                _gather_circuit(plan, circuit)
 
 
 def _move(plan: Schedule, dst: Region, src: Region) -> None:
@@ -270,7 +272,7 @@ def _exchange(plan: Schedule) -> None:
                 to, source = (rank + shift) % size, (rank - shift) % size
                 flows = (copies.leaving.get(to, {}).values(), copies.arriving.get(source, {}).values())
                 streams = [[chunk for part in _chunks(plan, list(flow)) for chunk in part] for flow in flows]
-                for sent, received in _laps(streams):
+                for sent, received in _circuits(streams):
                     if sent:
                         plan.pack(0, sent)
                         plan.send(to, (0,))

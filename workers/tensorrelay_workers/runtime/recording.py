@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from tensorrelay_workers.backends.base import Backend, Block, Bound, Plan, Tape, noting
+from tensorrelay_workers.backends.base import Backend, Block, Bound, CommandBuffer, Plan, noting
 from tensorrelay_workers.kernels.source import KernelSource
 from tensorrelay_workers.protocol.region import SCRATCH, Region
 from tensorrelay_workers.protocol.replay import Express, Hop, Recorded, Stretch
@@ -24,8 +24,8 @@ from tensorrelay_workers.runtime.schedule import (
     Send,
 )
 
-_BYTES_A_MAIL = 1024
-"""What a mail takes up beside its data, while it waits at its receiver."""
+_BYTES_A_MESSAGE = 1024
+"""What a message takes up beside its data, while it waits at its receiver."""
 _PASSED = 64
 """The most receives that a send moves ahead of, which keeps planning linear."""
 
@@ -46,7 +46,7 @@ class _Passage(NamedTuple):
     slots: Sequence[int]
     number: int
     single: bool
-    """Whether they pack and send one mail, or receive and land one."""
+    """Whether they pack and send one message, or receive and land one."""
     whole: bool
     """Whether they share no item with others."""
     plans: Sequence[Plan]
@@ -68,8 +68,8 @@ class _Passage(NamedTuple):
             (item, layout.nbytes, blocks[slot].address + layout.byte_offset)
             for item, (slot, layout) in zip(items, regions, strict=True)
         ]
-        (mail,) = (action for action in self.actions if isinstance(action, Send | Receive))
-        return Hop(isinstance(mail, Send), self.members[mail.peer], self.number, mail.step, spans)
+        (message,) = (action for action in self.actions if isinstance(action, Send | Receive))
+        return Hop(isinstance(message, Send), self.members[message.peer], self.number, message.step, spans)
 
 
 def _between_kernels(actions: Sequence[Action]) -> Iterator[Compute | list[Action]]:
@@ -78,7 +78,7 @@ def _between_kernels(actions: Sequence[Action]) -> Iterator[Compute | list[Actio
         yield from run if computes else [run]
 
 
-def _by_mail(actions: Sequence[Action]) -> list[Compute | list[Action]]:
+def _by_message(actions: Sequence[Action]) -> list[Compute | list[Action]]:
     """Each send with the packs of its items, and each receive with the lands that follow it."""
     pieces: list[Any] = []
     packs: dict[int, Pack] = {}
@@ -98,7 +98,7 @@ def _by_mail(actions: Sequence[Action]) -> list[Compute | list[Action]]:
 
 
 class Script:
-    """One turn, as runs of kernels with traffic between them."""
+    """One iteration, as runs of kernels with traffic between them."""
 
     def __init__(self, backend: Backend, signature: Signature) -> None:
         params = signature.params
@@ -108,17 +108,19 @@ class Script:
         self.stages: list[list[_Kernel] | _Passage] = []
         self.launches = 0
         self.scratch = 0
-        """Bytes for the collectives, which take turns at them."""
+        """Bytes for the collectives, which alternate at them."""
         self.sent = 0
-        """About how many bytes leave in a turn."""
+        """About how many bytes leave in an iteration."""
         self._backend = backend
         self._plans: dict[bytes, tuple[Plan, float]] = {}
 
         forms = [Signature.unpack(form) for form in params["forms"]]
-        schedules = {at: schedule_of(form, agreed=True) for at, form in enumerate(forms) if form.is_joint}
+        schedules = {
+            at: schedule_of(form, agreed=True) for at, form in enumerate(forms) if form.is_collective
+        }
         for form, site, slots, args in map(Recorded._make, params["ops"]):
             if form in schedules:
-                self._add_part(schedules[form], slots, args, params["sites"][site])
+                self._add_rank(schedules[form], slots, args, params["sites"][site])
             else:
                 self.launches += 1
                 self._add_kernel(params["forms"][form], slots, args, params["sites"][site])
@@ -138,14 +140,14 @@ class Script:
             self.stages.append(run := [])
         run.append(_Kernel(*self._plan(form, site), slots, scalars, site))
 
-    def _add_part(self, schedule: Schedule, slots: Sequence[int], args: Sequence[Any], site: str) -> None:
+    def _add_rank(self, schedule: Schedule, slots: Sequence[int], args: Sequence[Any], site: str) -> None:
         number, *scalars = args
         self.launches += schedule.computes
         self.scratch = max(self.scratch, schedule.scratch)
         # A GPU is waited for once for all that a run of actions packs.
         apart = schedule.params["small"] and not self._backend.asynchronous
         slots, sizes = (*slots, SCRATCH), {}
-        for piece in (_by_mail if apart else _between_kernels)(schedule.actions):
+        for piece in (_by_message if apart else _between_kernels)(schedule.actions):
             if isinstance(piece, Compute):
                 form, own = schedule.kernels[piece.kernel].pack(), scalars if piece.is_own else ()
                 self._add_kernel(form, [slots[at] for at in piece.slots], own, site)
@@ -154,7 +156,7 @@ class Script:
                 if isinstance(action, Pack):
                     sizes[action.item] = action.region.layout.nbytes
                 elif isinstance(action, Send):
-                    self.sent += _BYTES_A_MAIL + sum(sizes.get(item, 0) for item in action.items)
+                    self.sent += _BYTES_A_MESSAGE + sum(sizes.get(item, 0) for item in action.items)
             launched = schedule.kernels if Routine in map(type, piece) else ()
             plans = [self._plan(kernel.pack(), site)[0] for kernel in launched]
             whole = apart or not schedule.kernels
@@ -177,7 +179,7 @@ class Script:
 
 @dataclass(slots=True)
 class Kernels:
-    tape: Tape
+    command_buffer: CommandBuffer
     seconds: float
     """How long it last took the host, or at first a guess."""
     site: str
@@ -213,7 +215,7 @@ class Recording:
     def _record(self, script: Script, programs: Mapping[KernelSource, Any]) -> None:
         own = [programs[kernel] for kernel in self._recorder.kernels]
         blocks = [*self.blocks, self._scratch]  # SCRATCH is -1.
-        legs: list[Tape | Hop | None] = []
+        legs: list[CommandBuffer | Hop | None] = []
         for stage in script.stages:
             if isinstance(stage, _Passage):
                 used = {at: blocks[slot] for at, slot in enumerate(stage.slots)} | {SCRATCH: self._scratch}
@@ -229,8 +231,8 @@ class Recording:
             guess = sum(kernel.cost for kernel in stage) / 1e6
             site = max(stage, key=lambda kernel: kernel.cost).site
             site += f", with {len(stage) - 1:,} more in one run" * (len(stage) > 1)
-            legs.append(tape := self._recorder.record(own, bound))
-            self.stages.append(Kernels(tape, guess, site))
+            legs.append(command_buffer := self._recorder.record(own, bound))
+            self.stages.append(Kernels(command_buffer, guess, site))
         sizes = (sum(span[1] for span in leg.spans) * leg.sends if type(leg) is Hop else 0 for leg in legs)
         self._sent_before = [0, *itertools.accumulate(sizes)]
         if any(isinstance(leg, Hop) for leg in legs):
@@ -238,7 +240,7 @@ class Recording:
 
     def sent_natively(self, way: Stretch) -> int:
         """The bytes that the native loop would have sent on coming this far. Only differences count."""
-        return way.turn * self._sent_before[-1] + self._sent_before[way.at]
+        return way.iteration * self._sent_before[-1] + self._sent_before[way.at]
 
     def release(self) -> None:
         self.stages, self.express = [], None

@@ -1,9 +1,9 @@
-"""A worker's part in a replay: it runs turn after turn, and agrees with its peers on when to stop.
+"""A worker's rank in a replay: it runs iteration after iteration, and agrees with its peers on when to stop.
 
-Turns go in *laps*. Before each lap the members pass an offer up and down the collectives' tree, and take the
-least: a number of turns, OVER or CANCELLED. That one round shows that all have started, keeps any from
-running far ahead, carries `until`, stops all after the same turn, and lets none complete before all have
-finished. Within a lap a worker waits only for the data that it needs.
+Iterations go in *intervals*. Before each interval the members pass an offer up and down the collectives'
+tree, and take the least: a number of iterations, OVER or CANCELLED. That one round shows that all have
+started, keeps any from running far ahead, carries `until`, stops all after the same iteration, and lets none
+complete before all have finished. Within an interval a worker waits only for the data that it needs.
 """
 
 import dataclasses
@@ -17,18 +17,18 @@ from tensorrelay_workers.protocol.failure import Failure
 from tensorrelay_workers.protocol.host import Host
 from tensorrelay_workers.protocol.layout import Layout
 from tensorrelay_workers.protocol.replay import Express, Stretch, Until
+from tensorrelay_workers.runtime.mailbox import Mailbox
 from tensorrelay_workers.runtime.mover import Mover
 from tensorrelay_workers.runtime.patterns import above, below
-from tensorrelay_workers.runtime.post import Post
 from tensorrelay_workers.runtime.recording import Kernels, Recording, Script
-from tensorrelay_workers.runtime.rota import Share
 from tensorrelay_workers.runtime.schedule import Action, Receive, Send
+from tensorrelay_workers.runtime.scheduler import Share
 from tensorrelay_workers.runtime.store import Store
 
-LAP_SECONDS = 0.5
-"""The longest lap. None is longer than the replay has run so far, or a tenth of this."""
-LAP_BYTES = 16 << 20
-"""What a worker may send in a lap of several turns, and so what may pile up at a slower peer."""
+INTERVAL_SECONDS = 0.5
+"""The longest interval. None is longer than the replay has run so far, or a tenth of this."""
+INTERVAL_BYTES = 16 << 20
+"""What a worker may send in an interval of several iterations, and so what may pile up at a slower peer."""
 SLOW_SECONDS = 0.02
 """Kernels that take longer run off the loop."""
 
@@ -43,7 +43,7 @@ class Replay:
         self,
         host: Host,
         store: Store,
-        post: Post,
+        mailbox: Mailbox,
         mover: Mover,
         share: Callable[[], Share],
         script: Script,
@@ -53,7 +53,7 @@ class Replay:
         self._host = host
         self._store = store
         self._backend = store.backend
-        self._post = post
+        self._mailbox = mailbox
         self._mover = mover
         self._share = share
         self._script = script
@@ -64,55 +64,56 @@ class Replay:
         self._done = 0
         self._rounds = 0
         self._pace: float | None = None
-        """Seconds a turn, with its waits. Each replay measures its own, as new inputs may take far longer."""
+        """Seconds an iteration, waits included. Each replay measures anew, as new inputs may be slower."""
         self._timed = 1
-        """Turns before this one run in Python, which times each stage."""
+        """Iterations before this one run in Python, which times each stage."""
         self._began = host.now()
         self._breath_at = self._began + share().seconds
 
     def run(
         self, started: Callable[[], None], stall: Callable[[Failure], None]
     ) -> Generator[Job | None, None, int]:
-        """Gives the number of turns. `started` hears that it is about to write."""
+        """Gives the number of iterations. `started` hears that it is about to write."""
         now = self._host.now
-        turns = yield from self._agree(is_set=False)
-        while turns > 0:
+        iterations = yield from self._agree(is_set=False)
+        while iterations > 0:
             started()
             began = now()
-            yield from self._lap(turns)
-            self._store.launches += turns * self._script.launches
+            yield from self._interval(iterations)
+            self._store.launches += iterations * self._script.launches
             is_set = self._until is not None and (yield from self._is_set(self._until))
-            # After its last turn a GPU is left to catch up, so that the next op can be queued behind it.
+            # After its last iteration a GPU is left to catch up, so that the next op can be queued behind it.
             if not self._backend.asynchronous or self._done < self._times:
                 if self._backend.asynchronous and self._until is None:
                     yield from self._mover.fence()
-                self._pace = max((now() - began) / turns, _INSTANT)
-            turns = yield from self._agree(is_set=is_set)
+                self._pace = max((now() - began) / iterations, _INSTANT)
+            iterations = yield from self._agree(is_set=is_set)
         self._account()
-        if turns == CANCELLED:
+        if iterations == CANCELLED:
             if (asked := self._op.cancellation) is not None:
-                stall(dataclasses.replace(asked, message=f"{asked.message} after {self._done:,} turns"))
-            while True:  # The driver breaks all parts.
+                stall(dataclasses.replace(asked, message=f"{asked.message} after {self._done:,} iterations"))
+            while True:  # The driver breaks all ranks.
                 yield None
         return self._done
 
-    def _lap(self, turns: int) -> Iterator[Job | None]:
+    def _interval(self, iterations: int) -> Iterator[Job | None]:
         now, mover, stages = self._host.now, self._mover, self._recording.stages
         alone = stages[0] if len(stages) == 1 and type(stages[0]) is Kernels else None
-        way = Stretch(self._op.collective, self._done, 0, self._done + turns)
-        express, count = self._express(way.turn), 1
-        while stages and way.turn < way.end:
+        way = Stretch(self._op.collective, self._done, 0, self._done + iterations)
+        express, count = self._express(way.iteration), 1
+        while stages and way.iteration < way.end:
             if express is not None and express.takes[way.at]:
                 if self._run_natively(express, way) > SLOW_SECONDS:
-                    # A kernel has become slow. Which one shows in the next whole turn, maybe of another lap.
-                    express, self._timed = None, way.turn + 2
+                    # A kernel has become slow. Which one shows in the next whole iteration, maybe of another
+                    # interval.
+                    express, self._timed = None, way.iteration + 2
                 if now() >= self._breath_at:
                     yield from self._breathe()
-                if way.turn == way.end:
+                if way.iteration == way.end:
                     break
             if isinstance(stage := stages[way.at], Kernels):
                 if alone is not None:
-                    count = min(max(int(self._share().seconds / alone.seconds), 1), way.end - way.turn)
+                    count = min(max(int(self._share().seconds / alone.seconds), 1), way.end - way.iteration)
                 if stage.seconds > SLOW_SECONDS:
                     yield partial(self._launch, stage, count)
                 else:
@@ -120,33 +121,33 @@ class Replay:
             else:
                 actions, members, blocks, number, kernels = stage
                 yield from mover.run(
-                    actions, members, blocks, kernels, way.turn * self._script.collectives + number
+                    actions, members, blocks, kernels, way.iteration * self._script.collectives + number
                 )
             way.at += 1
             if way.at == len(stages):
-                way.turn, way.at = way.turn + count, 0
-                if way.turn == self._timed:
-                    express = self._express(way.turn)
+                way.iteration, way.at = way.iteration + count, 0
+                if way.iteration == self._timed:
+                    express = self._express(way.iteration)
             if now() >= self._breath_at:
                 yield from self._breathe()
         self._done = way.end
 
     def _run_natively(self, express: Express, way: Stretch) -> float:
         """Gives the seconds by which it overran."""
-        tracer, began = self._post.tracer, self._host.now()
+        tracer, began = self._mailbox.tracer, self._host.now()
         way.seconds, way.patience = max(self._breath_at - began, 0), self._share().patience
         way.itemised = tracer is not None
         way.computed = way.waited = 0
         before = self._recording.sent_natively(way)
-        self._post.lend(way.collective, partial(express.run, way))
-        self._post.count(way.collective, self._recording.sent_natively(way) - before)
+        self._mailbox.lend(way.collective, partial(express.run, way))
+        self._mailbox.count(way.collective, self._recording.sent_natively(way) - before)
         if tracer is not None:
             tracer.passed(way.computed, way.waited)
         return self._host.now() - began - way.seconds - way.patience
 
     def _account(self) -> None:
         """Tells a trace which kernels the native loop's time went on."""
-        if (tracer := self._post.tracer) is not None and (express := self._recording.express) is not None:
+        if (tracer := self._mailbox.tracer) is not None and (express := self._recording.express) is not None:
             for stage, seconds in zip(self._recording.stages, express.take_seconds(), strict=True):
                 if isinstance(stage, Kernels):
                     tracer.counted(stage.site, seconds)
@@ -156,17 +157,17 @@ class Replay:
         yield from self._mover.breathe()
         self._breath_at = self._host.now() + self._share().seconds
 
-    def _express(self, turn: int) -> Express | None:
-        """Only once a turn in Python has shown that no kernel needs to be off the loop."""
+    def _express(self, iteration: int) -> Express | None:
+        """Only once an iteration in Python has shown that no kernel needs to be off the loop."""
         slow = any(type(each) is Kernels and each.seconds > SLOW_SECONDS for each in self._recording.stages)
-        return None if slow or turn < self._timed else self._recording.express
+        return None if slow or iteration < self._timed else self._recording.express
 
     def _launch(self, stage: Kernels, count: int) -> None:
         began = self._host.now()
-        stage.tape(count)
+        stage.command_buffer(count)
         stage.seconds = ((ended := self._host.now()) - began) / count or _INSTANT
-        if self._post.tracer is not None:
-            self._post.tracer.computed(stage.site, began, ended)
+        if self._mailbox.tracer is not None:
+            self._mailbox.tracer.computed(stage.site, began, ended)
 
     def _is_set(self, until: Until) -> Generator[None, None, bool]:
         value = self._backend.download(self._recording.blocks[until.slot], until.layout)
@@ -182,8 +183,8 @@ class Replay:
             return CANCELLED
         if self._until is not None or pace is None:
             return 1
-        seconds = min(max(self._host.now() - self._began, LAP_SECONDS / 10), LAP_SECONDS)
-        return min(left, max(int(min(seconds / pace, LAP_BYTES / (self._script.sent or 1))), 1))
+        seconds = min(max(self._host.now() - self._began, INTERVAL_SECONDS / 10), INTERVAL_SECONDS)
+        return min(left, max(int(min(seconds / pace, INTERVAL_BYTES / (self._script.sent or 1))), 1))
 
     def _agree(self, *, is_set: bool) -> Generator[Job | None, None, int]:
         least, rank, size = self._offer(is_set=is_set), self._script.rank, len(self._script.members)

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, Protocol
 
 from numpy.typing import NDArray
 
-from tensorrelay_workers.protocol.chain import INPUT, Link
 from tensorrelay_workers.protocol.collective import COMBINERS
+from tensorrelay_workers.protocol.fused import INPUT, Node
 from tensorrelay_workers.protocol.layout import Shape
 from tensorrelay_workers.protocol.region import Region, Scratch
 from tensorrelay_workers.protocol.signature import READ, WRITE, Operand, Signature
@@ -34,7 +34,7 @@ class Send(NamedTuple):
     peer: int
     """A position among the members."""
     step: int
-    """Counts the mail from one member to another: data up from 0, and leave to send more down from -1."""
+    """Counts the messages from one member to another: data up from 0, and leave to send more down from -1."""
     items: Sequence[int]
 
 
@@ -83,7 +83,7 @@ class Schedule:
     def __init__(self, signature: Signature, *, agreed: bool) -> None:
         self.agreed = agreed
         """Whether all members are known to have started, as within a replay. A small schedule then lands what
-        it receives at once, and sends only what it has packed, so that each mail can be handled alone."""
+        it receives at once, and sends only what it has packed, so that each message can be handled alone."""
         self.params = signature.params
         self.members: Sequence[int] = self.params["members"]
         self.rank: int = self.params["rank"]
@@ -140,9 +140,9 @@ class Schedule:
             self._compute("totals", ("input", "input", "output"), (first, second, dst), op=self.params["op"])
             return
         dtype = dst.layout.dtype
-        result = Link(COMBINERS[self.params["op"]], dtype, (0, 1), (dtype, dtype))
-        links = (Link(INPUT, dtype), Link(INPUT, dtype), result)
-        self._compute("chain", ("input", "input", "output"), (first, second, dst), links=links)
+        result = Node(COMBINERS[self.params["op"]], dtype, (0, 1), (dtype, dtype))
+        nodes = (Node(INPUT, dtype), Node(INPUT, dtype), result)
+        self._compute("fused", ("input", "input", "output"), (first, second, dst), nodes=nodes)
 
     def kernel(self, kind: str, operands: Sequence[tuple[str, int, Region]], **params: object) -> Compute:
         """Adds a kernel, and gives the action that runs it. An operand is a role, an access, a region."""
@@ -156,7 +156,7 @@ class Schedule:
         self.actions.append(self.kernel(kind, [*zip(roles, accesses, regions, strict=True)], **params))
 
     def meter(self, start: int) -> None:
-        """From that action on, keeps a sender from running more than WINDOW mails ahead of a receiver."""
+        """From that action on, keeps a sender from running more than WINDOW messages ahead of a receiver."""
         stream, self.actions = self.actions[start:], self.actions[:start]
         sent: Counter[int] = Counter()
         leave: list[Action] = []

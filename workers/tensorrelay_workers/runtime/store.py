@@ -22,7 +22,7 @@ class Store:
     def holding(self, operands: Sequence[Operand], buffers: Sequence[int]) -> Iterator[list[Block]]:
         """The operands' blocks. A buffer gets its memory from the first op that uses it and succeeds.
 
-        So a tensor whose creation failed or was cancelled holds nothing, and can still be mended.
+        So a tensor whose creation failed or was cancelled holds nothing, and can still be recovered.
         """
         fresh = []
         try:

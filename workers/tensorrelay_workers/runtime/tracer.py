@@ -6,10 +6,10 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from tensorrelay_workers.backends.base import Backend
-from tensorrelay_workers.protocol.questions import MAX_SLICES, Detail, MailKey, Span, Timeline
+from tensorrelay_workers.protocol.questions import MAX_SLICES, Detail, MessageKey, Span, Timeline
 
-DETAILS_A_PART = 300
-"""A replay's later turns go into its totals alone, which bounds the cost of tracing it."""
+DETAILS_A_RANK = 300
+"""A replay's later iterations go into its totals alone, which bounds the cost of tracing it."""
 
 _Result = TypeVar("_Result")
 
@@ -25,8 +25,8 @@ class Tracer:
         self._details: list[Detail] = []
         self._stamps: list[tuple[int, Any, Any]] = []
         self._replayed: defaultdict[str, float] = defaultdict(float)
-        self._sent: dict[MailKey, float] = {}
-        self._taken: dict[MailKey, float] = {}
+        self._sent: dict[MessageKey, float] = {}
+        self._taken: dict[MessageKey, float] = {}
         self._drawn: Counter[int] = Counter()
         self._op = 0
         self._open: tuple[int, str, float] | None = None
@@ -69,22 +69,22 @@ class Tracer:
                 self._details.append(Detail("kernels", name, began, ended))
 
     def passed(self, computing: float, waiting: float) -> None:
-        """Turns within the present span that went through native code, and are not drawn."""
+        """Iterations within the present span that went through native code, and are not drawn."""
         self._computing += computing
         self._waiting += waiting
 
     def counted(self, name: str, seconds: float) -> None:
-        """What a run of kernels took in such turns."""
+        """What a run of kernels took in such iterations."""
         if self._ended is None:
             self._replayed[name] += seconds
 
     def waited(self, worker: int, began: float) -> None:
-        """The present span has blocked for mail."""
+        """The present span has blocked for a message."""
         self._waiting += (ended := self._now()) - began
         if self._may_draw():
             self._details.append(Detail("wait", f"worker {worker}", began, ended))
 
-    def mailed(self, key: MailKey, *, sent: bool) -> None:
+    def messaged(self, key: MessageKey, *, sent: bool) -> None:
         if self._may_draw():
             (self._sent if sent else self._taken)[key] = self._now()
 
@@ -131,7 +131,7 @@ class Tracer:
     @property
     def draws(self) -> bool:
         """Whether it still takes details of the present op."""
-        return self._ended is None and self._drawn[self._op] < DETAILS_A_PART
+        return self._ended is None and self._drawn[self._op] < DETAILS_A_RANK
 
     def _may_draw(self) -> bool:
         if not self.draws:

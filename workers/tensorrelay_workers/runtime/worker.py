@@ -11,17 +11,17 @@ from tensorrelay_workers.engine.outcomes import Outcomes
 from tensorrelay_workers.engine.session import Reply, Session
 from tensorrelay_workers.loading.loader import Loader
 from tensorrelay_workers.protocol import messages
-from tensorrelay_workers.protocol.collective import Links
+from tensorrelay_workers.protocol.collective import Channels
 from tensorrelay_workers.protocol.failure import Failure
 from tensorrelay_workers.protocol.host import Host
-from tensorrelay_workers.protocol.messages import Batch, Control, Message, Report
+from tensorrelay_workers.protocol.messages import Batch, Control, Encoded, Report
 from tensorrelay_workers.protocol.payload import Holds, Plain, Stored, ship
 from tensorrelay_workers.protocol.questions import Question
 from tensorrelay_workers.protocol.signature import Signature
 from tensorrelay_workers.runtime import edges, ops
 from tensorrelay_workers.runtime.costs import cost_of
-from tensorrelay_workers.runtime.parts import Parts
-from tensorrelay_workers.runtime.post import Post
+from tensorrelay_workers.runtime.mailbox import Mailbox
+from tensorrelay_workers.runtime.ranks import Ranks
 from tensorrelay_workers.runtime.store import Store
 from tensorrelay_workers.runtime.tracer import Tracer
 
@@ -40,17 +40,17 @@ class Worker:
     """Lives on its host's loop thread. An exception out of any callback is the worker's death."""
 
     def __init__(
-        self, host: Host, links: Links, backend: Backend, loader: Loader, index: int, lost: Failure
+        self, host: Host, channels: Channels, backend: Backend, loader: Loader, index: int, lost: Failure
     ) -> None:
-        """`lost` is what peers report when this worker takes a parcel with it."""
+        """`lost` is what peers report when this worker takes a payload with it."""
         self.steps: dict[bytes, Step] = {}
         self._step_bytes = 0
         self.store = Store(backend)
-        self.post = Post(
-            host, links, index, lost.origin, lambda each: self.parts.wake(each), self._feed, self._stall
+        self.mailbox = Mailbox(
+            host, channels, index, lost.origin, lambda each: self.ranks.wake(each), self._feed, self._stall
         )
-        self.parts: Parts = Parts(host, self.store, self.post, self._wake, self._stall)
-        self.engine = Engine(self, self.parts)
+        self.ranks: Ranks = Ranks(host, self.store, self.mailbox, self._wake, self._stall)
+        self.engine = Engine(self, self.ranks)
         self.session = Session()
         self._host = host
         self._backend = backend
@@ -66,12 +66,12 @@ class Worker:
         self._lingering = False
         self._timing = False
 
-    def exchange(self, message: Message, reply: Reply) -> None:
+    def exchange(self, message: Encoded, reply: Reply) -> None:
         for batch in self.session.receive(messages.decode(Batch, message), reply):
             self._wants_progress = batch.wants_progress
             for control in batch.controls:
                 if control[0] == Control.PEER:
-                    for op in self.parts.introduce(*control[2:]):
+                    for op in self.ranks.introduce(*control[2:]):
                         self.engine.wake(op)
                 elif control[0] == Control.ASK:
                     self._answer(*control[1:3])
@@ -87,7 +87,7 @@ class Worker:
         return self._ops.counts() | backlog
 
     def _counters(self) -> dict[str, int]:
-        return self._loader.counters() | {"sent_bytes": self.post.sent_bytes}
+        return self._loader.counters() | {"sent_bytes": self.mailbox.sent_bytes}
 
     def prepare(self, packed: bytes) -> Step:
         signature = Signature.unpack(packed)
@@ -98,7 +98,7 @@ class Worker:
         self._step_bytes += len(packed)
         step = self.steps[packed] = Step(signature, min(cost, SLOW), slow=cost > SLOW)
         if signature.kind in edges.KINDS:
-            self._provide(step, edges.KINDS[signature.kind](signature, self._host, self.store, self.post))
+            self._provide(step, edges.KINDS[signature.kind](signature, self._host, self.store, self.mailbox))
             return step
         if signature.kind in self._ops.builtin:
             self._provide(step, partial(self._ops.builtin[signature.kind], signature))
@@ -107,8 +107,8 @@ class Worker:
         began = self._host.now()
 
         def loaded(programs: Any, error: BaseException | None) -> None:
-            if self.post.tracer is not None:
-                self.post.tracer.beside("load", signature.kind, began)
+            if self.mailbox.tracer is not None:
+                self.mailbox.tracer.beside("load", signature.kind, began)
             if error is None:
                 self._provide(step, runner(plan.bind(programs)))
             else:
@@ -118,8 +118,8 @@ class Worker:
 
         runner: Callable[[Any], Run]
         try:
-            if step.joint:
-                plan, runner = self.parts.prepare(signature, step, SLOW)
+            if step.is_collective:
+                plan, runner = self.ranks.prepare(signature, step, SLOW)
             else:
                 plan, runner = self._backend.prepare(signature), partial(self._ops.launcher, signature)
             if (programs := self._loader.programs(plan.kernels)) is None:
@@ -131,10 +131,10 @@ class Worker:
         return step
 
     def _provide(self, step: Step, run: Run) -> None:
-        """A trace wraps each step, and so costs an op nothing while it is off. `Parts` times its own."""
-        tracer, engine = self.post.tracer, self.engine
+        """A trace wraps each step, and so costs an op nothing while it is off. `Ranks` times its own."""
+        tracer, engine = self.mailbox.tracer, self.engine
         step.plain = run
-        if tracer is None or step.joint:
+        if tracer is None or step.is_collective:
             step.provide(run)
         else:
             step.provide(lambda *operands: tracer.span(engine.current, step.kind, run, *operands))
@@ -152,14 +152,14 @@ class Worker:
             self._trace(fresh := Tracer(self._host.now, self._backend))
             if (running := self.engine.running) is not None:
                 fresh.open(running.id, running.step.kind)
-        elif (tracer := self.post.tracer) is None:
+        elif (tracer := self.mailbox.tracer) is None:
             tell(None)
         else:
             self._trace(None)
             self._host.background("fence", tracer.end(), tell)
 
     def _trace(self, tracer: Tracer | None) -> None:
-        self.post.tracer = tracer
+        self.mailbox.tracer = tracer
         self._loader.compiled = None if tracer is None else partial(tracer.beside, "compile")
         for step in self.steps.values():
             if step.plain is not None:
@@ -171,29 +171,29 @@ class Worker:
 
     def _hand_over(self, op: Op, job: Job) -> None:
         def finished(result: Any, error: BaseException | None) -> None:
-            if self.post.tracer is not None:  # One that began meanwhile has not wrapped the job.
-                self.post.tracer.close()
+            if self.mailbox.tracer is not None:  # One that began meanwhile has not wrapped the job.
+                self.mailbox.tracer.close()
             self.engine.finished(op, result, error)
             self._advance()
 
         self._host.background("op", job, finished)
 
-    def fetch(self, op: Op, gate: int, stored: Stored) -> None:
+    def fetch(self, op: Op, external: int, stored: Stored) -> None:
         op_id, site = op.id, self._where(op.site)
 
         def fetched(value: Any, error: BaseException | None) -> None:
             if error is not None:
                 value = stored.lost or Failure.of(error, op_id, site, foreign=True)
-            elif stored.holds is not Holds.PARCEL:
+            elif stored.holds is not Holds.SERIALIZED:
                 value = Plain(value) if stored.holds is Holds.VALUE else None
-            self.engine.control(Control.OPEN, op_id, gate, value)
+            self.engine.control(Control.RESOLVE, op_id, external, value)
             self._advance()
 
         self._host.fetch(stored.ref, fetched)
 
-    def await_mail(self, sender: int) -> tuple[Sequence[tuple[int, int, Any]], float]:
+    def await_message(self, sender: int) -> tuple[Sequence[tuple[int, int, Any]], float]:
         began = self._host.now()
-        return self.post.await_openings(sender), (self._host.now() - began) * 1e6
+        return self.mailbox.await_resolutions(sender), (self._host.now() - began) * 1e6
 
     def free(self, buffer: int) -> None:
         self.store.free(buffer)
@@ -202,7 +202,7 @@ class Worker:
         return buffer in self.store.blocks or buffer in self.store.objects
 
     def memory(self, wanted: int) -> tuple[int, float]:
-        return self._backend.used, self._backend.room(wanted)
+        return self._backend.used, self._backend.available(wanted)
 
     def explain(self, error: BaseException, op_id: int, site: str) -> Failure:
         if isinstance(error, DeviceLostError):
@@ -214,8 +214,8 @@ class Worker:
         self.engine.wake(op)
         self._advance()
 
-    def _feed(self, op_id: int, gate: int, value: Any) -> None:
-        self.engine.feed(op_id, gate, value)
+    def _feed(self, op_id: int, external: int, value: Any) -> None:
+        self.engine.feed(op_id, external, value)
         self._advance()
 
     def _stall(self, collective: int, failure: Failure) -> None:
@@ -238,15 +238,19 @@ class Worker:
         if engine.runnable and not self._scheduled:
             self._scheduled = True
             self._host.post(self._resume)
-        if engine.room.parked and not self._timing:
+        if engine.admission.parked and not self._timing:
             self._timing = True
-            self._host.later(PATIENCE, partial(self._check_parked, engine.room.progress))
+            self._host.later(PATIENCE, partial(self._check_parked, engine.admission.progress))
 
     def _check_parked(self, progress: int) -> None:
         self._timing = False
-        room, running = self.engine.room, self.engine.running
-        if room.parked and room.progress == progress and not (running and room.is_awaited(running)):
-            room.lose_patience()
+        admission, running = self.engine.admission, self.engine.running
+        if (
+            admission.parked
+            and admission.progress == progress
+            and not (running and admission.is_awaited(running))
+        ):
+            admission.lose_patience()
         self._advance()
 
     def _resume(self) -> None:

@@ -1,4 +1,4 @@
-"""The tables from which `replay_express`, in replay.c, runs whole turns."""
+"""The tables from which `replay_express`, in replay.c, runs whole iterations."""
 
 import ctypes
 import struct
@@ -24,7 +24,7 @@ class _Journey(ctypes.Structure):
         *((name, ctypes.c_int64) for name in ("bell", "watch", "rest", "patience", "slice", "resting_until")),
         *(
             (name, ctypes.c_int64)
-            for name in ("end", "turn", "at", "itemised", "computed", "waited", "heard")
+            for name in ("end", "iteration", "at", "itemised", "computed", "waited", "heard")
         ),
         ("notices", ctypes.c_uint8 * (_NOTICE_BYTES * _NOTICES)),
     )
@@ -52,10 +52,10 @@ class CpuExpress:
             for (sends, peer), wire in self._wires.items():
                 wire[:] = (wiring.outgoing if sends else wiring.incoming).get(peer, _NO_WIRE)
         journey.collective, journey.itemised = stretch.collective, stretch.itemised
-        journey.turn, journey.at, journey.end = stretch.turn, stretch.at, stretch.end
+        journey.iteration, journey.at, journey.end = stretch.iteration, stretch.at, stretch.end
         journey.slice, journey.patience = int(stretch.seconds * 1e9), int(stretch.patience * 1e9)
         self._loop(self._argument)
-        stretch.turn, stretch.at = journey.turn, journey.at
+        stretch.iteration, stretch.at = journey.iteration, journey.at
         stretch.computed, stretch.waited = journey.computed / 1e9, journey.waited / 1e9
         return ctypes.string_at(journey.notices, journey.heard * _NOTICE_BYTES)
 

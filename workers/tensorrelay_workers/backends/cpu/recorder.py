@@ -5,7 +5,7 @@ import struct
 from collections.abc import Sequence
 from typing import Any
 
-from tensorrelay_workers.backends.base import Tape
+from tensorrelay_workers.backends.base import CommandBuffer
 from tensorrelay_workers.backends.cpu.express import CpuExpress
 from tensorrelay_workers.backends.cpu.program import Call, Program
 from tensorrelay_workers.backends.recording import NativeRecorder, Reel, Traced
@@ -42,11 +42,15 @@ class _Run:
 class CpuRecorder(NativeRecorder):
     kernels = (KernelSource("replay", canonical.pack({}), render.packaged_text(__package__, "replay.c")),)
 
-    def _native(self, programs: Sequence[Any], kernels: Sequence[Traced]) -> Tape:
+    def _native(self, programs: Sequence[Any], kernels: Sequence[Traced]) -> CommandBuffer:
         return _Run(programs[0], [call for call, _ in kernels])
 
     def express(
-        self, programs: Sequence[Any], stages: Sequence[Tape | Hop | None], worker: int, collectives: int
+        self,
+        programs: Sequence[Any],
+        stages: Sequence[CommandBuffer | Hop | None],
+        worker: int,
+        collectives: int,
     ) -> Express:
         plays = [stage.play if isinstance(stage, Reel) else stage for stage in stages]
         legs = [

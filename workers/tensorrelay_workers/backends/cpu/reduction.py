@@ -67,7 +67,7 @@ def _tile(problem: Problem) -> tuple[_Tiling, bytes, Dim]:
     width = min(column.extent, tile // max(row.extent, RUN) // _VECTOR * _VECTOR if turned else _MAX_LANES)
     few = _VECTOR // math.gcd(width, _VECTOR) if width * _VECTOR <= _ENOUGH_LANES else 1
     # With a cache line of lanes, a reduction reads a tile in order, which the processor can foresee.
-    itemsize = DTYPES[problem.formula.links[-1].dtype].itemsize
+    itemsize = DTYPES[problem.formula.nodes[-1].dtype].itemsize
     lanes = _ENOUGH_LANES if softmax else _CACHE_LINE // min(itemsize, 4)
     depth = min(max(lanes // width, few), max(row.extent // RUN, few), row.extent)
     depth = 1 << max(depth.bit_length() - 1, 0)

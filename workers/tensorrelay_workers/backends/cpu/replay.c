@@ -18,7 +18,7 @@ void replay(const struct args *a) {
         for (const struct call *call = first; call < end; call++) call->kernel(call->arguments);
 }
 
-/* Whole turns: runs of kernels, and small mail to and from neighbours, on Linux.
+/* Whole iterations: runs of kernels, and small messages to and from neighbours, on Linux.
  *
  * It writes and reads the very frames and notices that links/ring.py and links/writer.py do, so neither end
  * knows which the other uses. It takes only the plain case. At anything else it stops before that leg, having
@@ -39,11 +39,11 @@ struct notice {
     i64 position, length, whole;
 };
 
-struct parcel { i64 item, size; };
+struct payload { i64 item, size; };
 
 struct head {
     i64 collective, sender, tag, step, count;
-    struct parcel parcels[];
+    struct payload payloads[];
 };
 
 struct wire {
@@ -53,7 +53,7 @@ struct wire {
 };
 
 struct span {
-    struct parcel parcel;
+    struct payload payload;
     char *address;
 };
 
@@ -69,7 +69,7 @@ struct journey {
     struct leg *legs;
     i64 count, collectives, collective, worker, pid, bell;
     i64 watch, rest, patience, slice, resting_until; /* Nanoseconds. */
-    i64 end, turn, at, itemised;
+    i64 end, iteration, at, itemised;
     i64 computed, waited; /* Nanoseconds in kernels, and in receives. */
     i64 heard; /* The notices that it has read, and not yet used. */
     struct notice notices[NOTICES];
@@ -83,16 +83,16 @@ static i64 now(void) {
 
 static i64 aligned(i64 offset) { return (offset + ALIGNMENT - 1) & -ALIGNMENT; }
 
-static i64 head_length(const struct leg *leg) { return sizeof(struct head) + leg->count * sizeof(struct parcel); }
+static i64 head_length(const struct leg *leg) { return sizeof(struct head) + leg->count * sizeof(struct payload); }
 
 static i64 frame_length(const struct leg *leg) {
     const struct span *spans = leg->table;
     i64 length = head_length(leg);
-    for (i64 at = 0; at < leg->count; at++) length = aligned(length) + spans[at].parcel.size;
+    for (i64 at = 0; at < leg->count; at++) length = aligned(length) + spans[at].payload.size;
     return length;
 }
 
-static i64 tag(const struct journey *j, const struct leg *leg) { return j->turn * j->collectives + leg->number; }
+static i64 tag(const struct journey *j, const struct leg *leg) { return j->iteration * j->collectives + leg->number; }
 
 /* Only the narrow ring is wired. */
 static int fits(const struct leg *leg, i64 length) { return length <= leg->wire->capacity / 4; }
@@ -108,10 +108,10 @@ static int send(const struct journey *j, const struct leg *leg) {
 
     struct head *head = (struct head *)(wire->data + start);
     *head = (struct head){j->collective, j->worker, tag(j, leg), leg->step, leg->count};
-    for (i64 at = 0, offset = head_length(leg); at < leg->count; offset += spans[at++].parcel.size) {
-        head->parcels[at] = spans[at].parcel;
+    for (i64 at = 0, offset = head_length(leg); at < leg->count; offset += spans[at++].payload.size) {
+        head->payloads[at] = spans[at].payload;
         offset = aligned(offset);
-        __builtin_memcpy((char *)head + offset, spans[at].address, spans[at].parcel.size);
+        __builtin_memcpy((char *)head + offset, spans[at].address, spans[at].payload.size);
     }
     struct notice notice = {wire->number, j->pid, position, length, length};
     if (write(wire->bell, &notice, sizeof notice) != sizeof notice) return 0;
@@ -152,10 +152,10 @@ static int receive(struct journey *j, const struct leg *leg) {
     if (head->collective != j->collective || head->tag != tag(j, leg) || head->step != leg->step) return 0;
     if (head->count != leg->count) return 0;
     for (i64 at = 0; at < leg->count; at++)
-        if (__builtin_memcmp(&head->parcels[at], &spans[at].parcel, sizeof(struct parcel))) return 0;
-    for (i64 at = 0, offset = head_length(leg); at < leg->count; offset += spans[at++].parcel.size) {
+        if (__builtin_memcmp(&head->payloads[at], &spans[at].payload, sizeof(struct payload))) return 0;
+    for (i64 at = 0, offset = head_length(leg); at < leg->count; offset += spans[at++].payload.size) {
         offset = aligned(offset);
-        __builtin_memcpy(spans[at].address, (const char *)head + offset, spans[at].parcel.size);
+        __builtin_memcpy(spans[at].address, (const char *)head + offset, spans[at].payload.size);
     }
     __atomic_store_n(wire->taken, notice->position + length, __ATOMIC_RELEASE);
     __builtin_memmove(notice, notice + 1, (j->notices + --j->heard - notice) * sizeof *notice);
@@ -165,7 +165,7 @@ static int receive(struct journey *j, const struct leg *leg) {
 void replay_express(struct journey *const *argument) {
     struct journey *j = *argument;
     j->heard = j->computed = j->waited = 0;
-    for (i64 time = now(), deadline = time + j->slice; j->turn < j->end;) {
+    for (i64 time = now(), deadline = time + j->slice; j->iteration < j->end;) {
         struct leg *leg = &j->legs[j->at];
         int done = leg->kind == KERNELS;
         if (done) replay(&(struct args){leg->table, leg->count, 1});
@@ -175,7 +175,7 @@ void replay_express(struct journey *const *argument) {
         if (leg->kind == KERNELS) leg->spent += spent * j->itemised, j->computed += spent;
         if (leg->kind == RECEIVE) j->waited += spent;
         if (!done) return;
-        if (++j->at == j->count) j->at = 0, j->turn++;
+        if (++j->at == j->count) j->at = 0, j->iteration++;
         if (time >= deadline) return;
     }
 }

@@ -24,7 +24,7 @@ class Nvrtc:
 
     @functools.cached_property
     def version(self) -> str:
-        """NVRTC states its patch release, which may mend wrong code, only in the PTX that it writes."""
+        """NVRTC states its patch release, which may fix wrong code, only in the PTX that it writes."""
         ptx = self._translate(KernelSource("empty", b"", ""), self._nvrtc.getPTX)
         release = re.search(rb", V(\d[\d.]*)", ptx)
         return f"nvrtc {release[1].decode() if release else '{}.{}'.format(*self._nvrtc.getVersion())}"

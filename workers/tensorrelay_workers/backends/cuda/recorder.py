@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Sequence
 from typing import Any
 
-from tensorrelay_workers.backends.base import Backend, Tape, noting
+from tensorrelay_workers.backends.base import Backend, CommandBuffer, noting
 from tensorrelay_workers.backends.cuda.device import Device
 from tensorrelay_workers.backends.recording import NativeRecorder, Traced
 
@@ -17,21 +17,21 @@ class CudaRecorder(NativeRecorder):
         super().__init__(backend)
         self._device = device
 
-    def _native(self, programs: Sequence[Any], kernels: Sequence[Traced]) -> Tape:
+    def _native(self, programs: Sequence[Any], kernels: Sequence[Traced]) -> CommandBuffer:
         device, most = self._device, max(UNROLLED_KERNELS // len(kernels), 1)
         graphs = {1: _capture(device, kernels)}
 
-        def tape(times: int) -> None:
+        def command_buffer(times: int) -> None:
             device.activate()
             while times > 0:
                 # Powers of two, so that a few graphs serve every count.
-                turns = 1 << min(times, most).bit_length() - 1
-                if turns not in graphs:
-                    graphs[turns] = _capture(device, [*kernels] * turns)
-                graphs[turns].launch(device.stream)
-                times -= turns
+                iterations = 1 << min(times, most).bit_length() - 1
+                if iterations not in graphs:
+                    graphs[iterations] = _capture(device, [*kernels] * iterations)
+                graphs[iterations].launch(device.stream)
+                times -= iterations
 
-        return tape
+        return command_buffer
 
 
 def _capture(device: Device, kernels: Sequence[Traced]) -> Any:

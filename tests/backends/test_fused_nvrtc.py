@@ -9,26 +9,26 @@ import pytest
 from tensorrelay_workers.backends.cuda.compiler import Nvrtc
 from tensorrelay_workers.protocol.dtypes import DTYPES
 from tests.backends.cuda.test_nvrtc import TARGETS, ptx
-from tests.backends.test_chain import exact_ops, longest, mixed
+from tests.backends.test_fused import exact_ops, longest, mixed
 from tests.backends.test_math import every_function
-from tests.support.chains import stacked
 from tests.support.cuda.rig import opened, real_cupy
+from tests.support.fused_kernels import stacked
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 FULL = os.environ.get("TENSORRELAY_TEST_FULL") == "1"
 
 
-def source_of(chain):
+def source_of(program):
     with opened("cuda-double") as backend:
-        (source,) = backend.prepare(chain.signature(chain.output())).kernels
+        (source,) = backend.prepare(program.signature(program.output())).kernels
     return source
 
 
-def assert_compiles(chain, target, *options):
-    source = source_of(chain)
+def assert_compiles(program, target, *options):
+    source = source_of(program)
     cubin = Nvrtc(real_cupy(), target).compile(source._replace(options=(*source.options, *options)))
-    assert b".text.chain\0" in cubin
+    assert b".text.fused\0" in cubin
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -41,10 +41,10 @@ def test_every_exact_op_compiles(dtype, target):
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_every_function_and_cast_compiles(dtype, target):
     x = np.zeros(8, dtype)
-    chain, values = every_function(x, x)
-    values += [chain.op("pow", values[0], 2.0), chain.op("logaddexp", *values[:2])]
-    values += [chain.astype(values[0], name) for name in DTYPES]
-    assert_compiles(stacked(chain, values, dtype), target)
+    program, values = every_function(x, x)
+    values += [program.op("pow", values[0], 2.0), program.op("logaddexp", *values[:2])]
+    values += [program.astype(values[0], name) for name in DTYPES]
+    assert_compiles(stacked(program, values, dtype), target)
 
 
 @pytest.mark.parametrize("target", TARGETS)

@@ -1,4 +1,4 @@
-"""Mail through shared memory to workers on this node, and by another link where that cannot be had."""
+"""Messages through shared memory to workers on this node, and by another channel where that cannot be had."""
 
 import contextlib
 import io
@@ -9,14 +9,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from tensorrelay_workers.links.ring import NOTICE, Door, Inbox, Ring
-from tensorrelay_workers.links.writer import Writer, parse
-from tensorrelay_workers.protocol.collective import Links, Mailbox, Wiring
+from tensorrelay_workers.comm.ring import NOTICE, Door, Inbox, Ring
+from tensorrelay_workers.comm.writer import Writer, parse
+from tensorrelay_workers.protocol.collective import Channels, Receiver, Wiring
 from tensorrelay_workers.protocol.host import Host
-from tensorrelay_workers.protocol.messages import Mail
+from tensorrelay_workers.protocol.messages import Message
 
 WIDE_RINGS = 3
-"""How many a worker keeps for its next large mail. Any more go back to the system when they are empty."""
+"""How many a worker keeps for its next large message. Any more go back to the system when they are empty."""
 SPARE_SECONDS = 1.0
 """Between two looks at whether those are."""
 RETRY_SECONDS = (0.0005, 0.02)
@@ -24,7 +24,7 @@ RETRY_SECONDS = (0.0005, 0.02)
 SHORTAGE_SECONDS = 1.0
 """For how long after a refusal it does not ask again."""
 WATCH_SECONDS = 100e-6
-"""For how long it looks for mail before it sleeps, if each worker of the node has a core."""
+"""For how long it looks for a message before it sleeps, if each worker of the node has a core."""
 REST = 30
 """A look that yields to a busy process loses a whole time slice, where a sleeper would be woken at once. It
 then only sleeps, for this many times as long."""
@@ -39,10 +39,10 @@ class Address:
     door: Door | None
 
 
-class SharedLinks:
+class SharedChannels:
     """`sleep` and `rouse` are for other threads. The rest runs on the host's loop."""
 
-    def __init__(self, host: Host, inbox: Inbox, far: Links) -> None:
+    def __init__(self, host: Host, inbox: Inbox, far: Channels) -> None:
         self._host = host
         self._inbox = inbox
         self._far = far
@@ -77,9 +77,9 @@ class SharedLinks:
         self._gone: set[int] = set()
         self._bereaved = False
 
-    def open(self, mailbox: Mailbox) -> None:
-        self._mailbox = mailbox
-        self._far.open(mailbox)
+    def open(self, receiver: Receiver) -> None:
+        self._receiver = receiver
+        self._far.open(receiver)
 
     def close(self) -> None:
         for number in {door.number for door in self._doors.values()} | self._lives.keys():
@@ -99,11 +99,11 @@ class SharedLinks:
 
     # Sending
 
-    def send(self, worker: int, mail: Mail) -> None:
+    def send(self, worker: int, message: Message) -> None:
         try:
             writer = self._writers.get(worker) or self._connect(worker)
-            if writer is None or not (writer.send(mail) or (self._widen(worker) and writer.send(mail))):
-                self._far.send(worker, mail)
+            if writer is None or not (writer.send(message) or (self._widen(worker) and writer.send(message))):
+                self._far.send(worker, message)
             elif writer.backlog and not self._retrying:
                 self._retry_in(RETRY_SECONDS[0])
         except BrokenPipeError:
@@ -234,7 +234,7 @@ class SharedLinks:
         budget = _ROUND_BYTES
         while budget > 0 and (length := self._receive()):
             budget -= max(length, _ROUND_BYTES // _ROUND)
-        # Mail from the dead is still good, and comes first.
+        # Messages from the dead are still good, and come first.
         if self._bereaved and budget > 0:
             self._bereaved = False
             ended = {descriptor for descriptor, _ in self._events.poll(0)}
@@ -266,19 +266,19 @@ class SharedLinks:
         self._read_up_to[ring], start = position + length, position % ring.capacity
         frame = ring.data[start : start + length]
         if length == whole:
-            # Large mail is most often landed at once, straight from the ring.
+            # A large message is most often landed at once, straight from the ring.
             lend = self._lent = number % 2 == 1
-            self._mailbox.deliver(parse(frame, lend=lend), lend)
+            self._receiver.deliver(parse(frame, lend=lend), lend)
         else:
             pieces = self._pieces.setdefault(number, bytearray())
             pieces += frame
             if len(pieces) == whole:
-                self._mailbox.deliver(parse(memoryview(self._pieces.pop(number)), lend=True), False)
+                self._receiver.deliver(parse(memoryview(self._pieces.pop(number)), lend=True), False)
         return length
 
     def _reclaim(self) -> None:
         self._lent = False
-        self._mailbox.reclaim()
+        self._receiver.reclaim()
 
     # Deaths
 

@@ -27,7 +27,7 @@ WIDE = 5 << 20
 """The capacities of the two rings that each writer has. The second has memory only while it is needed."""
 ALIGNMENT = 64
 NOTICE = struct.Struct("=IIQQQ")
-"""The ring's number, its writer's pid, the frame's position and length, and the length of its whole mail."""
+"""The ring's number, its writer's pid, the frame's position and length, and its whole message's length."""
 
 _HEAD = 64 << 10
 """A whole number of pages on any system, of which only the first is ever touched."""
@@ -98,7 +98,7 @@ def _libc() -> ctypes.CDLL:
 
 
 def _map(file: int, offset: int, length: int) -> "ctypes.Array[ctypes.c_char]":
-    """Python's own mmap takes a descriptor, and a reader that is out of them could not refuse its mail."""
+    """Python's own mmap takes a descriptor, and a reader that is out of them cannot refuse a message."""
     address = _libc().mmap(None, length, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, file, offset)
     if address == -1:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))

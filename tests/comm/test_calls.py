@@ -1,4 +1,4 @@
-"""The link that reaches other nodes."""
+"""The channel that reaches other nodes."""
 
 import numpy as np
 import pytest
@@ -6,14 +6,14 @@ import pytest
 import tensorrelay as tr
 from tensorrelay._ops import transfer
 from tensorrelay._passes.reshard import builder
-from tensorrelay_workers.links import calls
+from tensorrelay_workers.comm import calls
 from tensorrelay_workers.protocol import payload
 from tensorrelay_workers.protocol.host import Unreachable
 from tensorrelay_workers.runtime import patterns, schedule
 from tests.faults.simulation import simulated
 
 
-def test_small_mail_to_one_peer_shares_a_call(ends):
+def test_small_messages_to_one_peer_share_a_call(ends):
     a, b = ends(2, shared=False)
     thaw = b.freeze()
     for step in range(50):
@@ -43,7 +43,7 @@ def test_a_large_copy_goes_in_chunks_with_several_but_few_in_flight():
         np.testing.assert_array_equal(result.result(0), host)
 
 
-def test_a_link_that_stays_down_fails_a_copy_but_not_an_after():
+def test_a_channel_that_stays_down_fails_a_copy_but_not_an_after():
     with simulated(0, 2) as (ex, network):
         cut = network.workers[0]
         cut.send = lambda _, __, then: cut.post(lambda: then(None, Unreachable("no route")))

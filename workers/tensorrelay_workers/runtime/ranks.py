@@ -1,4 +1,4 @@
-"""Runs a worker's parts in collectives, each as a coroutine that steps aside whenever it has to wait."""
+"""Runs a worker's ranks in collectives, each as a coroutine that steps aside whenever it has to wait."""
 
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager
@@ -15,30 +15,30 @@ from tensorrelay_workers.protocol.payload import Plain
 from tensorrelay_workers.protocol.region import SCRATCH
 from tensorrelay_workers.protocol.signature import Signature
 from tensorrelay_workers.runtime.costs import cost_of
+from tensorrelay_workers.runtime.mailbox import EAGER_SECONDS, Mailbox
 from tensorrelay_workers.runtime.mover import Kernel, Mover
 from tensorrelay_workers.runtime.patterns import schedule_of
-from tensorrelay_workers.runtime.post import EAGER_SECONDS, Post
 from tensorrelay_workers.runtime.recording import Recording, Script
 from tensorrelay_workers.runtime.replay import Replay
-from tensorrelay_workers.runtime.rota import Rota
 from tensorrelay_workers.runtime.schedule import Schedule
+from tensorrelay_workers.runtime.scheduler import Scheduler
 from tensorrelay_workers.runtime.store import Store
 
 
 @dataclass(slots=True)
-class _Part:
+class _Rank:
     op: Op
     coroutine: Iterator[Job | None] | None = None
     fresh: list[int] = field(default_factory=list)
     """The buffers that got their memory from it."""
 
 
-class Parts:
+class Ranks:
     def __init__(
         self,
         host: Host,
         store: Store,
-        post: Post,
+        mailbox: Mailbox,
         wake: Callable[[Op], None],
         stall: Callable[[int, Failure], None],
     ) -> None:
@@ -46,12 +46,12 @@ class Parts:
         self._host = host
         self._store = store
         self._backend = store.backend
-        self._post = post
+        self._mailbox = mailbox
         self._wake = wake
         self._stall = stall
-        self._parts: dict[int, _Part] = {}
+        self._ranks: dict[int, _Rank] = {}
         """By collective."""
-        self._rota = Rota(host.now)
+        self._scheduler = Scheduler(host.now)
 
     def prepare(self, signature: Signature, step: Step, slow: float) -> tuple[Plan, Callable[[Any], Run]]:
         """The plan of all its kernels, and what makes a `Run` of that plan once it is bound.
@@ -72,45 +72,45 @@ class Parts:
         return plan, lambda kernels: partial(self._run, signature, schedule, schedule.computes, kernels)
 
     def admit(self, op: Op) -> None:
-        self._parts[op.collective] = _Part(op)
-        self._post.open(op.collective)
+        self._ranks[op.collective] = _Rank(op)
+        self._mailbox.open(op.collective)
 
     def proceed(self, op: Op) -> Job | None:
-        part = self._parts[op.collective]
-        if part.coroutine is None:
+        rank = self._ranks[op.collective]
+        if rank.coroutine is None:
             assert op.step.run is not None
-            part.coroutine = op.step.run(op.buffers, op.args, ())
-        if (tracer := self._post.tracer) is None:
-            return next(part.coroutine)
-        job = tracer.span(op.id, op.step.kind, part.coroutine.__next__)
+            rank.coroutine = op.step.run(op.buffers, op.args, ())
+        if (tracer := self._mailbox.tracer) is None:
+            return next(rank.coroutine)
+        job = tracer.span(op.id, op.step.kind, rank.coroutine.__next__)
         return job and partial(tracer.span, op.id, op.step.kind, job)
 
     def end(self, op: Op, *, failed: bool) -> list[int]:
-        part = self._parts.pop(op.collective)
-        part.coroutine = None
-        self._post.close(op.collective)
-        self._rota.replays.discard(op.collective)
-        return [-op.id, *part.fresh] if failed else [-op.id]
+        rank = self._ranks.pop(op.collective)
+        rank.coroutine = None
+        self._mailbox.close(op.collective)
+        self._scheduler.replays.discard(op.collective)
+        return [-op.id, *rank.fresh] if failed else [-op.id]
 
     def wake(self, collective: int) -> None:
-        if part := self._parts.get(collective):
-            self._wake(part.op)
+        if rank := self._ranks.get(collective):
+            self._wake(rank.op)
 
     def introduce(self, worker: int, address: Any) -> list[Op]:
-        """Gives the parts that may have been waiting for it."""
-        self._post.introduce(worker, address)
-        return [part.op for part in self._parts.values()]
+        """Gives the ranks that may have been waiting for it."""
+        self._mailbox.introduce(worker, address)
+        return [rank.op for rank in self._ranks.values()]
 
     def _mover(self, collective: int, patience: Callable[[], float]) -> Mover:
         wake = partial(self.wake, collective)
-        return Mover(self._host, self._backend, self._post, collective, wake, patience)
+        return Mover(self._host, self._backend, self._mailbox, collective, wake, patience)
 
     @contextmanager
-    def _holding(self, signature: Signature, part: _Part) -> Iterator[list[Block]]:
-        fresh = [buffer for buffer in part.op.buffers if buffer not in self._store.blocks]
-        with self._store.holding(signature.operands, part.op.buffers) as blocks:
+    def _holding(self, signature: Signature, rank: _Rank) -> Iterator[list[Block]]:
+        fresh = [buffer for buffer in rank.op.buffers if buffer not in self._store.blocks]
+        with self._store.holding(signature.operands, rank.op.buffers) as blocks:
             yield blocks
-        part.fresh = fresh
+        rank.fresh = fresh
 
     def _run(
         self,
@@ -122,17 +122,17 @@ class Parts:
         args: Any,
         __: Any,
     ) -> Iterator[Job | None]:
-        part = self._parts[args[0]]
-        with self._holding(signature, part) as held:
+        rank = self._ranks[args[0]]
+        with self._holding(signature, rank) as held:
             blocks = dict(enumerate(held))
             if schedule.scratch:
-                blocks[SCRATCH] = self._store.blocks[-part.op.id] = self._backend.allocate(schedule.scratch)
+                blocks[SCRATCH] = self._store.blocks[-rank.op.id] = self._backend.allocate(schedule.scratch)
         # Once a large one is under way, each chunk follows the last at once.
         patience = 0 if schedule.params["small"] else EAGER_SECONDS
         mover = self._mover(args[0], lambda: patience)
-        if computes and self._post.tracer is not None:
+        if computes and self._mailbox.tracer is not None:
             kernels = [
-                each._replace(launch=partial(self._timed, part.op.site, each.launch)) for each in kernels
+                each._replace(launch=partial(self._timed, rank.op.site, each.launch)) for each in kernels
             ]
         yield from mover.run(schedule.actions, schedule.members, blocks, kernels, 0, args[1:])
         self._store.launches += computes
@@ -140,20 +140,22 @@ class Parts:
     def _timed(self, site: str, launch: Launch, blocks: Sequence[Block], scalars: Sequence[Any]) -> None:
         began = self._host.now()
         launch(blocks, scalars)
-        if self._post.tracer is not None:
-            self._post.tracer.computed(site, began, self._host.now())
+        if self._mailbox.tracer is not None:
+            self._mailbox.tracer.computed(site, began, self._host.now())
 
     def _replay(
         self, signature: Signature, script: Script, programs: Any, buffers: Sequence[int], args: Any, _: Any
     ) -> Generator[Job | None, None, Plain]:
-        store, part, key = self._store, self._parts[args[0]], buffers[-1]
-        with self._holding(signature, part) as blocks:
+        store, rank, key = self._store, self._ranks[args[0]], buffers[-1]
+        with self._holding(signature, rank) as blocks:
             if key not in store.recordings or store.recordings[key].blocks != blocks:
                 store.unrecord(key)
                 store.recordings[key] = Recording(self._backend, script, programs, blocks)
-        self._rota.replays.add(args[0])
-        share = partial(self._rota.share, args[0])
+        self._scheduler.replays.add(args[0])
+        share = partial(self._scheduler.share, args[0])
         mover = self._mover(args[0], lambda: share().patience)
-        replay = Replay(self._host, store, self._post, mover, share, script, store.recordings[key], part.op)
-        # Once a turn has run, what it wrote can be recovered.
-        return Plain((yield from replay.run(part.fresh.clear, partial(self._stall, args[0]))))
+        replay = Replay(
+            self._host, store, self._mailbox, mover, share, script, store.recordings[key], rank.op
+        )
+        # Once an iteration has run, what it wrote can be recovered.
+        return Plain((yield from replay.run(rank.fresh.clear, partial(self._stall, args[0]))))

@@ -2,7 +2,7 @@ import itertools
 
 import pytest
 
-from tests.links.rig import End
+from tests.comm.rig import End
 
 
 @pytest.fixture

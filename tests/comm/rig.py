@@ -1,4 +1,4 @@
-"""Real links and loops in one process. Only the remote call and the object store are doubles."""
+"""Real channels and loops in one process. Only the remote call and the object store are doubles."""
 
 import os
 import threading
@@ -12,10 +12,10 @@ import numpy as np
 
 from tensorrelay._client.transport import FIRST_LOSS, loss
 from tensorrelay_workers.actors.host import RayHost
-from tensorrelay_workers.links.calls import CallLinks
-from tensorrelay_workers.links.ring import Inbox
-from tensorrelay_workers.links.shared import Address, SharedLinks
-from tensorrelay_workers.runtime.post import Post
+from tensorrelay_workers.comm.calls import CallChannels
+from tensorrelay_workers.comm.ring import Inbox
+from tensorrelay_workers.comm.shared import Address, SharedChannels
+from tensorrelay_workers.runtime.mailbox import Mailbox
 
 COLLECTIVE = 7
 
@@ -33,16 +33,18 @@ class End:
         self.index, self.origin = index, FIRST_LOSS + (index if number is None else number)
         self.crashes, self.calls_made, self.news = [], [], SimpleQueue()
         self.host = Host({"op": 1}, self.crashes.append)
-        self.links = self.calls = CallLinks(self.host, self._call, loss(self.origin, "a worker", "it died"))
+        self.channels = self.calls = CallChannels(
+            self.host, self._call, loss(self.origin, "a worker", "it died")
+        )
         self.inbox = Inbox(self.origin - FIRST_LOSS) if shared else None
         if shared:
-            self.links = SharedLinks(self.host, self.inbox, self.calls)
+            self.channels = SharedChannels(self.host, self.inbox, self.calls)
         listeners = (partial(self._hear, kind) for kind in ("arrived", "opened", "failed"))
-        self.post = Post(self.host, self.links, index, self.origin, *listeners)
-        self.post.open(COLLECTIVE)
+        self.mailbox = Mailbox(self.host, self.channels, index, self.origin, *listeners)
+        self.mailbox.open(COLLECTIVE)
         self.address = Address(self, self.inbox and self.inbox.door)
         if shared:
-            self.host.listen("op", self.links)
+            self.host.listen("op", self.channels)
 
     def _hear(self, *news):
         self.news.put(news)
@@ -65,15 +67,17 @@ class End:
             assert not self.crashes
 
     def meet(self, other):
-        self.do(self.post.introduce, other.index, other.address)
+        self.do(self.mailbox.introduce, other.index, other.address)
 
-    def send(self, other, step, *parcels):
-        self.do(self.post.send, COLLECTIVE, other.index, (0, step), tuple(range(len(parcels))), list(parcels))
+    def send(self, other, step, *payloads):
+        self.do(
+            self.mailbox.send, COLLECTIVE, other.index, (0, step), tuple(range(len(payloads))), list(payloads)
+        )
 
     def receive(self, other, step):
-        mail = eventually(lambda: self.do(self.post.take, COLLECTIVE, other.index, (0, step)))
-        assert list(mail.items) == list(range(len(mail.parcels)))
-        return [bytes(parcel) for parcel in mail.parcels]
+        message = eventually(lambda: self.do(self.mailbox.take, COLLECTIVE, other.index, (0, step)))
+        assert list(message.items) == list(range(len(message.payloads)))
+        return [bytes(payload) for payload in message.payloads]
 
     def freeze(self):
         """Occupies its loop, and gives what ends that."""
@@ -88,7 +92,7 @@ class End:
     def close(self):
         self.host.stop(5)
         if self.inbox:
-            self.links.close()
+            self.channels.close()
         assert not self.crashes
 
 

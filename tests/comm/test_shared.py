@@ -1,4 +1,4 @@
-"""The link between workers of one node."""
+"""The channel between workers of one node."""
 
 import errno
 import os
@@ -10,18 +10,18 @@ import sys
 
 import pytest
 
-from tensorrelay_workers.links import ring, shared
-from tensorrelay_workers.links.shared import Address
-from tensorrelay_workers.links.writer import Writer
-from tensorrelay_workers.protocol.messages import Mail
+from tensorrelay_workers.comm import ring, shared
+from tensorrelay_workers.comm.shared import Address
+from tensorrelay_workers.comm.writer import Writer
+from tensorrelay_workers.protocol.messages import Message
+from tests.comm.rig import COLLECTIVE, End, descriptors, eventually, noise
 from tests.conftest import ROOT
-from tests.links.rig import COLLECTIVE, End, descriptors, eventually, noise
 
 LARGE = 1 << 20
 
 
 @pytest.mark.parametrize("room", [0, ring.NARROW])
-def test_mail_goes_by_calls_while_shared_memory_is_short(ends, monkeypatch, room):
+def test_a_message_goes_by_calls_while_shared_memory_is_short(ends, monkeypatch, room):
     def fallocate(descriptor, offset, length, real=os.posix_fallocate):
         if length > room:
             raise OSError(errno.ENOSPC, "No space left on device")
@@ -52,7 +52,7 @@ def test_a_door_that_is_not_here_or_not_the_peers_is_left_alone(ends, change):
     else:  # As when its pid has passed to another process.
         stranger = getattr(c.inbox.door, change).descriptor
         door = door._replace(**{change: getattr(door, change)._replace(descriptor=stranger)})
-    a.do(a.post.introduce, b.index, Address(b, door and door._replace(number=8)))
+    a.do(a.mailbox.introduce, b.index, Address(b, door and door._replace(number=8)))
     a.send(b, 0, b"far")
     assert b.receive(a, 0) == [b"far"]
     assert (len(a.calls_made), b.reserved(), c.reserved()) == (1, 0, 0)
@@ -107,7 +107,7 @@ def test_a_reader_that_rests_on_its_last_frame_leaves_room_for_the_next(percents
         if at < len(percents) - 1:
             writer.wide.taken[0] = end
         size = ring.WIDE * percent // 100
-        writer.send(Mail(COLLECTIVE, 0, (0, 0), (0,), [bytes(size)]))
+        writer.send(Message(COLLECTIVE, 0, (0, 0), (0,), [bytes(size)]))
         while size > 0:
             # With no notice, the writer would wait for ever, and this raises.
             _, _, position, length, _ = ring.NOTICE.unpack(os.read(inboxes[1].bell, ring.NOTICE.size))
@@ -117,7 +117,7 @@ def test_a_reader_that_rests_on_its_last_frame_leaves_room_for_the_next(percents
         each.close()
 
 
-def mail_with_no_descriptor_left():
+def message_with_no_descriptor_left():
     a, b = End(0, shared=True), End(1, shared=True)
     a.meet(b)
     b.meet(a)
@@ -136,20 +136,20 @@ def mail_with_no_descriptor_left():
     assert (len(a.calls_made), len(b.calls_made)) == (0, 1)
 
 
-def test_a_worker_that_is_out_of_descriptors_still_gets_and_sends_mail():
+def test_a_worker_that_is_out_of_descriptors_still_gets_and_sends_messages():
     # In a process of its own, as the limit would starve Ray's threads in this one.
-    code = "from tests.links import test_shared; test_shared.mail_with_no_descriptor_left()"
+    code = "from tests.comm import test_shared; test_shared.message_with_no_descriptor_left()"
     subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True)
 
 
-def test_a_wait_takes_its_mail_on_the_loop_and_tells_of_other_mail_only_afterwards(ends):
+def test_a_wait_takes_its_message_on_the_loop_and_tells_of_others_only_afterwards(ends):
     a, b = ends(2)
     b.send(a, 0)
 
     def wait():
-        a.do(a.post.open_gate, (b.index, b.origin, 12, 0), [b"other"])
-        a.host.later(0.01, lambda: a.post.send(COLLECTIVE, b.index, (0, 0), (0,), [b"mine"]))
-        return b.post.wait(COLLECTIVE, a.index, (0, 0), patience=20).parcels, b.news.empty()
+        a.do(a.mailbox.resolve, (b.index, b.origin, 12, 0), [b"other"])
+        a.host.later(0.01, lambda: a.mailbox.send(COLLECTIVE, b.index, (0, 0), (0,), [b"mine"]))
+        return b.mailbox.wait(COLLECTIVE, a.index, (0, 0), patience=20).payloads, b.news.empty()
 
     assert b.do(wait) == ([b"mine"], True)
     assert b.news.get(timeout=20) == ("opened", 12, 0, b"other")
@@ -157,10 +157,10 @@ def test_a_wait_takes_its_mail_on_the_loop_and_tells_of_other_mail_only_afterwar
 
 NEIGHBOUR = """
 import pickle, sys
-from tests.links.rig import Address, End, noise
+from tests.comm.rig import Address, End, noise
 end = End(1, shared=True)
-end.do(end.post.introduce, 0, Address(None, pickle.load(sys.stdin.buffer)))
-end.do(end.post.send, 7, 0, (0, 0), (0,), [noise(1 << 20)])
+end.do(end.mailbox.introduce, 0, Address(None, pickle.load(sys.stdin.buffer)))
+end.do(end.mailbox.send, 7, 0, (0, 0), (0,), [noise(1 << 20)])
 end.freeze()
 pickle.dump(end.inbox.door, sys.stdout.buffer)
 sys.stdout.flush()
@@ -176,15 +176,15 @@ def test_all_that_was_held_for_a_neighbour_goes_when_it_is_killed(ends):
             pickle.dump(a.inbox.door, child.stdin)
             child.stdin.flush()
             door = pickle.load(child.stdout)
-            a.do(a.post.introduce, 1, Address(None, door))
-            a.do(a.post.send, COLLECTIVE, 1, (0, 0), (0,), [noise(2 * ring.WIDE)])
-            eventually(lambda: a.post._boxes[COLLECTIVE])
-            assert a.links._writers[1].backlog
+            a.do(a.mailbox.introduce, 1, Address(None, door))
+            a.do(a.mailbox.send, COLLECTIVE, 1, (0, 0), (0,), [noise(2 * ring.WIDE)])
+            eventually(lambda: a.mailbox._boxes[COLLECTIVE])
+            assert a.channels._writers[1].backlog
             assert a.reserved() >= ring.WIDE
         finally:
             child.kill()
-    eventually(lambda: not a.links._writers and not a.reserved())
-    assert a.do(a.post.take, COLLECTIVE, 1, (0, 0)).parcels == [noise(LARGE).tobytes()]
+    eventually(lambda: not a.channels._writers and not a.reserved())
+    assert a.do(a.mailbox.take, COLLECTIVE, 1, (0, 0)).payloads == [noise(LARGE).tobytes()]
     # The kernel frees a file with no name once nobody has it open or mapped.
     eventually(lambda: not set(descriptors()) - set(before))
     with open("/proc/self/maps") as maps:

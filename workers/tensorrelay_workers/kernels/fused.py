@@ -1,13 +1,13 @@
-"""The links of a chain as one expression. An op's row is in `ir.OPS`, under its name in the array API."""
+"""The nodes of a fused kernel as one expression. An op's row is in `ir.OPS`, under its array API name."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from tensorrelay_workers.kernels import ir
-from tensorrelay_workers.protocol.chain import INPUT, SCALAR, Link
 from tensorrelay_workers.protocol.dtypes import INTEGERS
+from tensorrelay_workers.protocol.fused import INPUT, SCALAR, Node
 
-Links = tuple[Link, ...]
+Channels = tuple[Node, ...]
 
 # The rows that `tensor_op` and users' expressions know by shorter names.
 _ROWS = {
@@ -25,43 +25,43 @@ _ROWS = {
 _OF_SIGNS = ("signbit", "copysign", "negative", "positive", "abs")
 
 
-def parse(links: Iterable[Sequence[Any]]) -> Links:
-    """Links as they arrive in a signature, made hashable."""
-    return tuple(Link(op, dtype, tuple(operands), tuple(takes)) for op, dtype, operands, takes in links)
+def parse(nodes: Iterable[Sequence[Any]]) -> Channels:
+    """Channels as they arrive in a signature, made hashable."""
+    return tuple(Node(op, dtype, tuple(operands), tuple(takes)) for op, dtype, operands, takes in nodes)
 
 
-def build(links: Iterable[Sequence[Any]]) -> tuple[ir.Expr, tuple[str, ...]]:
-    """The last link's value, and the dtype of each scalar."""
+def build(nodes: Iterable[Sequence[Any]]) -> tuple[ir.Expr, tuple[str, ...]]:
+    """The last node's value, and the dtype of each scalar."""
     values: list[ir.Expr] = []
     scalars: list[str] = []
     inputs = 0
-    for link in parse(links):
-        if link.op == INPUT:
-            values.append(ir.Load(inputs, link.dtype))
+    for node in parse(nodes):
+        if node.op == INPUT:
+            values.append(ir.Load(inputs, node.dtype))
             inputs += 1
-        elif link.op == SCALAR:
-            values.append(ir.Scalar(len(scalars), link.dtype))
-            scalars.append(link.dtype)
+        elif node.op == SCALAR:
+            values.append(ir.Scalar(len(scalars), node.dtype))
+            scalars.append(node.dtype)
         else:
-            values.append(_value(link, [values[at] for at in link.operands]))
+            values.append(_value(node, [values[at] for at in node.operands]))
     return values[-1], tuple(scalars)
 
 
-def _value(link: Link, given: Sequence[ir.Expr]) -> ir.Expr:
-    op, quiet = link.op, link.op not in _OF_SIGNS
-    operands = [ir.cast(value, dtype) for value, dtype in zip(given, link.takes, strict=True)]
+def _value(node: Node, given: Sequence[ir.Expr]) -> ir.Expr:
+    op, quiet = node.op, node.op not in _OF_SIGNS
+    operands = [ir.cast(value, dtype) for value, dtype in zip(given, node.takes, strict=True)]
     if op == "astype":
-        return ir.cast(operands[0], link.dtype)
+        return ir.cast(operands[0], node.dtype)
     if op == "where":
-        return ir.cast(ir.select(*operands), link.dtype)
-    if op == "bitwise_invert" and link.dtype == "bool":
+        return ir.cast(ir.select(*operands), node.dtype)
+    if op == "bitwise_invert" and node.dtype == "bool":
         op = "logical_not"
     elif op == "pow" and isinstance(given[1], ir.Scalar):
         op = "scalar_pow"
     if op.startswith("logical_"):
         operands = [ir.cast(value, "bool") for value in operands]
     numbers = [ir.cast(value, ir.arithmetic_type(value.dtype), quiet=quiet) for value in operands]
-    return ir.cast(_apply(_ROWS.get(op, op), numbers), link.dtype, quiet=quiet)
+    return ir.cast(_apply(_ROWS.get(op, op), numbers), node.dtype, quiet=quiet)
 
 
 def _apply(op: str, operands: Sequence[ir.Expr]) -> ir.Expr:

@@ -1,4 +1,4 @@
-"""Chains against NumPy. Many ops share a chain, which picks one by a scalar, because compiles are slow."""
+"""Chains against NumPy. Many ops share a program, which picks one by a scalar, because compiles are slow."""
 
 import itertools
 import os
@@ -6,10 +6,10 @@ import os
 import numpy as np
 import pytest
 
-from tensorrelay_workers.protocol.chain import MAX_INPUTS, MAX_OPS, MAX_SCALARS
 from tensorrelay_workers.protocol.dtypes import DTYPES, FLOATS
-from tests.support.chains import Chain, each_of, edges, stacked
+from tensorrelay_workers.protocol.fused import MAX_INPUTS, MAX_OPS, MAX_SCALARS
 from tests.support.device import assert_same_bits, sample
+from tests.support.fused_kernels import Fused, each_of, edges, stacked
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -45,26 +45,26 @@ def pairs(values):
 
 
 def exact_ops(dtype):
-    """A chain with a row for each op, and what NumPy gives for each."""
+    """A program with a row for each op, and what NumPy gives for each."""
     x, y = pairs(edges(dtype))
-    chain, expected, values = Chain(), {}, []
-    a, b = chain.input(x), chain.input(y)
+    program, expected, values = Fused(), {}, []
+    a, b = program.input(x), program.input(y)
     for op in (op for op in UNARY + BINARY if has_loop(op, dtype)):
         if op == "pow":
-            values.append(chain.op(op, a, chain.op("maximum", b, 0)))
+            values.append(program.op(op, a, program.op("maximum", b, 0)))
             expected[op] = x ** np.maximum(y, 0)
         else:
-            values.append(chain.op(op, *(a, b)[: 1 + (op in BINARY)]))
+            values.append(program.op(op, *(a, b)[: 1 + (op in BINARY)]))
             expected[op] = getattr(np, "rint" if op == "round" else op)(*(x, y)[: 1 + (op in BINARY)])
-    values.append(chain.op("where", chain.op("less", a, b), b, a))
+    values.append(program.op("where", program.op("less", a, b), b, a))
     expected["where"] = np.where(x < y, y, x)
-    return stacked(chain, values, dtype), expected
+    return stacked(program, values, dtype), expected
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_every_exact_op_gives_numpys_bits(backend, dtype):
-    chain, expected = exact_ops(dtype)
-    for (op, wanted), actual in zip(expected.items(), chain.run(backend), strict=True):
+    program, expected = exact_ops(dtype)
+    for (op, wanted), actual in zip(expected.items(), program.run(backend), strict=True):
         # Between zeros, and for a zero's sign, NumPy's own loops differ.
         loose = op in ("minimum", "maximum", "sign")
         settled = [np.where(loose & (each == 0), np.zeros_like(each), each) for each in (actual, wanted)]
@@ -76,12 +76,12 @@ def test_every_exact_op_gives_numpys_bits(backend, dtype):
 
 def test_signed_and_unsigned_64_bit_integers_compare_exactly(backend):
     x, y = edges("int64")[:, None], edges("uint64")
-    chain = Chain()
-    a, b = chain.input(x), chain.input(y)
+    program = Fused()
+    a, b = program.input(x), program.input(y)
     ops = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
-    values = [chain.op(op, *operands) for op in ops for operands in ((a, b), (b, a))]
+    values = [program.op(op, *operands) for op in ops for operands in ((a, b), (b, a))]
     expected = [getattr(np, op)(*operands) for op in ops for operands in ((x, y), (y, x))]
-    assert np.array_equal(each_of(backend, chain, values, "bool"), expected)
+    assert np.array_equal(each_of(backend, program, values, "bool"), expected)
 
 
 def truncated(number, dtype):
@@ -98,27 +98,27 @@ def test_a_float_becomes_an_integer_as_on_x86_even_out_of_range(backend, source)
         [edges(source), np.array([2.0**31, -(2.0**31), 2.0**32, 2.0**63, 1e19, -300.7], source)]
     )
     targets = [name for name in DTYPES if "int" in name]
-    chain = Chain()
-    value = chain.input(x)
-    results = each_of(backend, chain, [chain.astype(value, name) for name in targets], "uint64")
+    program = Fused()
+    value = program.input(x)
+    results = each_of(backend, program, [program.astype(value, name) for name in targets], "uint64")
     for name, actual in zip(targets, results, strict=True):
         wanted = np.array([truncated(float(each), name) % 2**64 for each in x], np.uint64).astype(name)
         assert_same_bits(actual.astype(name), wanted)
 
 
 @pytest.mark.parametrize("dtype", FLOATS if FULL else ["bfloat16", "float16", "float32"])
-def test_each_link_is_rounded_and_none_is_contracted(backend, dtype):
+def test_each_node_is_rounded_and_none_is_contracted(backend, dtype):
     x, y, z = (sample(dtype, 1003, seed) for seed in range(3))
-    chain = Chain()
-    a, b, c = map(chain.input, (x, y, z))
-    chain.op("divide", chain.op("subtract", chain.op("add", chain.op("multiply", a, b), c), a), b)
-    assert_same_bits(chain.run(backend), (x * y + z - x) / y)
+    program = Fused()
+    a, b, c = map(program.input, (x, y, z))
+    program.op("divide", program.op("subtract", program.op("add", program.op("multiply", a, b), c), a), b)
+    assert_same_bits(program.run(backend), (x * y + z - x) / y)
 
 
 def mixed(x, y):
-    chain = Chain()
-    chain.op("add", chain.op("multiply", chain.input(x), 0.3), chain.input(y))
-    return chain
+    program = Fused()
+    program.op("add", program.op("multiply", program.input(x), 0.3), program.input(y))
+    return program
 
 
 def layouts():
@@ -155,7 +155,7 @@ def test_an_input_may_be_the_output_or_overlap_it(backend, keys):
 
 
 def test_a_chain_may_have_no_input_or_no_op(backend):
-    scalars, lone, x = Chain(), Chain(), sample("int8", 7)
+    scalars, lone, x = Fused(), Fused(), sample("int8", 7)
     scalars.op("multiply", scalars.astype(scalars.scalar(3), "int32"), 0.5)
     assert_same_bits(scalars.run(backend, np.zeros((3, 5), np.float32)), np.full((3, 5), 1.5, np.float32))
     lone.input(x)
@@ -166,21 +166,21 @@ def longest():
     inputs = [
         sample("int64", (2,) * 7, seed).transpose(np.roll(range(7), seed)) for seed in range(MAX_INPUTS)
     ]
-    chain = Chain()
-    terms = [*zip(map(chain.input, inputs), inputs, strict=True)]
-    terms += [(chain.scalar(at), at) for at in range(MAX_SCALARS)]
+    program = Fused()
+    terms = [*zip(map(program.input, inputs), inputs, strict=True)]
+    terms += [(program.scalar(at), at) for at in range(MAX_SCALARS)]
     value, expected = terms[0]
     for term, number in itertools.islice(itertools.cycle(terms), MAX_OPS // 2):
         value, expected = (
-            chain.op("add", chain.op("multiply", value, value), term),
+            program.op("add", program.op("multiply", value, value), term),
             expected * expected + number,
         )
-    return chain, expected
+    return program, expected
 
 
 def test_the_longest_chain_runs_at_a_high_rank(backend):
-    chain, expected = longest()
-    assert_same_bits(chain.run(backend), expected)
+    program, expected = longest()
+    assert_same_bits(program.run(backend), expected)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64", "int32"] if FULL else ["float32"])
@@ -188,27 +188,27 @@ def test_a_scalar_exponent_takes_numpys_shortcuts_whatever_the_others_are(backen
     x = np.concatenate([edges(dtype), sample(dtype, 500)])
     shortcuts = {2: x * x, 1: x} | ({0.5: np.sqrt(x), -1: 1 / x} if dtype in FLOATS else {})
     for (exponent, expected), other in itertools.product(shortcuts.items(), (2, 1, 3)):
-        chain = Chain()
-        value, number = chain.input(x), float if dtype in FLOATS else int
-        powers = [chain.op("pow", value, number(each)) for each in (exponent, other)]
-        actual, beside = each_of(backend, chain, powers, dtype)
+        program = Fused()
+        value, number = program.input(x), float if dtype in FLOATS else int
+        powers = [program.op("pow", value, number(each)) for each in (exponent, other)]
+        actual, beside = each_of(backend, program, powers, dtype)
         assert_same_bits(actual, expected)
         np.testing.assert_allclose(beside, x**other, rtol=1e-6, atol=1e-44)
 
 
 def test_a_negative_integer_exponent_does_not_hang(backend):
-    chain = Chain()
-    chain.op("pow", chain.input(np.array([1, -1, -1])), chain.input(np.array([-1, -1, -(2**63)])))
-    assert chain.run(backend).tolist() == [1, -1, 1]
+    program = Fused()
+    program.op("pow", program.input(np.array([1, -1, -1])), program.input(np.array([-1, -1, -(2**63)])))
+    assert program.run(backend).tolist() == [1, -1, 1]
 
 
 def test_threads_and_strides_change_no_bit_of_a_transcendental_function(backend):
     x = sample("float32", 300_007 if backend.name == "cpu" else 3007) * 20
 
     def run(view):
-        chain = Chain()
-        chain.op("sin", chain.op("log1p", chain.op("exp", chain.input(view))))
-        return chain.run(backend)
+        program = Fused()
+        program.op("sin", program.op("log1p", program.op("exp", program.input(view))))
+        return program.run(backend)
 
     whole = run(x)
     for key in np.s_[1:, ::-3, 5:8]:

@@ -1,8 +1,8 @@
-"""What both links promise."""
+"""What both channels promise."""
 
 import pytest
 
-from tests.links.rig import COLLECTIVE, End, eventually, noise
+from tests.comm.rig import COLLECTIVE, End, eventually, noise
 
 
 @pytest.fixture(params=["shared memory", "calls"])
@@ -13,19 +13,19 @@ def trio(request, ends):
     assert any(end.calls_made for end in made) != shared
 
 
-def test_mail_of_any_size_arrives_as_it_was_when_it_was_sent(trio):
+def test_a_message_of_any_size_arrives_as_it_was_when_it_was_sent(trio):
     a, b, _ = trio
     shapes = [(), (0,), (1,), (63, 0, 65), (32 << 10,), (256 << 10, 1), (3 << 20,), (7, 12 << 20), [3] * 300]
     for step, sizes in enumerate(shapes):
-        parcels = [noise(size, step) for size in sizes]
-        expected = [parcel.tobytes() for parcel in parcels]
-        a.send(b, step, *parcels)
-        for parcel in parcels:
-            parcel[:] = 0
+        payloads = [noise(size, step) for size in sizes]
+        expected = [payload.tobytes() for payload in payloads]
+        a.send(b, step, *payloads)
+        for payload in payloads:
+            payload[:] = 0
         assert b.receive(a, step) == expected
 
 
-def test_mail_that_is_not_taken_is_not_overwritten_by_later_mail(trio):
+def test_a_message_that_is_not_taken_is_not_overwritten_by_a_later_one(trio):
     a, b, _ = trio
     for step in range(12):
         a.send(b, step, noise(1 << 20, step))
@@ -40,43 +40,45 @@ def test_senders_never_wait_for_a_busy_peer_and_nothing_is_lost(trio, count, nby
 
     def flood(end):
         for step in range(count):
-            end.post.send(COLLECTIVE, busy.index, (0, step), (0,), [data[step + end.index :][:nbytes]])
+            end.mailbox.send(COLLECTIVE, busy.index, (0, step), (0,), [data[step + end.index :][:nbytes]])
 
     def take(end):
-        return [bytes(busy.post.take(COLLECTIVE, end.index, (0, step)).parcels[0]) for step in range(count)]
+        return [
+            bytes(busy.mailbox.take(COLLECTIVE, end.index, (0, step)).payloads[0]) for step in range(count)
+        ]
 
     thaw = busy.freeze()
     for end in senders:
         end.do(flood, end)
     thaw()
-    eventually(lambda: len(busy.post._boxes[COLLECTIVE]) == 2 * count)
+    eventually(lambda: len(busy.mailbox._boxes[COLLECTIVE]) == 2 * count)
     for end in senders:
         assert busy.do(take, end) == [data[step + end.index :][:nbytes].tobytes() for step in range(count)]
 
 
-def test_mail_waits_for_a_collective_that_has_yet_to_open_and_is_dropped_for_one_that_is_over(trio):
+def test_a_message_waits_for_a_collective_that_has_yet_to_open_and_is_dropped_for_one_that_is_over(trio):
     a, b, _ = trio
     for collective in (COLLECTIVE - 1, COLLECTIVE + 1):
-        a.do(a.post.send, collective, b.index, (0, 0), (0,), [noise(100_000)])
+        a.do(a.mailbox.send, collective, b.index, (0, 0), (0,), [noise(100_000)])
     a.send(b, 0, noise(100_000, 1))
     b.receive(a, 0)
-    assert b.post._boxes.keys() == {COLLECTIVE, COLLECTIVE + 1}
-    b.do(b.post.open, COLLECTIVE + 1)
-    assert b.do(b.post.take, COLLECTIVE + 1, a.index, (0, 0)).parcels[0] == noise(100_000).tobytes()
+    assert b.mailbox._boxes.keys() == {COLLECTIVE, COLLECTIVE + 1}
+    b.do(b.mailbox.open, COLLECTIVE + 1)
+    assert b.do(b.mailbox.take, COLLECTIVE + 1, a.index, (0, 0)).payloads[0] == noise(100_000).tobytes()
 
 
-def test_mail_opens_a_gate_only_of_the_incarnation_that_it_is_for(trio):
+def test_a_message_resolves_a_dependency_only_of_the_incarnation_that_it_is_for(trio):
     a, b, _ = trio
-    a.do(a.post.open_gate, (b.index, b.origin + 5, 11, 0), [b"stale"])
-    a.do(a.post.open_gate, (b.index, b.origin, 12, 0), [b"fresh"])
-    a.do(a.post.open_gate, (b.index, b.origin, 13, 2), [])
+    a.do(a.mailbox.resolve, (b.index, b.origin + 5, 11, 0), [b"stale"])
+    a.do(a.mailbox.resolve, (b.index, b.origin, 12, 0), [b"fresh"])
+    a.do(a.mailbox.resolve, (b.index, b.origin, 13, 2), [])
     assert [b.news.get(timeout=20) for _ in range(2)] == [
         ("opened", 12, 0, b"fresh"),
         ("opened", 13, 2, None),
     ]
 
 
-def test_a_replacement_gets_the_mail_from_then_on_and_can_answer(trio):
+def test_a_replacement_gets_the_messages_from_then_on_and_can_answer(trio):
     a, b, _ = trio
     a.send(b, 0, b"old")
     b.send(a, 0, b"old")
@@ -88,14 +90,14 @@ def test_a_replacement_gets_the_mail_from_then_on_and_can_answer(trio):
         a.send(heir, 1, b"new")
         heir.send(a, 1, b"answer")
         assert (heir.receive(a, 1), a.receive(heir, 1)) == ([b"new"], [b"answer"])
-        assert not b.post._boxes[COLLECTIVE]
+        assert not b.mailbox._boxes[COLLECTIVE]
     finally:
         heir.close()
 
 
-def test_a_wait_for_mail_that_does_not_come_ends(trio):
+def test_a_wait_for_a_message_that_does_not_come_ends(trio):
     a, b, _ = trio
     a.send(b, 0)
     b.receive(a, 0)
-    assert b.do(b.post.wait, COLLECTIVE, a.index, (0, 1)) is None
-    assert b.do(b.post.await_openings, a.index) == []
+    assert b.do(b.mailbox.wait, COLLECTIVE, a.index, (0, 1)) is None
+    assert b.do(b.mailbox.await_resolutions, a.index) == []

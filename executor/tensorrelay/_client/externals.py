@@ -1,6 +1,6 @@
-"""Every dependency that leaves a worker is an external dependency of the waiting op: a numbered *gate*.
+"""Whatever an op waits for outside its worker is one of its numbered *external dependencies*.
 
-A peer's message may open a gate first, but the driver does if the other token fails. So a worker never waits
+A peer's message may resolve one first, but the driver does if the other token fails. So a worker never waits
 on a peer that is dead.
 """
 
@@ -13,8 +13,8 @@ from tensorrelay._client.table import TokenTable
 from tensorrelay._client.token import Token
 from tensorrelay_workers.protocol.payload import Holds, Payload, Stored
 
-Gate: TypeAlias = "Token[Any] | Payload | None"
-"""A token whose result the op needs, a payload, or None for a gate that the caller opens."""
+External: TypeAlias = "Token[Any] | Payload | None"
+"""A token whose result the op needs, a payload, or None for one that the caller resolves."""
 
 
 def share_of(after: Sequence[Any], queue: CommandQueue, queues: Mapping[int, CommandQueue]) -> list[Any]:
@@ -27,10 +27,10 @@ def share_of(after: Sequence[Any], queue: CommandQueue, queues: Mapping[int, Com
     return [item for item in after if waiter(item) is queue]
 
 
-def sort_out(after: Sequence[Any], queue: CommandQueue) -> tuple[list[int], list[Gate]]:
-    """Splits dependencies into ops that the worker can follow by itself, and gates."""
+def sort_out(after: Sequence[Any], queue: CommandQueue) -> tuple[list[int], list[External]]:
+    """Splits dependencies into ops that the worker can follow by itself, and external ones."""
     follows: list[int] = []
-    signals: list[Gate] = []
+    signals: list[External] = []
     for item in after:
         if not isinstance(item, Token):
             signals.append(Stored(item, Holds.SIGNAL))
@@ -44,25 +44,25 @@ def sort_out(after: Sequence[Any], queue: CommandQueue) -> tuple[list[int], list
 def connect(
     table: TokenTable,
     token: Token[Any],
-    gates: Sequence[Gate],
-    signals: Sequence[Gate],
+    externals: Sequence[External],
+    signals: Sequence[External],
     signal: Callable[[Token[Any], int], bool],
 ) -> None:
-    """`signal` has the worker of an op open a gate directly, and says whether it could."""
+    """`signal` has the worker of an op resolve one directly, and says whether it could."""
 
     def relay(number: int, source: Token[Any]) -> None:
-        result = (source._payload or source._fetched) if number < len(gates) else None
-        table.open(token, number, source._failure or result)
+        result = (source._payload or source._fetched) if number < len(externals) else None
+        table.resolve(token, number, source._failure or result)
 
-    token._sources = [*map(label, (*gates, *signals))]
-    for number, source in enumerate((*gates, *signals)):
+    token._sources = [*map(label, (*externals, *signals))]
+    for number, source in enumerate((*externals, *signals)):
         if isinstance(source, Token):
             table.listen(source, partial(relay, number))
-            if number < len(gates) or not signal(source, number):
+            if number < len(externals) or not signal(source, number):
                 table.hurry(source, spare_a_call=False)
         elif source is not None:
-            table.open(token, number, source)
-            if isinstance(source, Stored) and source.holds is not Holds.PARCEL:
+            table.resolve(token, number, source)
+            if isinstance(source, Stored) and source.holds is not Holds.SERIALIZED:
                 table.waits_outside(token, on_ref=True)
 
 
@@ -70,4 +70,4 @@ def label(source: Any) -> int | str | None:
     """What `Token._sources` keeps of a dependency: nothing that would keep data alive."""
     if isinstance(source, Token):
         return source._id
-    return str(source.ref) if isinstance(source, Stored) and source.holds is not Holds.PARCEL else None
+    return str(source.ref) if isinstance(source, Stored) and source.holds is not Holds.SERIALIZED else None

@@ -19,7 +19,7 @@ CLAIM_SECONDS = 60
 """An owner that has not called `guard` by then died before it could."""
 
 
-class WardenActor:
+class ReaperActor:
     def __init__(self, prefix: str) -> None:
         self._prefix = prefix
         self._itself = ray.get_runtime_context().current_actor
@@ -43,14 +43,14 @@ class WardenActor:
         ray.kill(self._itself)
 
 
-_RemoteWarden: Any = ray.remote(WardenActor)
+_RemoteReaper: Any = ray.remote(ReaperActor)
 
 
-def appoint_warden(prefix: str) -> Any:
+def appoint_reaper(prefix: str) -> Any:
     """For this process's groups whose names start so. A job's driver needs none, and gets None."""
     if not in_task_or_actor():
         return None
     options = {"lifetime": "detached", "num_cpus": 0, "enable_task_events": False}
-    warden = _RemoteWarden.options(**options, **on_the_head()).remote(prefix)
-    warden.guard.remote([warden.hold.remote()])
-    return warden
+    reaper = _RemoteReaper.options(**options, **on_the_head()).remote(prefix)
+    reaper.guard.remote([reaper.hold.remote()])
+    return reaper

@@ -1,9 +1,9 @@
-"""Which of a worker's replays has it for now.
+"""Time-slices a worker among the replays that are running on it.
 
-A replay is fast only while all of its workers run it at once. Left to take turns by themselves, two workers
+A replay is fast only while all of its workers run it at once. Left to themselves, two workers
 can each block for the replay that the other has just left, at every hop. So the replays are ranked afresh in
-each *shift*, from their ids and the node's clock alone, and the first in rank is the first on all of its
-workers with no message sent. Only that one blocks for mail or keeps the worker for long.
+each time slice, from their ids and the node's clock alone, and the first in priority is the first on all of
+its workers with no message sent. Only that one blocks for a message or keeps the worker for long.
 """
 
 import hashlib
@@ -11,8 +11,8 @@ from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import NamedTuple
 
-SHIFT_SECONDS = 0.05
-SLICE_SECONDS = 0.025
+TIME_SLICE_SECONDS = 0.05
+RUN_SECONDS = 0.025
 PATIENCE = 0.01
 
 
@@ -20,10 +20,10 @@ class Share(NamedTuple):
     seconds: float
     """Between two looks at the outside, each of which wakes other threads."""
     patience: float
-    """Seconds for which it blocks for a neighbour's mail before it steps aside."""
+    """Seconds for which it blocks for a neighbour's message before it steps aside."""
 
 
-class Rota:
+class Scheduler:
     def __init__(self, now: Callable[[], float]) -> None:
         self.replays: set[int] = set()
         """The collectives of those that are under way."""
@@ -31,14 +31,14 @@ class Rota:
 
     def share(self, collective: int) -> Share:
         if len(self.replays) > 1:
-            shift = int(self._now() / SHIFT_SECONDS)
-            if collective != max(self.replays, key=partial(_rank, shift)):
+            time_slice = int(self._now() / TIME_SLICE_SECONDS)
+            if collective != max(self.replays, key=partial(_priority, time_slice)):
                 # All the others together are done before the first one's neighbours give up on it.
                 return Share(PATIENCE / 2 / len(self.replays), 0)
-        return Share(SLICE_SECONDS, PATIENCE)
+        return Share(RUN_SECONDS, PATIENCE)
 
 
 @lru_cache(1024)
-def _rank(shift: int, collective: int) -> bytes:
+def _priority(time_slice: int, collective: int) -> bytes:
     # The hash of a tuple mixes too little: some replays would seldom come first.
-    return hashlib.blake2b(b"%d %d" % (shift, collective)).digest()
+    return hashlib.blake2b(b"%d %d" % (time_slice, collective)).digest()

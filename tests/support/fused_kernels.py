@@ -1,10 +1,10 @@
-"""Builds a chain op by op, with NumPy's choice of loops, and runs it on a back end."""
+"""Builds a program op by op, with NumPy's choice of loops, and runs it on a back end."""
 
 import ml_dtypes
 import numpy as np
 
-from tensorrelay_workers.protocol.chain import INPUT, SCALAR, Link
 from tensorrelay_workers.protocol.dtypes import DTYPES, FLOATS
+from tensorrelay_workers.protocol.fused import INPUT, SCALAR, Node
 from tensorrelay_workers.protocol.signature import READ, WRITE
 from tests.support import device
 
@@ -14,25 +14,25 @@ class Value:
         self.position, self.dtype = position, dtype
 
 
-class Chain:
+class Fused:
     def __init__(self):
-        self.links, self.inputs, self.scalars = [], [], []
+        self.nodes, self.inputs, self.scalars = [], [], []
 
-    def link(self, op, dtype, operands=(), takes=()):
+    def node(self, op, dtype, operands=(), takes=()):
         names = tuple(np.dtype(each).name for each in takes)
-        self.links.append(Link(op, np.dtype(dtype).name, tuple(each.position for each in operands), names))
-        return Value(len(self.links) - 1, np.dtype(dtype))
+        self.nodes.append(Node(op, np.dtype(dtype).name, tuple(each.position for each in operands), names))
+        return Value(len(self.nodes) - 1, np.dtype(dtype))
 
     def input(self, array):
         self.inputs.append(array)
-        return self.link(INPUT, array.dtype)
+        return self.node(INPUT, array.dtype)
 
     def scalar(self, number):
         self.scalars.append(number)
-        return self.link(SCALAR, "float64" if isinstance(number, float) else "int64")
+        return self.node(SCALAR, "float64" if isinstance(number, float) else "int64")
 
     def astype(self, value, dtype):
-        return self.link("astype", DTYPES[dtype], [value], [DTYPES[dtype]])
+        return self.node("astype", DTYPES[dtype], [value], [DTYPES[dtype]])
 
     def op(self, name, *operands):
         """An operand is a `Value` or a Python number."""
@@ -43,36 +43,36 @@ class Chain:
             ufunc = getattr(np, {"round": "rint", "erf": "exp"}.get(name, name))
             *takes, dtype = ufunc.resolve_dtypes((*kinds, None))
         values = [each if isinstance(each, Value) else self.scalar(each) for each in operands]
-        return self.link(name, dtype, values, takes)
+        return self.node(name, dtype, values, takes)
 
     def _tensors(self, out):
         inputs = {f"input {at}": (np.broadcast_to(x, out.shape), READ) for at, x in enumerate(self.inputs)}
         return inputs | {"output": (out, WRITE)}
 
     def output(self):
-        return np.zeros(np.broadcast_shapes(*(x.shape for x in self.inputs)), DTYPES[self.links[-1].dtype])
+        return np.zeros(np.broadcast_shapes(*(x.shape for x in self.inputs)), DTYPES[self.nodes[-1].dtype])
 
     def signature(self, out):
-        return device.describe("chain", self._tensors(out), links=tuple(map(tuple, self.links)))
+        return device.describe("fused", self._tensors(out), nodes=tuple(map(tuple, self.nodes)))
 
     def run(self, backend, out=None):
         out = self.output() if out is None else out
-        device.run(backend, "chain", self._tensors(out), self.scalars, links=tuple(map(tuple, self.links)))
+        device.run(backend, "fused", self._tensors(out), self.scalars, nodes=tuple(map(tuple, self.nodes)))
         return out
 
 
-def stacked(chain, values, dtype):
-    """Ends a chain so that row `at` of its output is `values[at]`, as `dtype`."""
-    shape = np.broadcast_shapes(*(x.shape for x in chain.inputs))
-    row = chain.input(np.arange(len(values), dtype=np.int32).reshape(-1, *[1] * len(shape)))
-    chosen = chain.astype(values[0], dtype)
+def stacked(program, values, dtype):
+    """Ends a program so that row `at` of its output is `values[at]`, as `dtype`."""
+    shape = np.broadcast_shapes(*(x.shape for x in program.inputs))
+    row = program.input(np.arange(len(values), dtype=np.int32).reshape(-1, *[1] * len(shape)))
+    chosen = program.astype(values[0], dtype)
     for at, value in enumerate(values[1:], 1):
-        chosen = chain.op("where", chain.op("equal", row, at), chain.astype(value, dtype), chosen)
-    return chain
+        chosen = program.op("where", program.op("equal", row, at), program.astype(value, dtype), chosen)
+    return program
 
 
-def each_of(backend, chain, values, dtype):
-    return stacked(chain, values, dtype).run(backend)
+def each_of(backend, program, values, dtype):
+    return stacked(program, values, dtype).run(backend)
 
 
 def edges(dtype):

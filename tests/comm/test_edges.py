@@ -11,12 +11,12 @@ from tests.faults.simulation import simulated
 
 def forbid_calls(forbidden):
     """On a worker."""
-    from tensorrelay_workers.links.calls import CallLinks
+    from tensorrelay_workers.comm.calls import CallChannels
 
     if forbidden:
-        CallLinks.allowed, CallLinks.send = CallLinks.send, None
+        CallChannels.allowed, CallChannels.send = CallChannels.send, None
     else:
-        CallLinks.send = CallLinks.allowed
+        CallChannels.send = CallChannels.allowed
 
 
 def test_neighbours_make_no_ray_call(ex):
@@ -94,7 +94,7 @@ def test_a_copy_is_never_awaited_done_before_the_op_that_wrote_its_source(inline
             assert x.token.done()
 
 
-def test_a_sender_that_dies_with_its_mail_unsent_fails_the_copy_but_not_an_after():
+def test_a_sender_that_dies_with_its_message_unsent_fails_the_copy_but_not_an_after():
     with simulated(0, 2) as (ex, network):
         network.workers[0].send = lambda *_: None
         x = ex.create_dn_tensor([1])

@@ -1,7 +1,7 @@
 """Keeps ops that pass a held one from taking the memory that program order would have left for it.
 
-Without this a loop that fits its worker one turn at a time could run out of memory, because later
-turns allocate while the first waits for a kernel or a peer and so frees nothing.
+Without this a loop that fits its worker one iteration at a time could run out of memory, because later
+iterations allocate while the first waits for a kernel or a peer and so frees nothing.
 """
 
 import heapq
@@ -11,7 +11,7 @@ from itertools import takewhile
 from tensorrelay_workers.engine.op import Op
 
 
-class Room:
+class MemoryAdmission:
     def __init__(
         self,
         held: Mapping[int, Op],

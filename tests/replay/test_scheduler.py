@@ -5,15 +5,15 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from tensorrelay_workers.runtime.rota import PATIENCE, SHIFT_SECONDS, SLICE_SECONDS, Rota
+from tensorrelay_workers.runtime.scheduler import PATIENCE, RUN_SECONDS, TIME_SLICE_SECONDS, Scheduler
 
 SHIFTS = 1000
 
 
 def shares(replays, shift):
-    rota = Rota(lambda: (shift + 0.5) * SHIFT_SECONDS)
-    rota.replays.update(replays)
-    return {each: rota.share(each) for each in replays}
+    scheduler = Scheduler(lambda: (shift + 0.5) * TIME_SLICE_SECONDS)
+    scheduler.replays.update(replays)
+    return {each: scheduler.share(each) for each in replays}
 
 
 def first(replays, shift):
@@ -22,7 +22,7 @@ def first(replays, shift):
 
 
 def test_a_replay_on_its_own_always_has_the_worker():
-    assert all(shares([7], shift) == {7: (SLICE_SECONDS, PATIENCE)} for shift in range(SHIFTS))
+    assert all(shares([7], shift) == {7: (RUN_SECONDS, PATIENCE)} for shift in range(SHIFTS))
 
 
 def test_the_first_of_all_is_the_first_on_each_of_its_workers():
@@ -56,7 +56,7 @@ def rally(ex):
 
 def test_many_at_once_all_finish(cpu_ex):
     # Out of step, each hop would wait out all of their patience, and this would take an hour.
-    turns, rallies = 20_000, [rally(cpu_ex) for _ in range(8)]
-    tokens = [graph.replay(times=turns) for graph, *_ in rallies]
-    assert [token.result() for token in tokens] == [turns] * len(rallies)
-    np.testing.assert_array_equal([np.asarray(here) for _, here, _ in rallies], 2 * turns)
+    iterations, rallies = 20_000, [rally(cpu_ex) for _ in range(8)]
+    tokens = [graph.replay(times=iterations) for graph, *_ in rallies]
+    assert [token.result() for token in tokens] == [iterations] * len(rallies)
+    np.testing.assert_array_equal([np.asarray(here) for _, here, _ in rallies], 2 * iterations)

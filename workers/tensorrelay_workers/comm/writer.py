@@ -5,27 +5,27 @@ import os
 import struct
 from collections import deque
 
-from tensorrelay_workers.links.ring import ALIGNMENT, NARROW, NOTICE, Door, Ring
+from tensorrelay_workers.comm.ring import ALIGNMENT, NARROW, NOTICE, Door, Ring
 from tensorrelay_workers.protocol.collective import Wire
-from tensorrelay_workers.protocol.messages import Mail
+from tensorrelay_workers.protocol.messages import Message
 
 _PADDING = bytes(ALIGNMENT)
 _count = struct.Struct("=32xq").unpack_from
 
 
 @functools.lru_cache(64)
-def _head(parcels: int) -> struct.Struct:
-    return struct.Struct(f"={5 + 2 * parcels}q")
+def _head(payloads: int) -> struct.Struct:
+    return struct.Struct(f"={5 + 2 * payloads}q")
 
 
 class Writer:
-    """A mail starts with 64-bit words: its collective, sender, tag, step and number of parcels, and then each
-    parcel's item and size. The parcels follow, each at an aligned place."""
+    """A message starts with 64-bit words: its collective, sender, tag, step and number of payloads, and then
+    each payload's item and size. The payloads follow, each at an aligned place."""
 
     def __init__(self, own: Door, door: Door) -> None:
         """Raises OSError if the inbox cannot be opened, or memory is short."""
         self.backlog: deque[tuple[Ring, memoryview, int]] = deque()
-        """What is left of each mail, and its whole length."""
+        """What is left of each message, and its whole length."""
         self.wide: Ring | None = None
         """While it has its memory."""
         self._pid = own.pid
@@ -40,14 +40,14 @@ class Writer:
             raise
         self._rested: Ring | None = None
 
-    def send(self, mail: Mail) -> bool:
+    def send(self, message: Message) -> bool:
         """False if it is for the wide ring, and that has no memory. BrokenPipeError tells of a death."""
-        collective, sender, (tag, step), items, parcels = mail
-        form = _head(len(parcels))
-        words, length = [collective, sender, tag, step, len(parcels)], form.size
-        for at, parcel in enumerate(parcels):
-            words += items[at], len(parcel)
-            length += -length % ALIGNMENT + len(parcel)
+        collective, sender, (tag, step), items, payloads = message
+        form = _head(len(payloads))
+        words, length = [collective, sender, tag, step, len(payloads)], form.size
+        for at, payload in enumerate(payloads):
+            words += items[at], len(payload)
+            length += -length % ALIGNMENT + len(payload)
         ring = self._narrow if length <= NARROW // 4 else self.wide
         if ring is None:
             return False
@@ -59,16 +59,16 @@ class Writer:
             data, start = ring.data, position % ring.capacity
             form.pack_into(data, start, *words)
             at = start + form.size
-            for parcel in parcels:
+            for payload in payloads:
                 start = at + -at % ALIGNMENT
-                at = start + len(parcel)
-                data[start:at] = parcel
+                at = start + len(payload)
+                data[start:at] = payload
             if self._announce(ring, position, length, length):
                 return True
         pieces, at = [form.pack(*words)], form.size
-        for parcel in parcels:
-            pieces += _PADDING[: -at % ALIGNMENT], parcel
-            at += -at % ALIGNMENT + len(parcel)
+        for payload in payloads:
+            pieces += _PADDING[: -at % ALIGNMENT], payload
+            at += -at % ALIGNMENT + len(payload)
         self.backlog.append((ring, memoryview(b"".join(pieces)), length))
         self.flush()
         return True
@@ -123,13 +123,13 @@ class Writer:
         return True
 
 
-def parse(frame: memoryview, *, lend: bool) -> Mail:
-    """With `lend`, the parcels are views of the frame."""
+def parse(frame: memoryview, *, lend: bool) -> Message:
+    """With `lend`, the payloads are views of the frame."""
     form = _head(_count(frame)[0])
     words, at = form.unpack_from(frame), form.size
-    parcels = []
+    payloads = []
     for size in words[6::2]:
         start = at + -at % ALIGNMENT
         at = start + size
-        parcels.append(frame[start:at] if lend else frame[start:at].tobytes())
-    return Mail(words[0], words[1], words[2:4], words[5::2], parcels)
+        payloads.append(frame[start:at] if lend else frame[start:at].tobytes())
+    return Message(words[0], words[1], words[2:4], words[5::2], payloads)

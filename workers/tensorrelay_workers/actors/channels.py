@@ -1,4 +1,4 @@
-"""A worker actor's links: shared memory where it can be had, and calls from one actor on another."""
+"""A worker actor's channels: shared memory where it can be had, and calls from one actor on another."""
 
 from functools import partial
 from typing import Any
@@ -7,29 +7,29 @@ import ray
 from ray.exceptions import ActorDiedError, ActorUnavailableError
 
 from tensorrelay_workers.actors.host import RayHost
-from tensorrelay_workers.links.calls import CallLinks
-from tensorrelay_workers.links.ring import Door, Inbox
-from tensorrelay_workers.links.shared import Address, SharedLinks
-from tensorrelay_workers.protocol.collective import Links
+from tensorrelay_workers.comm.calls import CallChannels
+from tensorrelay_workers.comm.ring import Door, Inbox
+from tensorrelay_workers.comm.shared import Address, SharedChannels
+from tensorrelay_workers.protocol.collective import Channels
 from tensorrelay_workers.protocol.failure import Failure
 from tensorrelay_workers.protocol.host import Host, Then, Unreachable
-from tensorrelay_workers.protocol.messages import Message
+from tensorrelay_workers.protocol.messages import Encoded
 
 
-def open_links(host: RayHost, pool: str, lost: Failure) -> tuple[Links, CallLinks, Door | None]:
+def open_channels(host: RayHost, pool: str, lost: Failure) -> tuple[Channels, CallChannels, Door | None]:
     """Also gives what takes in its peers' calls, and its door. `pool` listens for neighbours."""
-    calls = CallLinks(host, partial(_call, host), lost)
+    calls = CallChannels(host, partial(_call, host), lost)
     try:
-        # Origins count up from a multiple of this.
+        # Incarnations count up from a multiple of this.
         inbox = Inbox(lost.origin % (1 << 31), ray.get_runtime_context().get_node_id())
-        shared = SharedLinks(host, inbox, calls)
+        shared = SharedChannels(host, inbox, calls)
     except (OSError, AttributeError, ImportError):
         return calls, calls, None
     host.listen(pool, shared)
     return shared, calls, inbox.door
 
 
-def _call(host: Host, address: Address, batch: list[Message], then: Then) -> None:
+def _call(host: Host, address: Address, batch: list[Encoded], then: Then) -> None:
     def ended(_: Any, error: BaseException | None) -> None:
         if isinstance(error, ActorUnavailableError):
             error = Unreachable(str(error))
