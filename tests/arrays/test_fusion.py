@@ -191,7 +191,6 @@ def test_a_chain_on_a_lost_tensor_never_runs_on_the_replacement(seed):
 
         for work in (assign, lambda: lost + new):
             network.run()
-            ex._stream.client.pool.queues[0].lockstep = True
             with pytest.raises(tr.WorkerLostError):
                 work().token.result()
 

@@ -77,9 +77,9 @@ def check_nothing_is_left(stream, network):
             assert not (engine._under_way)
             assert not (worker.ranks._ranks)
             assert not worker.mailbox._boxes, "a mailbox is left"
-            assert not (worker.session._ahead)
+            assert not (worker.reporter.session._ahead)
             assert not (engine.admission._needs)
             assert not (engine.admission._total)
             assert not (engine._tracker.orphans)
-            assert len(worker.session._kept) <= 2
+            assert len(worker.reporter.session._kept) <= 2
     assert not [ref for ref in network.stored if ref.owner.alive], "an object is left in the store"

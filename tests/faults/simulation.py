@@ -89,7 +89,6 @@ def run_schedule(seed, most_workers=3, favourite=None):
             program = Program(ex, seed, SIDE, network.gate, faults=chance.random() < 0.8, favourite=favourite)
             network.is_gated = lambda: not all(gate.is_open for gate in program.gates)
             for _ in range(chance.randint(5, 70)):
-                chance.choice(ex._stream.client.pool.queues).lockstep = True
                 program.step()
                 network.run(chance.randrange(pace))
                 if chance.random() < deaths:

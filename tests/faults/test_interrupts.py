@@ -71,8 +71,8 @@ def interrupt(call, at):
 
 
 @pytest.mark.parametrize("name", CALLS)
-@pytest.mark.parametrize("lockstep", [False, True])
-def test_an_interrupted_call_leaves_the_executor_sound(name, lockstep):
+@pytest.mark.parametrize("is_idle", [False, True])
+def test_an_interrupted_call_leaves_the_executor_sound(name, is_idle):
     with simulated(0, 2, limits=LIMITS) as (ex, network):
         network.flakiness = 0
         for at in itertools.count():
@@ -81,9 +81,8 @@ def test_an_interrupted_call_leaves_the_executor_sound(name, lockstep):
                 with ex.capture() as graph:
                     ex.memcpy(x, far)
                 GRAPHS[:] = [graph]
-            if lockstep:
+            if is_idle:
                 network.run()
-                ex._stream.client.pool.queues[0].lockstep = True
             interrupted = interrupt(lambda: CALLS[name](ex, x, one, far), at)  # noqa: B023
             ex.recover(x)
             result, barrier = ex.read(x), ex.synchronize()

@@ -198,21 +198,13 @@ class Commands:
         tokens += (token,)
         queue.submitted += token._weight
         queue.entries += op_id, packed
-        if (in_flight := queue.submitted - queue.settled) >= LIMIT:
+        if queue.submitted - queue.settled >= LIMIT:
             self.is_congested = True
         if self.traced is not None:
             self.traced[op_id] = token._site, time.monotonic()
         if queue.submitted >= queue.seal_at:
             queue.seal()
-        if queue.lockstep and in_flight == 1 and queue.peer is not None:
-            # The caller sends the op itself. Waking the loop thread for that adds a tenth to a round trip.
-            queue.lockstep = False
-            try:
-                self._pool.send_due(queue)
-            except BaseException:
-                self._loop.wake()
-                raise
-        elif not self._loop.is_awake:
+        if not self._loop.is_awake:
             self._loop.wake()
 
     def free(self, buffer_id: int, mask: int) -> None:

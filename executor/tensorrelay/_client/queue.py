@@ -42,9 +42,6 @@ class CommandQueue:
         self.owes_ack = False
         self.unsent: tuple[int, Encoded] | None = None
         """A batch that has been cut, until its call is sure to have been made."""
-        self.lockstep = False
-        """Whether the last op was waited for by itself, as the next one then probably will be."""
-
         # Running totals, in units.
         self.submitted = 0
         self.settled = 0

@@ -123,9 +123,7 @@ class TokenTable:
         if token._source and not (token._done or token._source._done or token._source in token._behind):
             token._behind = (*token._behind, token._source)
         self.listen(token, listener)
-        if (queue := token._queue) is not None:
-            queue.lockstep = token._id == queue.last_op and queue.submitted == queue.settled + 1
-        if queue is None or token._id > queue.last_sent:
+        if token._queue is None or token._id > token._queue.last_sent:
             self._loop.wake()
 
     def give_up(self, token: Token[Any], listener: Listener) -> None:

@@ -85,7 +85,7 @@ def noting(site: str) -> Iterator[None]:
         raise
 
 
-def in_iteration(steps: Sequence[Step]) -> CommandBuffer:
+def one_by_one(steps: Sequence[Step]) -> CommandBuffer:
     def command_buffer(times: int) -> None:
         for _ in range(times if steps else 0):
             for step, site in steps:
@@ -233,7 +233,7 @@ class Recorder:
 
     def record(self, programs: Sequence[Any], ops: Sequence[Bound]) -> CommandBuffer:
         """Runs nothing. `programs` are what `Backend.load` gave for `kernels`."""
-        return in_iteration([op.step() for op in ops])
+        return one_by_one([op.step() for op in ops])
 
     def express(
         self,

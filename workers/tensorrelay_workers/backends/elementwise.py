@@ -36,7 +36,7 @@ NOTHING = Plan((), lambda programs: lambda blocks, scalars: None, recordable=Tru
 
 # CUDA unrolls a line, so a costly element gets a short one: it would only be slow to compile.
 _COST_OF_A_LINE = 64
-_KEPT_CHAINS = 256
+_KEPT_FORMULAS = 256
 
 
 def prepare(backend: Backend, signature: Signature, dialect: Dialect, launcher: Launcher) -> Plan:
@@ -91,19 +91,19 @@ def _expression(signature: Signature) -> Formula:
     return Formula("expression", (dtype,) * (output + 1), (carried,) * sum(numbers), output, value)
 
 
-def _chain(signature: Signature) -> Formula:
+def _fused(signature: Signature) -> Formula:
     dtypes = tuple(operand.layout.dtype for operand in signature.operands)
-    return _chain_formula(fused.parse(signature.params["nodes"]), dtypes)
+    return _fused_formula(fused.parse(signature.params["nodes"]), dtypes)
 
 
-# A loop whose sizes change has a new signature on each turn, but the same formula and source.
-@functools.lru_cache(_KEPT_CHAINS)
-def _chain_formula(nodes: fused.Channels, dtypes: tuple[str, ...]) -> Formula:
+# A loop whose sizes change has a new signature in each iteration, but the same formula and source.
+@functools.lru_cache(_KEPT_FORMULAS)
+def _fused_formula(nodes: fused.Nodes, dtypes: tuple[str, ...]) -> Formula:
     value, scalars = fused.build(nodes)
     return Formula("fused", dtypes, scalars, len(dtypes) - 1, ir.cast(value, dtypes[-1]), ir.cost(value))
 
 
-_chain_source = functools.lru_cache(_KEPT_CHAINS)(kernel.source)
+_fused_source = functools.lru_cache(_KEPT_FORMULAS)(kernel.source)
 
 
 def _bits(signature: Signature) -> str:
@@ -124,7 +124,7 @@ def _fill(signature: Signature) -> Formula:
 _FORMULAS = {
     "tensor_op": _tensor_op,
     "expression": _expression,
-    "fused": _chain,
+    "fused": _fused,
     "copy": _copy,
     "fill": _fill,
 }
@@ -172,7 +172,7 @@ def lower(
 
         return launch_binary if len(formula.tensors) == len(formula.scalars) == 3 else launch
 
-    source = (_chain_source if any_layout else kernel.source)(formula, variant, dialect)
+    source = (_fused_source if any_layout else kernel.source)(formula, variant, dialect)
     return Plan((source,), bind, recordable=True)
 
 

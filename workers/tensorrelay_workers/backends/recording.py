@@ -1,4 +1,4 @@
-"""CommandBuffers whose runs of kernels do not pass through Python, on any device.
+"""Command buffers whose runs of kernels do not pass through Python, on any device.
 
 A recordable op is launched once under a `Trace`, so its plan needs no second way to work out its arguments.
 """
@@ -16,8 +16,8 @@ from tensorrelay_workers.backends.base import (
     CommandBuffer,
     Recorder,
     Step,
-    in_iteration,
     noting,
+    one_by_one,
 )
 from tensorrelay_workers.backends.trace import Trace
 
@@ -104,8 +104,8 @@ class NativeRecorder(Recorder, ABC):
                 return self._native(programs, run)
             else:
                 steps.append((partial(self._native(programs, run), 1), run[0][1]))
-        return in_iteration(steps)
+        return one_by_one(steps)
 
 
 def _released(times: int) -> None:
-    raise RuntimeError("a command_buffer was run after its recorder had been released")
+    raise RuntimeError("a command buffer was run after its recorder had been released")

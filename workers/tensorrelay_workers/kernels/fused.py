@@ -7,7 +7,7 @@ from tensorrelay_workers.kernels import ir
 from tensorrelay_workers.protocol.dtypes import INTEGERS
 from tensorrelay_workers.protocol.fused import INPUT, SCALAR, Node
 
-Channels = tuple[Node, ...]
+Nodes = tuple[Node, ...]
 
 # The rows that `tensor_op` and users' expressions know by shorter names.
 _ROWS = {
@@ -25,8 +25,8 @@ _ROWS = {
 _OF_SIGNS = ("signbit", "copysign", "negative", "positive", "abs")
 
 
-def parse(nodes: Iterable[Sequence[Any]]) -> Channels:
-    """Channels as they arrive in a signature, made hashable."""
+def parse(nodes: Iterable[Sequence[Any]]) -> Nodes:
+    """Nodes as they arrive in a signature, made hashable."""
     return tuple(Node(op, dtype, tuple(operands), tuple(takes)) for op, dtype, operands, takes in nodes)
 
 

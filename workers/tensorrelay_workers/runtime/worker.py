@@ -1,4 +1,4 @@
-"""Carries out the engine's actions, and decides when the driver hears of the outcomes."""
+"""Joins the engine to a back end, and carries out its actions."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -8,13 +8,12 @@ from tensorrelay_workers.backends.base import Backend, DeviceLostError
 from tensorrelay_workers.engine.engine import Engine
 from tensorrelay_workers.engine.op import Job, Op, Run, Step
 from tensorrelay_workers.engine.outcomes import Outcomes
-from tensorrelay_workers.engine.session import Reply, Session
+from tensorrelay_workers.engine.session import Reply
 from tensorrelay_workers.loading.loader import Loader
-from tensorrelay_workers.protocol import messages
 from tensorrelay_workers.protocol.collective import Channels
 from tensorrelay_workers.protocol.failure import Failure
 from tensorrelay_workers.protocol.host import Host
-from tensorrelay_workers.protocol.messages import Batch, Control, Encoded, Report
+from tensorrelay_workers.protocol.messages import Control, Encoded
 from tensorrelay_workers.protocol.payload import Holds, Plain, Stored, ship
 from tensorrelay_workers.protocol.questions import Question
 from tensorrelay_workers.protocol.signature import Signature
@@ -22,16 +21,14 @@ from tensorrelay_workers.runtime import edges, ops
 from tensorrelay_workers.runtime.costs import cost_of
 from tensorrelay_workers.runtime.mailbox import Mailbox
 from tensorrelay_workers.runtime.ranks import Ranks
+from tensorrelay_workers.runtime.reporter import Reporter
 from tensorrelay_workers.runtime.store import Store
 from tensorrelay_workers.runtime.tracer import Tracer
 
 SLOW = 20_000
 """Microseconds, by a step's guess, past which it runs off the loop thread."""
-LINGER = 0.05
-"""Seconds for which a busy worker keeps completions that nobody waits for: a report costs a Ray call."""
 PATIENCE = 10.0
 """Seconds for which an op waits for memory while no earlier op ends, before it takes what there is."""
-PLENTY = 1024
 MAX_STEPS = 8192
 MAX_STEP_BYTES = 16 << 20
 
@@ -51,7 +48,6 @@ class Worker:
         )
         self.ranks: Ranks = Ranks(host, self.store, self.mailbox, self._wake, self._stall)
         self.engine = Engine(self, self.ranks)
-        self.session = Session()
         self._host = host
         self._backend = backend
         self._loader = loader
@@ -59,16 +55,13 @@ class Worker:
         self._ops = ops.Ops(self.store, partial(ship, put=host.put, lost=lost), self._counters)
         self._news = Outcomes() if backend.asynchronous else self.engine.outcomes
         """Outcomes that the device has caught up with."""
+        self.reporter = Reporter(host, self.engine, self._news)
         self._starting: tuple[Op, Job] | None = None
-        self._reported = 0
-        self._wants_progress = False
         self._scheduled = False
-        self._lingering = False
         self._timing = False
 
     def exchange(self, message: Encoded, reply: Reply) -> None:
-        for batch in self.session.receive(messages.decode(Batch, message), reply):
-            self._wants_progress = batch.wants_progress
+        for batch in self.reporter.receive(message, reply):
             for control in batch.controls:
                 if control[0] == Control.PEER:
                     for op in self.ranks.introduce(*control[2:]):
@@ -144,7 +137,7 @@ class Worker:
             if error is not None:
                 raise error
             self._news.results.append((number, Plain(answer)))
-            self._report()
+            self.reporter.report()
 
         if question == Question.WAITS:
             tell(self.engine.waits())
@@ -220,7 +213,7 @@ class Worker:
 
     def _stall(self, collective: int, failure: Failure) -> None:
         self._news.stalled.append((collective, failure))
-        self._report()
+        self.reporter.report()
 
     def _where(self, site: str) -> str:
         return f"{site}, on worker {self._index}"
@@ -234,7 +227,7 @@ class Worker:
         if self._starting is not None:
             starting, self._starting = self._starting, None
             self._hand_over(*starting)
-        self._report()
+        self.reporter.report()
         if engine.runnable and not self._scheduled:
             self._scheduled = True
             self._host.post(self._resume)
@@ -271,7 +264,7 @@ class Worker:
             if error is not None:
                 raise error
             self._news.absorb(outcomes)
-            self._report()
+            self.reporter.report()
 
         self._host.background("fence", partial(self._finish, self._backend.fence(), outcomes), passed)
 
@@ -285,33 +278,3 @@ class Worker:
                 )
             except Exception as error:
                 outcomes.failed.append((op_id, Failure.of(error, op_id, self._where("a download"))))
-
-    def _report(self, *, overdue: bool = False) -> None:
-        engine = self.engine
-        while calls := self.session.open_calls:
-            news = self._news
-            busy = engine.running is not None or engine.runnable or engine.expecting
-            if not (
-                calls > 1
-                or news.pressing
-                or (news and (overdue or not busy))
-                or (self._wants_progress and self._has_progressed(overdue or not busy))
-            ):
-                break
-            self._reported = engine.admitted
-            report = Report(engine.admitted, news.done, news.results, news.failed, news.asking, news.stalled)
-            message = messages.encode(report)
-            news.clear()
-            self.session.answer(message)
-        if not self._lingering and self._news and self.session.open_calls:
-            self._lingering = True
-            self._host.later(LINGER, self._overdue)
-
-    def _has_progressed(self, at_all: bool) -> bool:
-        """While plenty is queued, a few more instructions are not worth a call."""
-        fresh = self.engine.admitted - self._reported
-        return fresh >= PLENTY or (fresh > 0 and (at_all or self.engine.queued < PLENTY))
-
-    def _overdue(self) -> None:
-        self._lingering = self.engine.fed = False
-        self._report(overdue=True)
