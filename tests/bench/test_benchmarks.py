@@ -38,7 +38,7 @@ def bench(name, *options):
 @pytest.mark.parametrize(
     ("name", "targets"),
     [
-        ("dispatch", [100, 5, 1.5, 6, 6]),
+        ("dispatch", [100, 5, 4, 4, 6, 6]),
         ("sharding", [1.3, 1.3, 2, 1024]),
         ("kernels", [4, 1.5]),
         ("search", [1.0, 1.2, 1.25, 0.5]),

@@ -85,7 +85,7 @@ def test_a_sound_machine_with_no_gpu_passes_and_is_left_as_it_was():
         sandbox.require_only(child, seconds=10)
     assert rows.pop("Shared memory")[0] in ("ok", "warn")
     assert {label: verdict for label, (verdict, _) in rows.items()} == {
-        **dict.fromkeys(["C compiler", "Kernel cache", "Ray"], "ok"),
+        **dict.fromkeys(["C compiler", "Kernel cache", "Channels", "Ray"], "ok"),
         **dict.fromkeys(["Cluster", "NVIDIA driver", "CuPy", "GPU"], "skip"),
     }
     assert status == 0

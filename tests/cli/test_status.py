@@ -127,7 +127,7 @@ async def test_a_stuck_executors_figures_are_shown_and_exported(cluster, address
         assert (seen["pid"], seen["job"]) == (os.getpid(), cluster.get_runtime_context().get_job_id())
         assert [worker["pid"] for worker in seen["workers"]] == [worker.pid for worker in ex.workers]
         first, second = (line.split() for line in text.partition(name)[2].splitlines()[2:4])
-        assert first[:2] + first[4:10] == ["0", "cpu", "1.0", "KiB", "of", "1.0", "GiB", "1"]
+        assert first[:2] + first[4:11] == ["0", "cpu", "unix", "1.0", "KiB", "of", "1.0", "GiB", "1"]
         assert (first[-3:-1], __file__ in first[-1], second[-1]) == (["call", "at"], True, "waiting")
     assert look(name) is None
 

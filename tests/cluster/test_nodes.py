@@ -11,7 +11,7 @@ import ray
 
 import tensorrelay as tr
 from tensorrelay.jobs import search
-from tensorrelay_workers.comm.calls import CallChannels
+from tensorrelay_workers.runtime.mailbox import Mailbox
 from tests.jobs.reference import assert_exact, normal
 from tests.support.gates import block, eventually
 from tests.support.nodes import TwoNodes, whole
@@ -114,20 +114,21 @@ def test_copies_after_collectives_and_replays_cross_nodes():
         for token in dependents:
             with pytest.raises(tr.OpError, match="upstream"):
                 token.result(60)
-        # Though these nodes share a machine, all of that went by Ray.
+        # Though these nodes share a machine, none of that went through shared memory.
         assert not ex.call(lambda: "/memfd:tensorrelay " in Path("/proc/self/maps").read_text()).result(60)
 
 
 def block_at_the_next_payload(folder):
-    """On a worker."""
+    """On a worker. That payload then never arrives."""
 
-    def collect(links, message):
+    def deliver(mailbox, message, lent):
         if message.payloads:
-            CallChannels._collect = original
+            Mailbox.deliver = original
             block(folder)
-        original(links, message)
+        else:
+            original(mailbox, message, lent)
 
-    original, CallChannels._collect = CallChannels._collect, collect
+    original, Mailbox.deliver = Mailbox.deliver, deliver
 
 
 @in_child
@@ -144,7 +145,7 @@ def test_a_nodes_death_fails_what_depends_on_it_and_its_worker_moves():
         kept, other = x.to(survivor.index), ex.create_dn_tensor(LARGE, on=survivor.index)
         kept.token.result(60)
 
-        # The node dies with a payload in its store that the survivor is about to fetch.
+        # The node dies with a payload on its way to the survivor.
         folder = Path.cwd()
         ex.call(block_at_the_next_payload, folder, on=survivor.index).result(60)
         start, resolve = nodes.gate()

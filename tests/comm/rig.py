@@ -1,4 +1,4 @@
-"""Real channels and loops in one process. Only the remote call and the object store are doubles."""
+"""Real channels, sockets and loops in one process. Only the remote call and the object store are doubles."""
 
 import os
 import threading
@@ -12,12 +12,19 @@ import numpy as np
 
 from tensorrelay._client.transport import FIRST_LOSS, loss
 from tensorrelay_workers.actors.host import RayHost
+from tensorrelay_workers.comm.address import Address
 from tensorrelay_workers.comm.calls import CallChannels
+from tensorrelay_workers.comm.gateway import Gateway, Listening
+from tensorrelay_workers.comm.handshake import Credentials
+from tensorrelay_workers.comm.reactor import Epoll
 from tensorrelay_workers.comm.ring import Inbox
-from tensorrelay_workers.comm.shared import Address, SharedChannels
+from tensorrelay_workers.comm.shared import SharedChannels
+from tensorrelay_workers.comm.sockets import SystemSockets
 from tensorrelay_workers.runtime.mailbox import Mailbox
 
 COLLECTIVE = 7
+SECRET = b"the executor's secret"
+CHANNELS = ("shared memory", "tcp", "calls")
 
 
 class Host(RayHost):
@@ -29,27 +36,41 @@ class Host(RayHost):
 
 
 class End:
-    def __init__(self, index, *, shared, number=None):
+    def __init__(self, index, channel="shared memory", *, number=None, ports=None, secret=SECRET):
         self.index, self.origin = index, FIRST_LOSS + (index if number is None else number)
-        self.crashes, self.calls_made, self.news = [], [], SimpleQueue()
-        self.host = Host({"op": 1}, self.crashes.append)
-        self.channels = self.calls = CallChannels(
-            self.host, self._call, loss(self.origin, "a worker", "it died")
+        self.channel = channel
+        self.crashes, self.calls_made, self.news, self.drivers = [], [], SimpleQueue(), SimpleQueue()
+        self.host, self.reactor = Host({"op": 1, "sockets": 1}, self.crashes.append), Epoll()
+        self.calls = CallChannels(self.host, self._deliver, loss(self.origin, "a worker", "it died"))
+        own, listening = (
+            Credentials(secret, self.origin),
+            Listening("127.0.0.1" if channel == "tcp" else None, ports),
         )
-        self.inbox = Inbox(self.origin - FIRST_LOSS) if shared else None
-        if shared:
-            self.channels = SharedChannels(self.host, self.inbox, self.calls)
+        self.gateway = Gateway(
+            self.host, self.reactor, SystemSockets(), own, listening, self._call, self.calls, self._attach
+        )
+        self.channels, self.inbox = self.calls if channel == "calls" else self.gateway.remote, None
+        if channel == "shared memory":
+            self.inbox = Inbox(self.origin - FIRST_LOSS)
+            self.channels = SharedChannels(self.host, self.inbox, self.gateway.remote, self.calls)
         listeners = (partial(self._hear, kind) for kind in ("arrived", "opened", "failed"))
         self.mailbox = Mailbox(self.host, self.channels, index, self.origin, *listeners)
         self.mailbox.open(COLLECTIVE)
-        self.address = Address(self, self.inbox and self.inbox.door)
-        if shared:
+        self.address = Address(self, self.origin, self.inbox and self.inbox.door)
+        self.host.listen("sockets", self.reactor)
+        if self.inbox:
             self.host.listen("op", self.channels)
 
     def _hear(self, *news):
         self.news.put(news)
 
-    def _call(self, address, batch, then):
+    def _attach(self, connection, _):
+        self.drivers.put(connection)
+
+    def _call(self, actor, method, args, then):
+        actor.host.post(lambda: self.host.post(partial(then, getattr(actor.gateway, method)(*args), None)))
+
+    def _deliver(self, address, batch, then):
         def arrive():
             address.actor.calls.receive(batch)
             self.host.post(partial(then, None, None))
@@ -69,10 +90,18 @@ class End:
     def meet(self, other):
         self.do(self.mailbox.introduce, other.index, other.address)
 
-    def send(self, other, step, *payloads):
-        self.do(
-            self.mailbox.send, COLLECTIVE, other.index, (0, step), tuple(range(len(payloads))), list(payloads)
-        )
+    def connect(self, other):
+        """Unlike a first message, this makes no call that is counted."""
+        if not self.connections(other):
+            self.do(self.gateway.remote._routes[other.index].dialler.dial)
+        eventually(lambda: self.connections(other) and other.connections(self))
+
+    def connections(self, other):
+        return [stream.connection for stream in self.gateway.remote._streams.get(other.origin, ())]
+
+    def send(self, other, step, *payloads, loan=None):
+        items = tuple(range(len(payloads)))
+        self.do(self.mailbox.send, COLLECTIVE, other.index, (0, step), items, list(payloads), loan)
 
     def receive(self, other, step):
         message = eventually(lambda: self.do(self.mailbox.take, COLLECTIVE, other.index, (0, step)))
@@ -93,6 +122,8 @@ class End:
         self.host.stop(5)
         if self.inbox:
             self.channels.close()
+        self.gateway.close()
+        self.reactor.close()
         assert not self.crashes
 
 

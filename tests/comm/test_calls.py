@@ -1,4 +1,4 @@
-"""The channel that reaches other nodes."""
+"""Ray's calls, which carry workers' messages where no direct channel can."""
 
 import numpy as np
 import pytest
@@ -14,7 +14,7 @@ from tests.faults.simulation import simulated
 
 
 def test_small_messages_to_one_peer_share_a_call(ends):
-    a, b = ends(2, shared=False)
+    a, b = ends(2, "calls")
     thaw = b.freeze()
     for step in range(50):
         a.send(b, step, bytes([step]))
@@ -53,4 +53,4 @@ def test_a_channel_that_stays_down_fails_a_copy_but_not_an_after():
         with pytest.raises(tr.OpError, match=r"worker 0 cannot reach worker 1.*no route"):
             copy.token.result(0)
         assert later.token.result(0) is None
-        assert not any(queue.lost or queue.attended for queue in ex._stream.client.pool.queues)
+        assert not any(queue.lost for queue in ex._stream.client.pool.queues)

@@ -1,16 +1,18 @@
-"""What both channels promise."""
+"""What every channel between workers promises."""
 
 import pytest
 
-from tests.comm.rig import COLLECTIVE, End, eventually, noise
+from tests.comm.rig import CHANNELS, COLLECTIVE, End, eventually, noise
 
 
-@pytest.fixture(params=["shared memory", "calls"])
+@pytest.fixture(params=[*CHANNELS, "tls"])
 def trio(request, ends):
-    shared = request.param == "shared memory"
-    made = ends(3, shared=shared)
+    if request.param == "tls":
+        request.getfixturevalue("tls")
+    made = ends(3, request.param.replace("tls", "tcp"))
+    assert all(each.kind == request.param for each in made[0].connections(made[1]))
     yield made
-    assert any(end.calls_made for end in made) != shared
+    assert any(end.calls_made for end in made) == (request.param == "calls")
 
 
 def test_a_message_of_any_size_arrives_as_it_was_when_it_was_sent(trio):
@@ -83,10 +85,13 @@ def test_a_replacement_gets_the_messages_from_then_on_and_can_answer(trio):
     a.send(b, 0, b"old")
     b.send(a, 0, b"old")
     assert a.receive(b, 0) == b.receive(a, 0) == [b"old"]
-    heir = End(b.index, shared=b.inbox is not None, number=9)
+    b.calls._call = lambda *_: None  # It counts as dead.
+    heir = End(b.index, b.channel, number=9)
     try:
         a.meet(heir)
         heir.meet(a)
+        if b.channel == "tcp":
+            a.connect(heir)
         a.send(heir, 1, b"new")
         heir.send(a, 1, b"answer")
         assert (heir.receive(a, 1), a.receive(heir, 1)) == ([b"new"], [b"answer"])

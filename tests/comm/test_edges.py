@@ -88,7 +88,7 @@ def test_a_copy_is_never_awaited_done_before_the_op_that_wrote_its_source(inline
         with simulated(seed, 2, limits={transfer: {"INLINE_BYTES": inline}}) as (ex, network):
             x = ex.create_dn_tensor([1])
             moved = x.to(1).token
-            ex._stream.client.begin_wait(moved, lambda _: None)
+            ex._stream.table.begin_wait(moved, lambda _: None)
             while not moved.done():
                 assert network.step()
             assert x.token.done()

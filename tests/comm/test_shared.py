@@ -11,7 +11,7 @@ import sys
 import pytest
 
 from tensorrelay_workers.comm import ring, shared
-from tensorrelay_workers.comm.shared import Address
+from tensorrelay_workers.comm.address import Address
 from tensorrelay_workers.comm.writer import Writer
 from tensorrelay_workers.protocol.messages import Message
 from tests.comm.rig import COLLECTIVE, End, descriptors, eventually, noise
@@ -34,11 +34,12 @@ def test_a_message_goes_by_calls_while_shared_memory_is_short(ends, monkeypatch,
             a.send(b, step, noise(nbytes))
             assert b.receive(a, step) == [noise(nbytes).tobytes()]
     assert len(a.calls_made) == (1 if room else 2)
+    assert a.channels.refusals()[b.index].endswith(": No space left on device")
     monkeypatch.setattr(shared, "SHORTAGE_SECONDS", 0)
     a.calls_made.clear()
     a.send(b, 2, noise(LARGE))
     assert b.receive(a, 2) == [noise(LARGE).tobytes()]
-    assert not a.calls_made
+    assert not (a.calls_made or a.channels.refusals())
 
 
 @pytest.mark.parametrize("change", ["node", "bell", "memory", "no door"])
@@ -52,7 +53,7 @@ def test_a_door_that_is_not_here_or_not_the_peers_is_left_alone(ends, change):
     else:  # As when its pid has passed to another process.
         stranger = getattr(c.inbox.door, change).descriptor
         door = door._replace(**{change: getattr(door, change)._replace(descriptor=stranger)})
-    a.do(a.mailbox.introduce, b.index, Address(b, door and door._replace(number=8)))
+    a.do(a.mailbox.introduce, b.index, Address(b, b.origin, door and door._replace(number=8)))
     a.send(b, 0, b"far")
     assert b.receive(a, 0) == [b"far"]
     assert (len(a.calls_made), b.reserved(), c.reserved()) == (1, 0, 0)
@@ -60,7 +61,7 @@ def test_a_door_that_is_not_here_or_not_the_peers_is_left_alone(ends, change):
 
 def test_an_inbox_has_no_name_no_socket_and_no_reader_but_its_user_and_closes_whole():
     before = descriptors()
-    a, b = End(0, shared=True), End(1, shared=True)
+    a, b = End(0), End(1)
     a.meet(b)
     a.send(b, 0, noise(LARGE))
     b.receive(a, 0)
@@ -118,7 +119,7 @@ def test_a_reader_that_rests_on_its_last_frame_leaves_room_for_the_next(percents
 
 
 def message_with_no_descriptor_left():
-    a, b = End(0, shared=True), End(1, shared=True)
+    a, b = End(0), End(1)
     a.meet(b)
     b.meet(a)
     thaw, data = b.freeze(), noise(LARGE)
@@ -158,8 +159,8 @@ def test_a_wait_takes_its_message_on_the_loop_and_tells_of_others_only_afterward
 NEIGHBOUR = """
 import pickle, sys
 from tests.comm.rig import Address, End, noise
-end = End(1, shared=True)
-end.do(end.mailbox.introduce, 0, Address(None, pickle.load(sys.stdin.buffer)))
+end = End(1)
+end.do(end.mailbox.introduce, 0, Address(None, 0, pickle.load(sys.stdin.buffer)))
 end.do(end.mailbox.send, 7, 0, (0, 0), (0,), [noise(1 << 20)])
 end.freeze()
 pickle.dump(end.inbox.door, sys.stdout.buffer)
@@ -176,7 +177,7 @@ def test_all_that_was_held_for_a_neighbour_goes_when_it_is_killed(ends):
             pickle.dump(a.inbox.door, child.stdin)
             child.stdin.flush()
             door = pickle.load(child.stdout)
-            a.do(a.mailbox.introduce, 1, Address(None, door))
+            a.do(a.mailbox.introduce, 1, Address(None, 1, door))
             a.do(a.mailbox.send, COLLECTIVE, 1, (0, 0), (0,), [noise(2 * ring.WIDE)])
             eventually(lambda: a.mailbox._boxes[COLLECTIVE])
             assert a.channels._writers[1].backlog

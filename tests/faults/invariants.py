@@ -1,6 +1,6 @@
 """What holds between any two events of a simulation, and once it is over."""
 
-from tensorrelay._client import credits
+from tensorrelay._client import credits, downlink
 from tensorrelay._client import queue as command_queue
 from tensorrelay_workers.protocol.signature import READ
 
@@ -10,7 +10,7 @@ def check_client(client):
     for each in client.pool.queues:
         mine = [token for token in table.unsettled.values() if each in token._waits_on()]
         assert each.submitted - each.settled == sum(token._weight for token in mine)
-        assert each._seq - each._acked <= 2
+        assert each.link is None or each.link._open_calls <= downlink.OPEN_CALLS
         assert len(each._marks) <= 1 or each._marks[-2][1] - each.admitted < command_queue.WINDOW
     for token in table.unsettled.values():
         assert not token.done() or token._waits_on()
@@ -58,7 +58,7 @@ def check_nothing_is_left(stream, network):
     assert not table.collectives
     assert not table._ahead
     assert not any(pool.credits._advanced.values())
-    assert not any(each.attended for each in pool.queues)
+    assert not any(each.link.by_call or each.link.session._ahead for each in pool.queues if each.link)
     assert not pool.credits._halves
     for process in network.workers:
         if process.alive:
@@ -77,9 +77,10 @@ def check_nothing_is_left(stream, network):
             assert not (engine._under_way)
             assert not (worker.ranks._ranks)
             assert not worker.mailbox._boxes, "a mailbox is left"
-            assert not (worker.reporter.session._ahead)
+            assert not (process.uplink.link.session._ahead)
             assert not (engine.admission._needs)
             assert not (engine.admission._total)
             assert not (engine._tracker.orphans)
-            assert len(worker.reporter.session._kept) <= 2
+            assert not (process.uplink.link.by_call)
+            assert not (process.gateway and process.gateway.remote._destinations)
     assert not [ref for ref in network.stored if ref.owner.alive], "an object is left in the store"

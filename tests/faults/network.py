@@ -9,18 +9,30 @@ import weakref
 from functools import partial
 
 from tensorrelay._client.records import WorkerInfo
-from tensorrelay._client.transport import Peer, loss
+from tensorrelay._client.transport import FIRST_LOSS, Peer, loss
 from tensorrelay_workers.backends import open_backend
 from tensorrelay_workers.backends.base import DeviceLostError
 from tensorrelay_workers.cache.counters import Counters
 from tensorrelay_workers.cache.tiers import Lease, Tiers
+from tensorrelay_workers.comm import gateway
+from tensorrelay_workers.comm.address import Address
 from tensorrelay_workers.comm.calls import CallChannels
+from tensorrelay_workers.comm.handshake import DRIVER, Credentials
+from tensorrelay_workers.comm.reactor import READ
+from tensorrelay_workers.comm.ring import Inbox
+from tensorrelay_workers.comm.shared import SharedChannels
+from tensorrelay_workers.comm.switchboard import Switchboard
+from tensorrelay_workers.comm.uplink import Uplink
 from tensorrelay_workers.loading.loader import Loader
 from tensorrelay_workers.protocol.host import Unreachable
 from tensorrelay_workers.runtime.worker import Worker
+from tests.faults.wires import Reactor, Wires
 from tests.support import kernels
 
 MAX_EVENTS = 200_000
+CHANNELS = ("ray", "one node", "many nodes")
+"""Ray's calls alone; connections to the driver and shared memory between workers; connections everywhere."""
+_SECRET = b"secret"
 
 
 class Ref:
@@ -39,7 +51,30 @@ class Process:
     def __init__(self, network, name):
         self.network, self.name, self.alive = network, name, True
         self.calls = []
+        self.reactor, self.gateway, self.shared = Reactor(self), None, None
         self._free_at = {}
+
+    def end(self):
+        """Closes its files and sockets, as the system would."""
+        if self.gateway is not None:
+            self.gateway.close()
+            self.uplink.link.drop()
+        if self.shared is not None:
+            self.shared.close()
+        self.worker = self.channels = self.uplink = self.gateway = self.shared = None
+
+    # What Ray can call
+
+    def exchange(self, envelopes, reply):
+        reply(self.uplink.receive(envelopes))
+
+    def collect(self, collected, reply):
+        self.uplink.collect(collected, reply)
+
+    def listen(self, is_local, reply):
+        reply(self.gateway.listen(is_local))
+
+    # As a `Host`
 
     def at(self, delay, label, callback):
         def run():
@@ -160,7 +195,8 @@ def _backend_class():
 class Network:
     """A simulated `Transport`, and the clock."""
 
-    def __init__(self, seed, *, memory_limit, after_each_event):
+    def __init__(self, seed, *, memory_limit, after_each_event, channels):
+        """`channels` is one of CHANNELS."""
         self.random = random.Random(seed)
         self.now, self.trace = 0.0, []
         self.stored = weakref.WeakSet()
@@ -168,11 +204,18 @@ class Network:
         self.workers = []
         self.is_gated = lambda: False
         self.on_message = lambda sender, addressee, message: None
+        self.on_batch = self.on_report = lambda process, message: None
         self.flakiness = self.random.choice([0, 0.05, 0.25])
         self._asynchronous = self.random.random() < 0.4
         self._memory_limit = memory_limit
         self._after_each_event = after_each_event
         self._events, self._order = [], itertools.count()
+        self._channels = channels
+        self.wires = self.reactor = self.links = None
+        if channels != "ray":
+            self.wires = Wires(self)
+            self.reactor, self.links = self.host.reactor, self.host.reactor.nested()
+            self._switchboard = Switchboard(self.host, self.reactor, self.wires, Credentials(_SECRET, DRIVER))
 
     def delay(self):
         return self.random.expovariate(1000) * (100 if self.random.random() < 0.05 else 1)
@@ -181,6 +224,10 @@ class Network:
         heapq.heappush(self._events, (self.now + delay, next(self._order), label, callback))
 
     def step(self):
+        if self.wires is not None:
+            for process in self.host, *self.workers:
+                if process.alive:
+                    process.reactor.look()
         if not self._events:
             return False
         self.now, _, label, callback = heapq.heappop(self._events)
@@ -204,11 +251,36 @@ class Network:
         process.backend.asynchronous = self._asynchronous
         loader = Loader(process, process.backend, Tiers(_BINARIES, _BINARIES, Counters()))
         lost = loss(incarnation, process.name, "in transit")
-        process.channels = CallChannels(process, lambda *call: process.send(*call), lost)
-        process.worker = Worker(process, process.channels, process.backend, loader, index, lost)
+        channels, door = self._open_channels(process, lost)
+        process.worker = Worker(process, channels, process.backend, loader, index, lost)
         self._watch_patience(process.worker.engine.admission)
         self.workers.append(process)
-        return Peer(process, WorkerInfo(index, "cpu", "node", len(self.workers)), process.name, process)
+        info = WorkerInfo(index, "cpu", "node", len(self.workers))
+        return Peer(process, info, process.name, Address(process, incarnation, door))
+
+    def _open_channels(self, process, lost):
+        def exchange(batch, reply):
+            self.on_batch(process, batch)
+            process.worker.exchange(batch, lambda report: (self.on_report(process, report), reply(report)))
+
+        process.uplink = Uplink(exchange)
+        process.channels = CallChannels(process, lambda to, *rest: process.send(to.actor, *rest), lost)
+        if self.wires is None:
+            return process.channels, None
+        own, listening = Credentials(_SECRET, lost.origin), gateway.Listening("node", None)
+        call, attach = partial(self.call, caller=process), process.uplink.attach
+        process.gateway = gateway.Gateway(
+            process, process.reactor, self.wires, own, listening, call, process.channels, attach
+        )
+        if self._channels == "many nodes":
+            # Nobody else can run while it waits, so one look is enough.
+            process.gateway.remote._spinner.spin = lambda look, _: look()
+            return process.gateway.remote, None
+        inbox = Inbox(lost.origin - FIRST_LOSS)
+        shared = process.shared = SharedChannels(process, inbox, process.gateway.remote, process.channels)
+        process.reactor.watch(inbox.bell, READ, shared.attend)
+        shared.wait, shared.lend = lambda *_: shared._receive() > 0, lambda _: None
+        return shared, inbox.door
 
     def _watch_patience(self, admission):
         lose_patience = admission.lose_patience
@@ -228,7 +300,8 @@ class Network:
                 self.crash(victim, "killed")
 
     def crash(self, process, cause):
-        process.alive, process.worker, process.channels = False, None, None
+        process.alive = False
+        process.end()
         calls, process.calls = process.calls, []
         for call in calls:
             self.host.at(self.delay() * 10, "death", partial(call, cause))
@@ -242,14 +315,20 @@ class Network:
 
         self.host.at(self.delay() * 20, "replacement", started)
 
-    def exchange(self, peer, message, then):
-        process, caller = peer.actor, [then]
+    def connect(self, peer, then):
+        if self.wires is None:
+            self.host.post(partial(then, None, OSError("this network has no connections")))
+        else:
+            gateway.connect(self._switchboard, self.call, self._channels == "one node", peer.address, then)
+
+    def call(self, process, method, args, then, caller=None):
+        caller, unanswered = caller or self.host, [then]
 
         def answer(reply, error):
-            if caller:
+            if unanswered and caller.alive:
                 if died in process.calls:
                     process.calls.remove(died)
-                caller.pop()(reply, error)
+                unanswered.pop()(reply, error)
 
         def died(cause):
             answer(None, RuntimeError(cause))
@@ -258,20 +337,23 @@ class Network:
             outcome = (
                 (None, Unreachable("reply lost")) if self.random.random() < self.flakiness else (report, None)
             )
-            self.host.at(self.delay(), "reply", partial(answer, *outcome))
+            caller.at(self.delay(), "reply", partial(answer, *outcome))
 
-        self.watch(peer, died)
+        self._watch(process, died)
         if self.random.random() < self.flakiness:
-            self.host.at(self.delay(), "timeout", partial(answer, None, Unreachable("timed out")))
+            caller.at(self.delay(), "timeout", partial(answer, None, Unreachable("timed out")))
             if self.random.random() < 0.5:
                 return
         for _ in range(1 + (self.random.random() < self.flakiness)):
-            process.at(self.delay(), "batch", lambda: process.worker.exchange(message, reply))
+            process.at(self.delay(), method, lambda: getattr(process, method)(*args, reply))
 
     def watch(self, peer, died):
-        peer.actor.calls.append(died)
-        if not peer.actor.alive:
-            self.crash(peer.actor, "already dead")
+        self._watch(peer.actor, died)
+
+    def _watch(self, process, died):
+        process.calls.append(died)
+        if not process.alive:
+            self.crash(process, "already dead")
 
     def kill(self, peer):
         self.crash(peer.actor, "killed by the driver")
@@ -281,3 +363,5 @@ class Network:
 
     def close(self):
         self._events.clear()
+        for process in self.workers:
+            process.end()

@@ -15,11 +15,12 @@ from tensorrelay._client.client import Client
 from tensorrelay._client.transport import FIRST_LOSS
 from tensorrelay._ops import transfer
 from tensorrelay._passes.reshard import builder
+from tensorrelay_workers.comm import connection, link, remote
 from tensorrelay_workers.engine import engine
 from tensorrelay_workers.protocol import payload
 from tensorrelay_workers.runtime import mover, patterns, replay, schedule, scheduler, worker
 from tests.faults import invariants
-from tests.faults.network import Network
+from tests.faults.network import CHANNELS, Network
 from tests.support import oracle
 from tests.support.programs import Program
 
@@ -43,14 +44,17 @@ def _small_limits(choose):
         schedule: {"WINDOW": choose([1, 2])},
         replay: {"INTERVAL_SECONDS": choose([0, 0.01, 1]), "SLOW_SECONDS": choose([0, 1])},
         scheduler: {"RUN_SECONDS": choose([0, 1])},
-        mover: {"BREATH": choose([0, 1 << 20])},
+        mover: {"BREATH": choose([0, 1 << 20]), "DIRECT_BYTES": choose([1, 1 << 20])},
+        connection: {"SMALL": choose([40, 1 << 16]), "SLICE_BYTES": choose([32, 1 << 20])},
+        link: {"ACK_BYTES": choose([0, 1 << 20])},
+        remote: {"ACK_BYTES": choose([0, 1 << 20])},
         # These programs rebind nothing, and their captures would search the whole simulation for that.
         scopes: {"of_block": lambda frame: []},
     }
 
 
 @contextlib.contextmanager
-def simulated(seed, workers, *, memory_limit=None, limits=None):
+def simulated(seed, workers, *, memory_limit=None, limits=None, channels="ray"):
     """An executor on a `Network`. A call that would wait runs the network instead."""
 
     def check(event):
@@ -66,7 +70,7 @@ def simulated(seed, workers, *, memory_limit=None, limits=None):
     with contextlib.ExitStack() as stack:
         for module, values in (limits or {}).items():
             stack.enter_context(mock.patch.multiple(module, **values))
-        network = Network(seed, memory_limit=memory_limit, after_each_event=check)
+        network = Network(seed, memory_limit=memory_limit, after_each_event=check, channels=channels)
         peers = [network.spawn(index, FIRST_LOSS + index) for index in range(workers)]
         client = Client(network, peers)
         client._capacity = SimpleNamespace(wait=wait, notify_all=lambda: None)
@@ -85,7 +89,8 @@ def run_schedule(seed, most_workers=3, favourite=None):
     logging.disable(logging.ERROR)
     try:
         workers = chance.randint(1, most_workers)
-        with simulated(seed, workers, memory_limit=memory_limit, limits=limits) as (ex, network):
+        options = {"memory_limit": memory_limit, "limits": limits, "channels": CHANNELS[seed % len(CHANNELS)]}
+        with simulated(seed, workers, **options) as (ex, network):
             program = Program(ex, seed, SIDE, network.gate, faults=chance.random() < 0.8, favourite=favourite)
             network.is_gated = lambda: not all(gate.is_open for gate in program.gates)
             for _ in range(chance.randint(5, 70)):
@@ -93,6 +98,11 @@ def run_schedule(seed, most_workers=3, favourite=None):
                 network.run(chance.randrange(pace))
                 if chance.random() < deaths:
                     network.break_a_worker()
+                if network.wires is not None and chance.random() < network.flakiness:
+                    network.wires.cut()
+                if chance.random() < 0.2:
+                    with ex._stream.lock:  # As a caller that waits does.
+                        ex._stream.client.waits.advance(reads=True)
                 if chance.random() < 0.05:
                     network.run()
                     oracle.check_nothing_is_stranded(program)

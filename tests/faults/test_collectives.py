@@ -52,13 +52,8 @@ def test_traffic_is_bounded_by_the_tensor_and_none_passes_the_driver(workers, li
         x, y = (spread(ex, [host + on for on in range(workers)]) for _ in range(2))
         small = spread(ex, pieces)
         network.run()
-        sent, exchange, by_driver = watch_messages(network), network.exchange, []
-
-        def watched(peer, message, then):
-            by_driver.append(message)
-            exchange(peer, message, lambda reply, error: (by_driver.append(reply), then(reply, error)))
-
-        network.exchange = watched
+        sent, by_driver = watch_messages(network), []
+        network.on_batch = network.on_report = lambda _, message: by_driver.append(message)
         for call in (
             lambda: ex.all_to_all(y, x),
             lambda: ex.reduce_scatter(small, y),
@@ -76,7 +71,7 @@ def test_traffic_is_bounded_by_the_tensor_and_none_passes_the_driver(workers, li
             for message in by_driver:
                 data, attachments = message if isinstance(message, tuple) else (message, [])
                 assert len(data) < host.nbytes // 4
-                assert all(each in network.workers for each in attachments)
+                assert all(each.actor in network.workers for each in attachments)
             del sent[:], by_driver[:]
         np.testing.assert_array_equal(values(ex, network, x), [(host + workers - 1) * workers] * workers)
         totals = np.concatenate([sum(pieces) + workers * on for on in range(workers)])

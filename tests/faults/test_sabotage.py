@@ -11,7 +11,6 @@ import pytest
 from tensorrelay._client import commands, credits
 from tensorrelay._client.client import Client
 from tensorrelay._client.credits import Credits
-from tensorrelay._client.queue import CommandQueue
 from tensorrelay._client.table import TokenTable
 from tensorrelay._ops import transfer
 from tensorrelay._passes import lowering
@@ -80,14 +79,14 @@ def after_is_ignored_within_a_worker(admit, engine, op_id, instruction, *rest):
     admit(engine, op_id, (*instruction[:3], (), *instruction[4:]), *rest)
 
 
-@breaks(Session, "receive", "waits for nothing")
-def a_batch_that_is_sent_again_runs_again(receive, session, batch, reply):
-    return [batch] * (session._answered <= batch.seq < session._delivered) + receive(session, batch, reply)
+@breaks(Session, "receive", "waits for nothing|hangs|Arrays are not equal")
+def messages_are_taken_as_they_come(receive, session, number, acked, message):
+    receive(session, session.taken + len(session._ahead), acked, message)
 
 
-@breaks(CommandQueue, "receive", "waits for nothing|hangs")
-def reports_are_taken_as_they_come(receive, queue, seq, message):
-    return receive(queue, min(seq, queue._acked), message)
+@breaks(Session, "keep", "waits for nothing|hangs")
+def what_a_broken_channel_loses_is_not_sent_again(*_):
+    pass
 
 
 # Lifetime

@@ -30,14 +30,13 @@ def test_a_replay_costs_one_small_instruction_a_worker_whatever_the_ops_and_iter
             ex.all_reduce([a, b], "max")
     graph.replay().result()
     network.run()
-    sent, exchange = {}, network.exchange
+    sent = {}
 
-    def spy(peer, message, then):
+    def spy(process, message):
         batch = messages.decode(messages.Batch, message)
-        sent.update(((peer.name, op_id), len(message)) for op_id in batch.op_ids if op_id)
-        exchange(peer, message, then)
+        sent.update(((process.name, op_id), len(message)) for op_id in batch.op_ids if op_id)
 
-    monkeypatch.setattr(network, "exchange", spy)
+    monkeypatch.setattr(network, "on_batch", spy)
     assert graph.replay(times=20).result() == 20
     assert len(sent) == 2
     assert max(sent.values()) < 100

@@ -47,9 +47,10 @@ class Sandbox:
         environment["CUDA_VISIBLE_DEVICES"] = ""
         return environment
 
-    def child(self):
+    def child(self, *launcher):
+        """`launcher` is a command that runs its arguments."""
         log = self.folder / f"output-{len(self._children)}"
-        self._children.append(Child(self.folder, self.environment(), log))
+        self._children.append(Child(self.folder, self.environment(), log, launcher))
         return self._children[-1]
 
     def processes(self):
@@ -72,12 +73,12 @@ class Sandbox:
 class Child:
     """An interpreter that runs top-level functions on its main thread, and keeps its state between them."""
 
-    def __init__(self, folder, environment, log):
+    def __init__(self, folder, environment, log, launcher):
         self._pipe, theirs = Pipe()
         self._log = log
         with theirs, log.open("w") as output:
             self.process = subprocess.Popen(
-                [sys.executable, "-X", "faulthandler", "-um", __name__, str(theirs.fileno())],
+                [*launcher, sys.executable, "-X", "faulthandler", "-um", __name__, str(theirs.fileno())],
                 cwd=folder,
                 env=environment,
                 stdin=subprocess.DEVNULL,

@@ -6,7 +6,7 @@ worker (see externals.py).
 
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -16,8 +16,9 @@ from tensorrelay._client.loop import Loop
 from tensorrelay._client.pool import WorkerPool
 from tensorrelay._client.queue import CommandQueue
 from tensorrelay._client.table import TokenTable
-from tensorrelay._client.token import Listener, Token, on_event_loop
+from tensorrelay._client.token import Token, on_event_loop
 from tensorrelay._client.transport import Peer, Transport
+from tensorrelay._client.waits import Waits
 from tensorrelay._ir.site import op_of
 from tensorrelay_workers.protocol.errors import UsageError
 from tensorrelay_workers.protocol.failure import Failure
@@ -44,6 +45,7 @@ class Client:
         with self.lock:
             self.pool = WorkerPool(self.loop, transport, self.table, peers)
             self.commands = Commands(self, self.loop, self.table, self.pool)
+            self.waits = Waits(self.loop, transport, self.table, self._skim)
             self.pool.on_loss.append(self._replace)
 
     def require_open(self, site: str) -> None:
@@ -97,13 +99,11 @@ class Client:
             self.table.abort(token, Failure.cancelled(token._id, token._site))
             return True
 
-    def begin_wait(self, token: Token[Any], listener: Listener) -> None:
-        with self.lock:
-            self.table.begin_wait(token, listener)
+    def block(self, token: Token[Any], seconds: float, timed_out: Callable[[], None]) -> None:
+        self.waits.block(token, seconds, timed_out)
 
-    def give_up(self, token: Token[Any], listener: Listener) -> None:
-        with self.lock:
-            self.table.give_up(token, listener)
+    def wait(self, token: Token[Any]) -> Awaitable[None]:
+        return self.waits.wait(token)
 
     def see(self, failure: Failure) -> None:
         with self.lock:
@@ -135,6 +135,7 @@ class Client:
             or all(self.has_capacity(self.pool.queues[at]) for at in workers)
             or on_event_loop()
         ):
+            self.waits.take_back()
             self._capacity.wait()
         self.commands.is_congested = any(
             queue.submitted - queue.settled >= commands.LIMIT for queue in self.pool.queues
@@ -149,6 +150,8 @@ class Client:
                 for queue in self.pool.queues:
                     queue.discard()
                     self.pool.questions.give_up(queue)
+                self.table.wake_waiters()
+                self.waits.close()
                 self._capacity.notify_all()
 
     def _replace(self, successor: CommandQueue) -> None:
@@ -156,17 +159,33 @@ class Client:
         if self.commands.traced is not None:
             successor.controls.append(START_TRACE)
 
-    def _pump(self) -> None:
+    def _pump(self) -> bool:
         table = self.table
+        self.pool.take_reports()
+        table.wake_waiters()
         table.announce()
         self.collect_garbage()
         if self.wanting_capacity and all(map(self.has_capacity, self.pool.queues)):
             while self.wanting_capacity:
                 table.settle(self.wanting_capacity.pop(0), None)
-        while self.barriers and (
-            self.barriers[0]._done or next(iter(table.unsettled)) == self.barriers[0]._id
-        ):
+        while self._is_barrier_due():
             barrier = self.barriers.popleft()
             table.settle(barrier, table.unseen.before(barrier._id))
         self._capacity.notify_all()
-        self.pool.flush()
+        return self.pool.flush()
+
+    def _skim(self) -> bool:
+        """The part of the pump's work that Ctrl-C may stop at any call. Says whether no other part is due."""
+        table, barriers = self.table, self.barriers
+        is_all = self.pool.skim_reports()
+        while is_all and barriers and self._is_barrier_due():
+            first = barriers[0]._id
+            if is_all := table.unseen.before(first) is None and table.skim(None, [(first, None)]):
+                del barriers[0]
+        table.wake_waiters()
+        self.collect_garbage()
+        return self.pool.send() and is_all and not (self.wanting_capacity or self.commands.is_congested)
+
+    def _is_barrier_due(self) -> bool:
+        barriers = self.barriers
+        return bool(barriers) and (barriers[0]._done or next(iter(self.table.unsettled)) == barriers[0]._id)

@@ -59,7 +59,7 @@ def connect(
         if isinstance(source, Token):
             table.listen(source, partial(relay, number))
             if number < len(externals) or not signal(source, number):
-                table.hurry(source, spare_a_call=False)
+                table.hurry(source, even_last=True)
         elif source is not None:
             table.resolve(token, number, source)
             if isinstance(source, Stored) and source.holds is not Holds.SERIALIZED:

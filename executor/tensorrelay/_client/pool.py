@@ -3,23 +3,21 @@
 import logging
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from itertools import chain, repeat
 
 from tensorrelay._client.credits import Credits
+from tensorrelay._client.downlink import Downlink
 from tensorrelay._client.loop import Loop
 from tensorrelay._client.questions import Questions
 from tensorrelay._client.queue import CommandQueue
 from tensorrelay._client.results import Results
 from tensorrelay._client.table import TokenTable
-from tensorrelay._client.token import Token
 from tensorrelay._client.transport import FIRST_LOSS, Peer, Transport, loss
-from tensorrelay_workers.protocol.host import MAX_RETRIES, RETRY_SECONDS, Unreachable
-from tensorrelay_workers.protocol.messages import Control, Encoded, Note, Report
+from tensorrelay_workers.protocol import messages
+from tensorrelay_workers.protocol.messages import Control, Note, Report
 from tensorrelay_workers.protocol.payload import Stored
 
 logger = logging.getLogger("tensorrelay")
-
-ATTEND_SECONDS = 1.0
 
 
 class WorkerPool:
@@ -38,9 +36,6 @@ class WorkerPool:
         self._transport = transport
         self._table = table
         self._next_incarnation = FIRST_LOSS + len(peers)
-        self._is_copying = False
-        """Whether a receive may be waiting for its message."""
-        self._is_attending = False
         self._changes = 0
         self._changed = [0] * len(peers)
         """For each worker, the count of changes of address when its own last changed."""
@@ -60,43 +55,53 @@ class WorkerPool:
 
     def connect(self, source: CommandQueue, target: CommandQueue) -> None:
         """Before one worker sends another a message."""
-        self._is_copying = True
         if source.introduced < self._changes or target.introduced < self._changes:
             self.introduce(source)
             self.introduce(target)
 
-    def flush(self) -> None:
+    def flush(self) -> bool:
+        """Says whether it sent anything."""
+        has_sent = False
         for queue in self.queues:
-            if queue.peer is not None:
-                self.send_due(queue)
+            if (link := queue.link) is not None:
+                has_sent |= _send_due(queue, link)
+                link.tend()
             elif queue.submitted > queue.settled:
                 self._start(queue)
+        return has_sent
 
-    def send_due(self, queue: CommandQueue) -> None:
-        while batch := queue.unsent or queue.next_batch():
-            self._send(queue, *batch)
-            queue.unsent = None
-
-    def _send(self, queue: CommandQueue, seq: int, message: Encoded) -> None:
-        if queue.peer is not None and queue.lost is None:
-            answered = self._loop.locked(partial(self._answered, queue, seq, message))
-            self._transport.exchange(queue.peer, message, answered)
-
-    def _answered(
-        self, queue: CommandQueue, seq: int, sent: Encoded, reply: Any, error: BaseException | None
-    ) -> None:
-        if queue.lost is not None:
-            return
-        if error is None:
-            queue.unreachable = 0
-            for report in queue.receive(seq, reply):
+    def take_reports(self) -> None:
+        for queue in self.queues:
+            while queue.link is not None and (message := queue.link.session.peek()) is not None:
+                queue.link.session.advance()
+                report = messages.decode(Report, message)
+                queue.admit(report.admitted)
                 self._take(queue, report)
-        elif isinstance(error, Unreachable) and queue.unreachable < MAX_RETRIES:
-            # The worker knows a batch by its number, so sending it again applies no op twice.
-            queue.unreachable += 1
-            self._loop.host.later(RETRY_SECONDS, self._loop.locked(partial(self._send, queue, seq, sent)))
-        else:
-            self._lose(queue, str(error))
+
+    # For a caller's thread, where Ctrl-C may come at any call. Each gives False if it leaves the loop work.
+
+    def send(self) -> bool:
+        is_all = True
+        for queue in self.queues:
+            if (link := queue.link) is not None:
+                _send_due(queue, link)
+                is_all &= not link.needs_tending
+            elif queue.submitted > queue.settled and not queue.starting:
+                is_all = False
+        return is_all
+
+    def skim_reports(self) -> bool:
+        """Takes in those that only end ops."""
+        for queue in self.queues:
+            while (link := queue.link) is not None and (message := link.session.peek()) is not None:
+                admitted, done, results, failed, asking, stalled = messages.decode(Report, message)
+                if failed or asking or stalled:
+                    return False
+                if not self._table.skim(queue, chain(zip(done, repeat(None)), results)):
+                    return False
+                queue.admit(admitted)
+                link.session.advance()
+        return True
 
     def _take(self, queue: CommandQueue, report: Report) -> None:
         table = self._table
@@ -111,12 +116,10 @@ class WorkerPool:
                 self.questions.hear(op_id, payload)
                 continue
             token = table.find(op_id, queue)
-            if isinstance(payload, Stored):
-                queue.owes_ack = True  # The worker keeps the report, and so the object, until it hears.
-                if token is not None and not token._done:
-                    self.results.collect(token, payload)
-                    continue
-            table.settle(token, payload)
+            if isinstance(payload, Stored) and token is not None and not token._done:
+                self.results.collect(token, payload)
+            else:
+                table.settle(token, payload)
         for op_id in report.asking:
             self.credits.ask(table.find(op_id, queue))
         for op_id, reason in report.stalled:
@@ -124,32 +127,6 @@ class WorkerPool:
                 table.hear(collective, queue, reason)
             elif (token := table.unsettled.get(op_id)) and token._source and token._source._queue is queue:
                 table.resolve(token, 0, reason)
-        if (self._is_copying or table.collectives) and not self._is_attending:
-            self._is_attending = True
-            self._loop.host.later(ATTEND_SECONDS, self._loop.locked(self._attend))
-
-    def _attend(self) -> None:
-        """Keeps a call open to each worker that is done with a collective or a copy that is not over.
-
-        Its messages may turn out to be undeliverable, and it needs a call to say so. Most collectives end
-        long before that call is worth its cost.
-        """
-        self._is_attending = False
-        for op_id, collective in self._table.collectives.items():
-            for queue in collective._queues.values():
-                if not collective._waiting & queue.bit:
-                    queue.attended.add(op_id)
-        receives = [token for token in self._table.unsettled.values() if token._source]
-        self._is_copying = bool(receives)
-        for receive in receives:
-            self._attend_to(receive)
-
-    def _attend_to(self, receive: Token[Any]) -> None:
-        send = receive._source
-        # One open call serves all of a worker's messages.
-        if send and send._done and (queue := send._queue) and not queue.attended:
-            queue.attended.add(receive._id)
-            self._table.listen(receive, lambda _: queue.attended.discard(receive._id))
 
     def _note_new_address(self, index: int) -> None:
         self._changes += 1
@@ -157,6 +134,7 @@ class WorkerPool:
 
     def _attach(self, queue: CommandQueue, peer: Peer) -> None:
         queue.peer, self.infos[queue.index] = peer, peer.info
+        queue.link = Downlink(self._loop, self._transport, peer, partial(self._lose, queue))
         self._note_new_address(queue.index)
         for each in self.queues:
             if each.introduced:
@@ -196,3 +174,12 @@ class WorkerPool:
         queue.discard()
         self.questions.give_up(queue)
         self._table.fail_worker(queue, queue.lost)
+
+
+def _send_due(queue: CommandQueue, link: Downlink) -> bool:
+    has_sent = False
+    while batch := queue.unsent or queue.next_batch():
+        link.send(*batch)
+        queue.unsent, has_sent = None, True
+    link.acknowledge()
+    return has_sent

@@ -32,9 +32,8 @@ class Questions:
                     if queue.peer is not None and not (queue.lost or loop.closed):
                         number = next(self._numbers)
                         asked[number] = self._open[number] = queue, Future()
-                        queue.attended.add(number)
                         queue.controls.append((Control.ASK, number, question, None))
-                loop.wake()
+                loop.hand_over()
             concurrent.futures.wait([future for _, future in asked.values()], patience)
         finally:
             with loop.lock:
@@ -45,10 +44,8 @@ class Questions:
 
     def hear(self, number: int, answer: Any) -> None:
         if number in self._open:
-            queue, future = self._open.pop(number)
-            queue.attended.discard(number)
-            future.set_result(answer)
+            self._open.pop(number)[1].set_result(answer)
 
     def give_up(self, queue: CommandQueue) -> None:
-        for number in [number for number in queue.attended if number < 0]:
+        for number in [number for number, (asked, _) in self._open.items() if asked is queue]:
             self.hear(number, None)

@@ -1,13 +1,14 @@
-"""The driver's end of one incarnation of a worker: what to send next, and the reports in order."""
+"""The driver's end of one incarnation of a worker: what to send next."""
 
 from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
+from tensorrelay._client.downlink import Downlink
 from tensorrelay._client.transport import Peer
 from tensorrelay_workers.protocol import messages
 from tensorrelay_workers.protocol.failure import Failure
-from tensorrelay_workers.protocol.messages import Batch, Encoded, Note, Report
+from tensorrelay_workers.protocol.messages import Batch, Encoded, Note
 
 BYTES_A_UNIT = 8 << 10
 """Work is weighed in units: one for an op, and one more for this much host data that it carries."""
@@ -25,8 +26,8 @@ class CommandQueue:
         self.peer: Peer | None = None
         self.starting = False
         self.lost: Failure | None = None
-        self.unreachable = 0
-        """Calls that have failed since the last one that did not."""
+        self.link: Downlink | None = None
+        """While the worker is up."""
 
         self._attachments: list[Any] = []
         self.pack = messages.packer(self._attachments)
@@ -35,13 +36,10 @@ class CommandQueue:
         self.controls: list[tuple[int, int, int, Any]] = []
         self.introduced = 0
         """How many changes of its peers' addresses the worker knows of."""
-        self.attended: set[int] = set()
-        """The ops and questions for which a call stays open, though the worker has nothing left to do."""
         self.last_op = 0
         self.last_sent = 0
-        self.owes_ack = False
         self.unsent: tuple[int, Encoded] | None = None
-        """A batch that has been cut, until its call is sure to have been made."""
+        """A batch that has been cut, until the link is sure to have it."""
         # Running totals, in units.
         self.submitted = 0
         self.settled = 0
@@ -54,8 +52,6 @@ class CommandQueue:
         """For each batch in the window, the totals of instructions and of units at its end."""
         self._instructions = 0
         self._seq = 0
-        self._acked = 0
-        self._reports: dict[int, Report] = {}
 
     def note(self, kind: Note, ids: Sequence[int], value: Any = None) -> None:
         self.entries += 0, self.pack((kind.value, ids, value, (), 0, 0))
@@ -75,9 +71,8 @@ class CommandQueue:
         return sum(len(ids) - ids.count(0) for ids in (entries[::2] for entries in batches))
 
     def next_batch(self) -> tuple[int, Encoded] | None:
-        """A new call makes the worker answer the one before, so with two open, batches grow with load."""
-        open_calls = self._seq - self._acked
-        if open_calls >= 2:
+        """With its number. Controls go even while the window is full."""
+        if not (self.entries or self._sealed or self.controls):
             return None
         entries: list[Any] = []
         attachments: list[Any] = []
@@ -86,38 +81,33 @@ class CommandQueue:
             if not self._sealed:
                 self.seal()
             entries, attachments, sent, last_sent = self._sealed[0]
-        elif not self.controls and (
-            open_calls or not (self.owes_ack or self.submitted > self.settled or self.attended)
-        ):
+        elif not self.controls:
             return None
         op_ids, filling = entries[::2], sent - self.admitted >= WINDOW // 2
-        batch = Batch(self._seq, self._acked, filling, self.controls, op_ids, entries[1::2])
+        batch = Batch(filling, self.controls, op_ids, entries[1::2])
         message, count = messages.encode_batch(batch, attachments[:]), self._instructions + len(op_ids)
         # No call from here on, so that Ctrl-C finds the batch either still queued or in `unsent`.
         if entries:
             del self._sealed[0]
             self._marks += ((count, sent),)
         self._instructions, self._sent, self.last_sent = count, sent, last_sent
-        self.controls, self.owes_ack = [], False
+        self.controls = []
         self.unsent = self._seq, message
         self._seq += 1
         return self.unsent
 
-    def receive(self, seq: int, message: Encoded | None) -> list[Report]:
-        """Gives the reports that are now due, in order."""
-        if message is not None and seq >= self._acked:
-            self._reports[seq] = messages.decode(Report, message)
-        due = []
-        while self._acked in self._reports:
-            due.append(self._reports.pop(self._acked))
-            self._acked += 1
-            while self._marks and self._marks[0][0] <= due[-1].admitted:
-                self.admitted = self._marks.popleft()[1]
-        return due
+    def admit(self, instructions: int) -> None:
+        """The worker has looked at this many, which makes room in the window."""
+        marks = self._marks
+        while marks and marks[0][0] <= instructions:
+            self.admitted = marks[0][1]
+            del marks[0]
 
     def discard(self) -> None:
         """Lets go of host data that will never be sent. Old handles keep a lost queue alive."""
         self.entries, self.controls, self.unsent = [], [], None
         self._attachments.clear()
         self._sealed.clear()
-        self._reports.clear()
+        if self.link is not None:
+            self.link.close()
+            self.link = None

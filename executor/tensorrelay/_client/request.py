@@ -2,11 +2,13 @@
 
 import math
 import numbers
+import os
 import threading
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from tensorrelay_workers.cache.settings import CacheSettings
+from tensorrelay_workers.comm.sockets import PORTS_VARIABLE, parse_ports
 from tensorrelay_workers.protocol.errors import UsageError
 
 QUANTA = 10_000
@@ -69,6 +71,8 @@ class Request(NamedTuple):
     address: str | None
     cache: CacheSettings
     memory_limit: int | None
+    ports: str | None
+    """This process's value of PORTS_VARIABLE."""
     withdrawn: threading.Event
     """Set when the executor ends, so that a start that is still under way stops early."""
 
@@ -77,7 +81,8 @@ class Request(NamedTuple):
         if not isinstance(address, str | None):
             raise _refusal("address", 'a string such as "host:6379"', address)
         memory_limit = None if memory_limit is None else _count("memory_limit", memory_limit, 1)
-        return cls(wanted, address, cache, memory_limit, threading.Event())
+        parse_ports(ports := os.environ.get(PORTS_VARIABLE))
+        return cls(wanted, address, cache, memory_limit, ports, threading.Event())
 
     def require_wanted(self) -> None:
         if self.withdrawn.is_set():

@@ -7,7 +7,7 @@ breaks them at once. No rank completes before all have started, so a cancellatio
 """
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from tensorrelay._client import unseen
@@ -37,6 +37,8 @@ class TokenTable:
         """The results of ops that were reported before one that they come after."""
         self._settled: deque[Token[Any]] = deque()
         """Tokens whose listeners have yet to hear."""
+        self._unwoken: deque[Token[Any]] = deque()
+        """The same for those that `skim` has settled, whose listeners are all waiters."""
         self._announcing = False
 
     def find(self, op_id: int, queue: CommandQueue) -> Token[Any] | None:
@@ -75,10 +77,10 @@ class TokenTable:
         else:
             self.control(token, Control.ABORT, 0, failure)
 
-    def hurry(self, token: Token[Any], *, spare_a_call: bool = True) -> None:
+    def hurry(self, token: Token[Any], *, even_last: bool = False) -> None:
         """Tells a busy worker not to sit on this completion. After its last op it is idle, and will not."""
         for queue in token._waits_on():
-            if not spare_a_call or token._id != queue.last_op:
+            if even_last or token._id != queue.last_op:
                 queue.controls.append((Control.WANT, token._id, 0, None))
                 self._loop.wake()
 
@@ -113,23 +115,30 @@ class TokenTable:
 
         for token in tokens:
             self.listen(token, ended)
-            self.hurry(token, spare_a_call=False)
+            self.hurry(token, even_last=True)
         ended(None)
 
     def begin_wait(self, token: Token[Any], listener: Listener) -> None:
-        token._waiters += 1
+        """`listener` may hear twice, and on any thread."""
         if not (token._listeners or token._abandoned):
             self.hurry(token)
         if token._source and not (token._done or token._source._done or token._source in token._behind):
             token._behind = (*token._behind, token._source)
-        self.listen(token, listener)
-        if token._queue is None or token._id > token._queue.last_sent:
-            self._loop.wake()
+        # No call between these two, as `skim` compares them.
+        token._waiters += 1
+        if token._done:
+            listener(token)
+        elif token._listeners is None:
+            token._listeners = [listener]
+        else:
+            token._listeners += (listener,)
 
     def give_up(self, token: Token[Any], listener: Listener) -> None:
-        token._waiters -= 1
         if token._listeners and listener in token._listeners:
+            token._waiters -= 1
             token._listeners.remove(listener)
+        elif token._done and token._waiters:
+            token._waiters -= 1
         token._abandoned = True
         if token._failure and not token._waiters:
             self.unseen.see(token._failure)
@@ -145,7 +154,7 @@ class TokenTable:
                 continue
             # The first two cases are all that `settle` would do, for most ops of a stream.
             if type(token) is GlobalToken and not token._ranks:
-                queue.settled += token._weight
+                queue.settled += token._weight if token._waiting & queue.bit else 0
                 token._waiting &= ~queue.bit
                 if not token._waiting:
                     self._conclude(token, None)
@@ -155,6 +164,54 @@ class TokenTable:
                 del unsettled[op_id]
             else:
                 self.settle(token._on(queue.index), None)
+
+    def skim(self, queue: CommandQueue | None, ended: Iterable[tuple[int, Payload | None]]) -> bool:
+        """Settles ops of a worker or of the driver, for as long as that only wakes waiters. Says whether that
+        was all of them.
+
+        This is for a caller's thread. No token changes across a call, so after Ctrl-C, as after False, the
+        same ops can be settled again from the first.
+        """
+        unsettled = self.unsettled
+        for op_id, result in ended:
+            if op_id < 0 or type(result) is Stored:
+                return False
+            if (token := unsettled.get(op_id)) is None:
+                continue
+            listeners = token._listeners
+            if token._behind or (listeners and len(listeners) != token._waiters):
+                return False
+            if type(token) is GlobalToken:
+                if token._ranks or token._done or token._stall or result is not None or queue is None:
+                    return False
+                queue.settled += token._weight if token._waiting & queue.bit else 0
+                token._waiting &= ~queue.bit
+                if token._waiting:
+                    continue
+                if op_id in self.collectives:
+                    del self.collectives[op_id]
+            else:
+                if queue is not None:
+                    queue.settled += token._weight
+                if result is not None:
+                    token._payload = result
+            token._done = True
+            del unsettled[op_id]
+            if token in self.outside:
+                del self.outside[token]
+            if token in self._borrowed:
+                del self._borrowed[token]
+            if listeners:
+                self._unwoken += (token,)
+        return True
+
+    def wake_waiters(self) -> None:
+        while self._unwoken:
+            token = self._unwoken[0]
+            for wake in token._listeners or ():
+                wake(token)
+            token._listeners = None
+            del self._unwoken[0]
 
     def settle(self, token: Token[Any] | None, outcome: Payload | Failure | None) -> None:
         """Ends a token of the driver or of one worker."""
@@ -204,7 +261,7 @@ class TokenTable:
             return False
         self._ahead[token] = result
         self.listen(earlier, lambda _: self.settle(token, None))
-        self.hurry(earlier, spare_a_call=False)
+        self.hurry(earlier, even_last=True)
         return True
 
     def _end_rank(self, whole: GlobalToken, rank: Token[Any]) -> None:
@@ -227,8 +284,6 @@ class TokenTable:
             return
         self._record(whole, outcome)
         if self.collectives.pop(whole._id, None):
-            for queue in whole._queues.values():
-                queue.attended.discard(whole._id)
             for rank in whole._unfinished():
                 self.control(rank, Control.BREAK, 0, outcome)
         self.announce()

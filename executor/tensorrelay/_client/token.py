@@ -27,9 +27,9 @@ class Owner(Protocol):
 
     def cancel(self, token: "Token[Any]") -> bool: ...
 
-    def begin_wait(self, token: "Token[Any]", listener: Listener) -> None: ...
+    def block(self, token: "Token[Any]", seconds: float, timed_out: Callable[[], None]) -> None: ...
 
-    def give_up(self, token: "Token[Any]", listener: Listener) -> None: ...
+    def wait(self, token: "Token[Any]") -> Awaitable[None]: ...
 
     def see(self, failure: Failure) -> None: ...
 
@@ -111,23 +111,15 @@ class Token(Generic[T_co]):
     def result(self, timeout: float | None = None) -> T_co:
         """Blocks until the op ends. A TimeoutError abandons only this wait."""
         if not self._done:
-            signal = threading.Lock()
-            signal.acquire()
             seconds = -1 if timeout is None else min(max(timeout, 0), threading.TIMEOUT_MAX)
 
-            def wake(_: object) -> None:
-                signal.release()
+            def timed_out() -> None:
+                # A caller that polls should not wait much longer than it asked to.
+                why = self._owner.explain(self, seconds and min(max(seconds, 0.25), EXPLAIN_SECONDS))
+                if not self._done:
+                    raise TimeoutError(f"{self._site} is not done after {timeout} s; it goes on\n  {why}")
 
-            self._owner.begin_wait(self, wake)
-            try:
-                if not signal.acquire(timeout=seconds) and not self._done:
-                    # A caller that polls should not wait much longer than it asked to.
-                    why = self._owner.explain(self, seconds and min(max(seconds, 0.25), EXPLAIN_SECONDS))
-                    if not self._done:
-                        raise TimeoutError(f"{self._site} is not done after {timeout} s; it goes on\n  {why}")
-            except BaseException:
-                self._owner.give_up(self, wake)
-                raise
+            self._owner.block(self, seconds, timed_out)
         return self._outcome()
 
     def __await__(self) -> Generator[Any, None, T_co]:
@@ -156,13 +148,7 @@ class Token(Generic[T_co]):
         if self._done:
             await anyio.lowlevel.checkpoint()
         else:
-            wait, wake = loop_event()
-            self._owner.begin_wait(self, wake)
-            try:
-                await wait()
-            except BaseException:
-                self._owner.give_up(self, wake)
-                raise
+            await self._owner.wait(self)
         if self._opened is None and isinstance(self._payload, Stored):
             return await anyio.to_thread.run_sync(self._outcome, abandon_on_cancel=True)
         return self._outcome()

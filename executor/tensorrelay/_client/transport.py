@@ -4,10 +4,10 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 from tensorrelay._client.records import WorkerInfo
+from tensorrelay_workers.comm.reactor import Reactor
 from tensorrelay_workers.protocol.errors import WorkerLostError
 from tensorrelay_workers.protocol.failure import Failure
 from tensorrelay_workers.protocol.host import Host, Then
-from tensorrelay_workers.protocol.messages import Encoded
 from tensorrelay_workers.protocol.payload import Payload, Stored
 
 FIRST_LOSS = -(1 << 62)
@@ -22,7 +22,7 @@ class Peer(NamedTuple):
     name: str
     """Which worker and where, for messages."""
     address: Any = None
-    """By which other workers' links reach it, once it is open."""
+    """By which the driver's and other workers' channels reach it, once it is open."""
     numerics: str = ""
     """Equal for two workers that round every op alike."""
 
@@ -35,10 +35,22 @@ class Transport(Protocol):
     @property
     def host(self) -> Host: ...
 
+    @property
+    def reactor(self) -> Reactor | None:
+        """The host's, if this system can have connections."""
+
+    @property
+    def links(self) -> Reactor | None:
+        """Nested in `reactor`, for the connections to workers."""
+
     def replace(self, index: int, origin: int, then: Then) -> None:
         """Gives a new Peer or, within a bounded time, an error."""
 
-    def exchange(self, peer: Peer, message: Encoded, then: Then) -> None: ...
+    def call(self, actor: Any, method: str, args: tuple[Any, ...], then: Then) -> None:
+        """Calls a worker through Ray. `then` gets Unreachable if it is worth trying again."""
+
+    def connect(self, peer: Peer, then: Then) -> None:
+        """Gives a Connection or an error."""
 
     def watch(self, peer: Peer, died: Callable[[str], None]) -> None:
         """`died` gets the cause."""

@@ -71,6 +71,10 @@ def release(session: Session, user: object) -> None:
                 _disconnect()
 
 
+def is_embedded() -> bool:
+    return _opened is not None and _opened.keeper is not None
+
+
 def pin() -> None:
     if _opened is not None:
         _opened.pinned = True

@@ -9,6 +9,7 @@ import psutil
 import ray
 
 from tensorrelay._client.client import Client
+from tensorrelay._client.downlink import Downlink
 from tensorrelay._cluster.session import Session
 from tensorrelay._cluster.survey import ANSWER_SECONDS, StatusStore
 from tensorrelay_workers.actors.ray_internals import Store, Tables, in_task_or_actor
@@ -44,10 +45,15 @@ def _sample(identity: Record, client: Client) -> Record:
             "worker_up": int(queue.peer is not None),
             "has_work": queue.submitted > queue.settled,
             "driver_queued_ops": queue.count_unsent(),
+            **_channel(queue.link),
         }
         for queue, info in zip(client.pool.queues, client.pool.infos, strict=True)
     ]
     return identity | {"unfinished_tokens": len(client.table.unsettled), "workers": workers}
+
+
+def _channel(link: Downlink | None) -> Record:
+    return {} if link is None else dict(zip(("channel", "channel_refusal"), link.describe(), strict=True))
 
 
 def _sweep() -> None:

@@ -28,7 +28,7 @@ _Result = TypeVar("_Result")
 ANSWER_SECONDS = 10
 SILENT_SECONDS = 3 * REPEAT_SECONDS
 _WORKER_FIELDS = (
-    *("index", "device", "node", "pid", "has_work", "running"),
+    *("index", "device", "node", "pid", "has_work", "running", "channel", "channel_refusal", "peers_by_ray"),
     *(name for name in GAUGES | COUNTERS if name not in ("unfinished_tokens", "worker_up")),
 )
 

@@ -14,18 +14,19 @@ from tensorrelay._client.records import WorkerInfo
 from tensorrelay._client.request import Request
 from tensorrelay._client.transport import Peer, loss
 from tensorrelay._cluster import connection, installation
+from tensorrelay._cluster.channels import DriverChannels
 from tensorrelay._cluster.promises import Promises
 from tensorrelay._cluster.reservation import Reservation
 from tensorrelay._cluster.session import Session
 from tensorrelay_workers.actors.cache import cache_actor
+from tensorrelay_workers.actors.channels import ChannelSettings
 from tensorrelay_workers.actors.host import RayHost
 from tensorrelay_workers.actors.worker import RemoteWorker, Settings
 from tensorrelay_workers.cache.shared import holder_name
-from tensorrelay_workers.comm.shared import Address
+from tensorrelay_workers.comm.address import Address
 from tensorrelay_workers.protocol.errors import UsageError
 from tensorrelay_workers.protocol.failure import Failure
 from tensorrelay_workers.protocol.host import Then, Unreachable
-from tensorrelay_workers.protocol.messages import Encoded
 from tensorrelay_workers.protocol.payload import Payload, Stored
 from tensorrelay_workers.protocol.pickling import pickled
 
@@ -65,16 +66,18 @@ class RayTransport:
         self._session = session
         self._user = user
         self._cache = cache_actor()
-        self._cache_settings = request.cache._replace(driver_node=ray.get_runtime_context().get_node_id())
+        self._node = ray.get_runtime_context().get_node_id()
+        self._cache_settings = request.cache._replace(driver_node=self._node)
         self._promises = Promises(self._call)
         self._actors: dict[Any, Any] = {}
         """Every worker that may be alive, with the call that ends when it does."""
         self._holders: dict[Any, str] = {}
         """The name under which each of those takes leases from the cache actor."""
         self._closed = False
-        self.host = _DriverHost(
-            session, {"transfer": 2, "start": min(len(reservation.seats), 16)}, self._crashed
-        )
+        pools = {"sockets": 1, "transfer": 2, "start": min(len(reservation.seats), 16)}
+        self.host = _DriverHost(session, pools, self._crashed)
+        self._channels = DriverChannels(self.host, self.call)
+        self.reactor, self.links = self._channels.reactor, self._channels.links
         session.stoppers.add(self.stop)
 
     def start(self, seats: Sequence[tuple[int, int]]) -> list[Peer]:
@@ -91,6 +94,7 @@ class RayTransport:
                         index,
                         loss(incarnation, peer.name, "it died while its data was in transit"),
                         self.name,
+                        self._channels.secret,
                     )
                     for peer, (index, incarnation) in zip(peers, seats, strict=True)
                 ]
@@ -98,7 +102,7 @@ class RayTransport:
                 if isinstance(answer := self._await(call, peer.info.index), str):
                     raise UsageError(f"Executor: {peer.name} cannot use its device: {answer}")
                 door, numerics = answer
-                peers[at] = peer._replace(address=Address(peer.actor, door), numerics=numerics)
+                peers[at] = peer._replace(address=Address(peer.actor, seats[at][1], door), numerics=numerics)
         except BaseException as error:
             for actor in actors:
                 self._kill(actor)
@@ -120,7 +124,7 @@ class RayTransport:
 
         self.host.background("start", work, then)
 
-    def exchange(self, peer: Peer, message: Encoded, then: Then) -> None:
+    def call(self, actor: Any, method: str, args: tuple[Any, ...], then: Then) -> None:
         def answered(reply: Any, error: BaseException | None) -> None:
             if error is not None:
                 error = (Unreachable if isinstance(error, ActorUnavailableError) else RuntimeError)(
@@ -128,7 +132,10 @@ class RayTransport:
                 )
             then(reply, error)
 
-        self._call(answered, peer.actor.exchange, message)
+        self._call(answered, getattr(actor, method), *args)
+
+    def connect(self, peer: Peer, then: Then) -> None:
+        self._channels.connect(peer.address, then, is_local=peer.info.node == self._node)
 
     def watch(self, peer: Peer, died: Callable[[str], None]) -> None:
         def ended(last_words: Any, error: BaseException | None) -> None:
@@ -186,6 +193,7 @@ class RayTransport:
         finally:
             self._reservation.release()
             self.host.stop(CLOSE_SECONDS)
+            self._channels.close()
             self._cache = None
             self._session.stoppers.discard(self.stop)
             connection.release(self._session, self._user)
@@ -212,7 +220,10 @@ class RayTransport:
 
     def _spawn(self, index: int, threads: int) -> Any:
         seat = self._reservation.seats[index]
-        settings = Settings(seat.need.device, threads, self._request.memory_limit, self._cache_settings)
+        channels = ChannelSettings(connection.is_embedded(), self._request.ports)
+        settings = Settings(
+            seat.need.device, threads, self._request.memory_limit, self._cache_settings, channels
+        )
         options = {"max_concurrency": 16, "max_restarts": 0, "enable_task_events": False}
         actor = RemoteWorker.options(**options, **seat.options()).remote(settings, self._cache)
         self._actors[actor] = None

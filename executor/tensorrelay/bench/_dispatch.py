@@ -1,16 +1,14 @@
 """What an op costs when its arithmetic costs nothing."""
 
-import asyncio
 import gc
-import statistics
 import time
-from collections.abc import Awaitable, Callable
 
 import numpy as np
 import psutil
 
 import tensorrelay as tr
-from tensorrelay.bench._measure import Report, Row, check, faster, interleaved, placement, within
+from tensorrelay.bench import _waits
+from tensorrelay.bench._measure import Report, Row, check, faster, interleaved, placement
 from tensorrelay.bench._ray_peers import RayPeers
 
 # 1 KiB of small whole numbers, whose sums are exact in float32.
@@ -21,7 +19,7 @@ _FLAT_MIB = 6
 
 def run(*, device: str, ops: int, memory_ops: int, repeats: int) -> Report:
     # Slower contenders run fewer ops, so that every sample lasts about as long.
-    graph_ops, ray_ops, awaits = max(1, ops // 10), max(1, ops // 100), max(1, ops // 250)
+    graph_ops, ray_ops = max(1, ops // 10), max(1, ops // 100)
     with tr.Executor(1, device=device) as ex:
         peers = RayPeers(_STEP)
         times = interleaved(
@@ -29,17 +27,16 @@ def run(*, device: str, ops: int, memory_ops: int, repeats: int) -> Report:
                 "chain": lambda: _chain(ex, ops),
                 "ray chain": lambda: peers.chain(ray_ops),
                 "graph chain": lambda: peers.graph_chain(graph_ops),
-                "awaited": lambda: _awaited(ex, awaits),
-                "ray awaited": lambda: _ray_awaited(peers, awaits),
             },
             repeats,
         )
+        waits = _waits.rows(ex, _STEP, max(1, ops // 50), repeats)
         driver, worker = _memory_growth(ex, memory_ops)
         chain, churn = "Chain of dependent 1 KiB ops, an op", f"{memory_ops:,} ops on new tensors"
         rows = [
             faster(chain, "us", times["chain"], "Ray call with a token", times["ray chain"], 100),
             faster(chain, "us", times["chain"], "Ray Compiled Graph", times["graph chain"], 5),
-            within("One op, awaited", "us", times["awaited"], "Ray actor call", times["ray awaited"], 1.5),
+            *waits,
             Row(f"{churn}, driver's growth", driver, "MiB", at_most=_FLAT_MIB),
             Row(f"{churn}, worker's growth", worker, "MiB", at_most=_FLAT_MIB),
         ]
@@ -63,28 +60,6 @@ def _chain(ex: tr.Executor, ops: int) -> float:
     took = time.perf_counter() - began
     check(np.array_equal(ex.read(total).result(), _STEP * ops), "The chain of ops")
     return took / ops
-
-
-def _awaited(ex: tr.Executor, ops: int) -> float:
-    total, step = _operands(ex)
-    took = asyncio.run(_median_await(lambda: ex.tensor_op("add", total, step, total), ops))
-    check(np.array_equal(ex.read(total).result(), _STEP * ops), "The awaited op")
-    return took
-
-
-def _ray_awaited(peers: RayPeers, ops: int) -> float:
-    took = asyncio.run(_median_await(peers.call, ops))
-    peers.check_calls(ops)
-    return took
-
-
-async def _median_await(submit: Callable[[], Awaitable[object]], ops: int) -> float:
-    times = []
-    for _ in range(ops):
-        began = time.perf_counter()
-        await submit()
-        times.append(time.perf_counter() - began)
-    return statistics.median(times)
 
 
 def _memory_growth(ex: tr.Executor, ops: int) -> tuple[float, float]:

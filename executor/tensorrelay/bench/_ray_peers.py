@@ -80,10 +80,7 @@ class RayPeers:
         adder: Any = ray.remote(num_cpus=0)(_Adder)
         self._actor, self._graph_actor = adder.remote(step), adder.remote(step)
 
-    def call(self) -> Any:
-        return self._actor.add.remote()
-
-    def check_calls(self, ops: int) -> None:
+    def _check_calls(self, ops: int) -> None:
         check(np.array_equal(ray.get(self._actor.take.remote()), self._step * ops), "Ray's actor")
 
     def chain(self, ops: int) -> float:
@@ -94,7 +91,7 @@ class RayPeers:
             token = self._actor.add.remote(token)
         ray.get(token)
         took = time.perf_counter() - began
-        self.check_calls(ops)
+        self._check_calls(ops)
         return took / ops
 
     def graph_chain(self, ops: int) -> float:

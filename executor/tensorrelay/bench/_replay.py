@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from ray.dag.input_node import InputNode
 
 import tensorrelay as tr
+from tensorrelay.bench import _bare_socket
 from tensorrelay.bench._hardware import alive_nodes, nodes
 from tensorrelay.bench._measure import (
     Report,
@@ -44,10 +45,10 @@ def run(*, address: str | None, device: str, repeats: int) -> Report:
     ):
         rows, notes = [_op(ex, repeats)], ["NumPy, CuPy and the plain copy run inside a worker's process."]
         for near, pair in _pairs(ex):
-            judged, where = near and ex.workers[0].device == "cpu", "on a node" if near else "on two nodes"
+            where = "on a node" if near else "on two nodes"
             with actors_on(_Relay, [ex.workers[worker].node for worker in pair]) as actors:
-                rows += _hops(ex, pair, actors, f"1 KiB hop between workers {where}", judged, repeats)
-                rows += _bulk(ex, pair, actors, f"{_MIB} MiB between workers {where}", judged, repeats)
+                rows += _hops(ex, pair, actors, f"1 KiB hop between workers {where}", near, repeats)
+                rows += _bulk(ex, pair, actors, f"{_MIB} MiB between workers {where}", near, repeats)
         if ex.workers[0].device != "cpu":
             notes.append("Ray's peers pass host arrays, and the targets for hops and copies are for the CPU.")
         return Report("replay", {**placement(ex), "repeats": repeats}, rows, nodes=nodes(ex), notes=notes)
@@ -112,16 +113,8 @@ def _copy_in_process(target: Any, source: Any, copies: int) -> float:
     return (time.perf_counter() - began) / copies
 
 
-class _Relay:
+class _Relay(_bare_socket.SocketEnd):
     """A Ray actor that holds an array, and can pass it on."""
-
-    _held: NDArray[Any]
-
-    def hold(self, array: NDArray[Any]) -> None:
-        self._held = np.array(array)
-
-    def held(self, _: object = None) -> NDArray[Any]:
-        return self._held
 
     def bump(self, array: NDArray[np.float32]) -> NDArray[np.float32]:
         self._held = array + _STEP
@@ -132,7 +125,7 @@ class _Relay:
 
 
 def _hops(
-    ex: tr.Executor, pair: Sequence[int], actors: Sequence[Any], work: str, judged: bool, repeats: int
+    ex: tr.Executor, pair: Sequence[int], actors: Sequence[Any], work: str, near: bool, repeats: int
 ) -> list[Row]:
     """A tensor goes back and forth, and each side adds to it, so that no hop can start early."""
     balls = [ex.zeros(_STEP.shape, dtype=_STEP.dtype, on=worker) for worker in pair]
@@ -162,10 +155,10 @@ def _hops(
         },
         repeats,
     )
-    target = 5 if judged else None
+    replayed, streamed = (None, None) if ex.workers[0].device != "cpu" else (5, None) if near else (None, 8)
     return [
-        faster(f"{work}, replayed", "us", times["replayed"], "Ray Compiled Graph", times["graph"], target),
-        faster(f"{work}, streamed", "us", times["streamed"], "Ray actors", times["actors"]),
+        faster(f"{work}, replayed", "us", times["replayed"], "Ray Compiled Graph", times["graph"], replayed),
+        faster(f"{work}, streamed", "us", times["streamed"], "Ray actors", times["actors"], streamed),
     ]
 
 
@@ -196,7 +189,7 @@ def _actor_hop(actors: Sequence[Any], hops: int) -> float:
 
 
 def _bulk(
-    ex: tr.Executor, pair: Sequence[int], actors: Sequence[Any], work: str, judged: bool, repeats: int
+    ex: tr.Executor, pair: Sequence[int], actors: Sequence[Any], work: str, near: bool, repeats: int
 ) -> list[Row]:
     host = np.random.default_rng(0).random(_MIB << 18, np.float32)
     source = ex.create_dn_tensor(host, on=pair[0])
@@ -231,18 +224,21 @@ def _bulk(
         check(np.array_equal(ray.get(receiver.held.remote()), host), "Ray's actors")
         return taken
 
+    floor, most, least = "Plain copy", 2.5 if near else None, sample("The plain copy", beside, plain)
+    if not near and _bare_socket.is_allowed():
+        floor, most, least = "Bare TCP socket", 1.5, lambda: _bare_socket.copy_seconds(actors, host, _COPIES)
     times = interleaved(
         {
             "streamed": sample(work, target, streamed),
             "replayed": sample(work, target, replayed),
-            "plain": sample("The plain copy", beside, plain),
+            "floor": least,
             "actors": by_actors,
         },
         repeats,
     )
-    most = 2.5 if judged else None
+    most = most if ex.workers[0].device == "cpu" else None
     return [
-        within(f"{work}, streamed", "ms", times["streamed"], "Plain copy", times["plain"], most),
-        within(f"{work}, replayed", "ms", times["replayed"], "Plain copy", times["plain"], most),
+        within(f"{work}, streamed", "ms", times["streamed"], floor, times["floor"], most),
+        within(f"{work}, replayed", "ms", times["replayed"], floor, times["floor"], most),
         faster(f"{work}, streamed", "ms", times["streamed"], "Ray actors", times["actors"]),
     ]

@@ -9,6 +9,7 @@ import re
 import shutil
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -18,11 +19,13 @@ from numpy.typing import NDArray
 
 import tensorrelay as tr
 from tensorrelay.cli._doctor import Finding
+from tensorrelay.cli._status import detours
 from tensorrelay.cli._text import count, size
 from tensorrelay_workers.backends import open_backend
 from tensorrelay_workers.backends.base import Backend
 from tensorrelay_workers.cache import settings
 from tensorrelay_workers.cache.disk import DiskError
+from tensorrelay_workers.comm import sockets, tls
 from tensorrelay_workers.comm.ring import Inbox, Ring
 from tensorrelay_workers.protocol.layout import Layout
 from tensorrelay_workers.protocol.signature import READ, WRITE, Operand, Signature
@@ -64,16 +67,29 @@ def _ray() -> Finding:
     """On a Ray of its own, and with no kernel, so that it fails for none of the other checks' reasons."""
     import ray
 
-    for name in ("TENSORRELAY_CC", settings.FOLDER, settings.LIMIT, settings.ALLOW_COMPILE):
+    for name in (
+        "TENSORRELAY_CC",
+        settings.FOLDER,
+        settings.LIMIT,
+        settings.ALLOW_COMPILE,
+        sockets.PORTS_VARIABLE,
+    ):
         os.environ.pop(name, None)
     values = np.arange(1 << 17)  # Enough to go through the object store.
     with tr.Executor(1, device="cpu", address="local") as ex:
         _require_equal("a worker", ex.read(ex.create_dn_tensor(values)).result(), values)
         gpus = int(ray.cluster_resources().get("GPU", 0))
+        link = ex._stream.client.pool.queues[0].link
+        while link is not None and link.describe() == ("ray", ""):  # It is still connecting.
+            time.sleep(0.01)
+        refusal = link and link.describe()[1]
     text = f"Ray {ray.__version__} started a worker, which took a tensor and gave it back"
     if not gpus and _has_device_files():
         remedy = "Check that `nvidia-smi` runs; in a container, give it the driver's `utility` capability."
         return Finding("FAIL", f"{text}, but Ray does not see this machine's GPU", remedy)
+    if refusal:
+        remedy = "Allow this user's processes Unix sockets and epoll. Until then each wait is slower."
+        return Finding("warn", f"{text}, but with no direct channel: {refusal}", remedy)
     return Finding("ok", text)
 
 
@@ -83,8 +99,32 @@ def _cluster() -> Finding:
 
     if (address := connection.named(None)) is None:
         return Finding("skip", "no RAY_ADDRESS and no `ray start`, so an executor starts a Ray of its own")
-    nodes = Survey(address).nodes()
-    return Finding("ok", f"executors join the Ray at {address}, of {count(nodes, 'node')}")
+    survey = Survey(address)
+    text = f"executors join the Ray at {address}, of {count(survey.nodes(), 'node')}"
+    if slow := [f"Executor {each['id']}: {line}" for each in survey.executors() for line in detours(each)]:
+        remedy = f"Let the nodes reach each other at the ports of {sockets.PORTS_VARIABLE}, and share memory."
+        return Finding("warn", "\n".join([f"{text}, but some lack a direct channel", *slow]), remedy)
+    return Finding("ok", text)
+
+
+def _channels() -> Finding:
+    """Only the settings: it opens no port."""
+    try:
+        ports = sockets.parse_ports(os.environ.get(sockets.PORTS_VARIABLE))
+    except tr.UsageError as error:
+        return Finding("FAIL", str(error))
+    if sys.platform != "linux":
+        return Finding("skip", "off Linux, all traffic goes through Ray")
+    if not ports:
+        text = f"{sockets.PORTS_VARIABLE} is none, so what comes from other nodes goes through Ray"
+        return Finding("warn", text, "For speed, set it to a range that the nodes may use, or unset it.")
+    try:
+        secured = "with Ray's TLS" if tls.is_required() and tls.Tls() else "without TLS, as Ray does"
+    except OSError as error:
+        remedy = "Give this node the certificate, the key and the authority that Ray uses."
+        return Finding("warn", f"{error}, so traffic between nodes goes through Ray", remedy)
+    where = "any free port" if ports == sockets.ANY_PORT else f"a port from {ports[0]} to {ports[-1]}"
+    return Finding("ok", f"a worker that another node needs listens on {where}, {secured}")
 
 
 def _compiler() -> Finding:
@@ -209,7 +249,7 @@ def _gpu() -> Finding:
 
 CHECKS: dict[str, Callable[[], Finding]] = {
     check.__name__[1:]: check
-    for check in (_ray, _cluster, _compiler, _cache, _shared_memory, _driver, _cupy, _gpu)
+    for check in (_ray, _cluster, _channels, _compiler, _cache, _shared_memory, _driver, _cupy, _gpu)
 }
 
 

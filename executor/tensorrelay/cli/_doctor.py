@@ -43,6 +43,7 @@ MACHINE = (
     Check("compiler", "C compiler", 60, "Correct or unset TENSORRELAY_CC, or reinstall ziglang."),
     Check("cache", "Kernel cache", 60, "Set TENSORRELAY_CACHE_DIR to a folder of your own on a local disk."),
     Check("shared_memory", "Shared memory", 60, "Mount a tmpfs on /dev/shm."),
+    Check("channels", "Channels", 60, "Correct or unset TENSORRELAY_PORTS."),
     Check("cluster", "Cluster", 60, "Correct or unset RAY_ADDRESS."),
     Check("ray", "Ray", 120, "Read the logs in Ray's folder, /tmp/ray/session_latest/logs."),
 )

@@ -3,6 +3,7 @@
 import json
 import sys
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
@@ -89,10 +90,26 @@ def _text(look: Status) -> str:
         lines.append(f"Ray at {cluster}: {count(len(executors), 'executor')}")
         for each in executors:
             lines += ["", _heading(each)]
-            header = ["Worker", "Device", "Host", "Pid", "Memory", *_COUNTS, "Doing"]
+            header = ["Worker", "Device", "Host", "Pid", "Channel", "Memory", *_COUNTS, "Doing"]
             lines += ["  " + line for line in columns([header, *map(_row, each["workers"])])]
+            lines += ["  " + line for line in detours(each)]
         lines.append("")
     return "\n".join(lines).rstrip()
+
+
+def detours(executor: Status) -> list[str]:
+    """A sentence for each direct channel that could not be opened."""
+    lines = []
+    for worker in executor["workers"]:
+        if why := worker["channel_refusal"]:
+            lines.append(f"The driver reaches worker {worker['index']} through Ray: {why}")
+        peers: defaultdict[str, list[str]] = defaultdict(list)
+        for peer in worker["peers_by_ray"] or ():
+            peers[peer["why"]].append(str(peer["index"]))
+        for why, indices in peers.items():
+            whom = f"worker{'s' * (len(indices) > 1)} {', '.join(indices)}"
+            lines.append(f"Worker {worker['index']} reaches {whom} through Ray: {why}")
+    return [*map(plain, lines)]
 
 
 def _heading(executor: Status) -> str:
@@ -109,6 +126,7 @@ def _row(worker: Status) -> list[str]:
         *(str(worker[name]) for name in ("index", "device")),
         worker["host"] or "-",
         str(worker["pid"]),
+        worker["channel"] or "-",
         " of ".join(memory) or "-",
         *("-" if worker[name] is None else f"{worker[name]:,}" for name in _COUNTS.values()),
         _doing(worker),

@@ -5,6 +5,8 @@ import os
 import sys
 
 _FOLDER = os.environ["TENSORRELAY_TEST_SANDBOX"]
+_OWN_NETWORK = os.environ.get("TENSORRELAY_TEST_NETWORK")
+"""That between the namespaces that a test has made."""
 _HOST_OF = {
     "socket.connect": lambda _, address: address[0] if isinstance(address, tuple) else None,
     "socket.sendto": lambda _, address: address[0] if isinstance(address, tuple) else None,
@@ -19,7 +21,10 @@ _HOST_OF = {
 def is_local(host):
     host = host.decode() if isinstance(host, bytes) else host
     try:
-        return host in (None, "localhost") or ipaddress.ip_address(host.removeprefix("::ffff:")).is_loopback
+        if host in (None, "localhost"):
+            return True
+        address = ipaddress.ip_address(host.removeprefix("::ffff:"))
+        return address.is_loopback or (_OWN_NETWORK and address in ipaddress.ip_network(_OWN_NETWORK))
     except ValueError:
         return False
 

@@ -1,41 +1,83 @@
-"""A worker actor's channels: shared memory where it can be had, and calls from one actor on another."""
+"""A worker actor's channels: shared memory and connections where they can be had, and Ray's calls."""
 
+import os
+from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import ray
 from ray.exceptions import ActorDiedError, ActorUnavailableError
 
 from tensorrelay_workers.actors.host import RayHost
+from tensorrelay_workers.comm.address import Address
 from tensorrelay_workers.comm.calls import CallChannels
+from tensorrelay_workers.comm.gateway import Gateway, Listening
+from tensorrelay_workers.comm.handshake import Credentials
+from tensorrelay_workers.comm.reactor import Epoll
 from tensorrelay_workers.comm.ring import Door, Inbox
-from tensorrelay_workers.comm.shared import Address, SharedChannels
+from tensorrelay_workers.comm.shared import SharedChannels
+from tensorrelay_workers.comm.sockets import PORTS_VARIABLE, Endpoint, SystemSockets, describe
+from tensorrelay_workers.comm.uplink import Uplink
 from tensorrelay_workers.protocol.collective import Channels
 from tensorrelay_workers.protocol.failure import Failure
 from tensorrelay_workers.protocol.host import Host, Then, Unreachable
 from tensorrelay_workers.protocol.messages import Encoded
 
+OFF_LINUX = "direct channels need Linux"
 
-def open_channels(host: RayHost, pool: str, lost: Failure) -> tuple[Channels, CallChannels, Door | None]:
-    """Also gives what takes in its peers' calls, and its door. `pool` listens for neighbours."""
-    calls = CallChannels(host, partial(_call, host), lost)
+
+class ChannelSettings(NamedTuple):
+    is_embedded: bool
+    ports: str | None
+    """The driver's value of PORTS_VARIABLE, for a node that has none of its own."""
+
+
+class WorkerChannels:
+    """The host's pool `op` listens for neighbours, and its pool `sockets` for connections."""
+
+    def __init__(
+        self, host: RayHost, uplink: Uplink, settings: ChannelSettings, secret: bytes, lost: Failure
+    ) -> None:
+        self.calls = CallChannels(host, partial(_deliver, host), lost)
+        self.to_peers: Channels = self.calls
+        self.door: Door | None = None
+        self.refusals: Callable[[], dict[int, str]] = dict
+        """By worker, why messages for it go through Ray. Any thread may ask."""
+        self.listen: Callable[[bool], Endpoint | str] = lambda _: OFF_LINUX
+        try:
+            reactor = Epoll()
+        except AttributeError:
+            return
+        address = None if settings.is_embedded else ray.util.get_node_ip_address()
+        listening = Listening(address, os.environ.get(PORTS_VARIABLE) or settings.ports)
+        own, call = Credentials(secret, lost.origin), partial(_call, host)
+        gateway = Gateway(host, reactor, SystemSockets(), own, listening, call, self.calls, uplink.attach)
+        host.listen("sockets", reactor)
+        self.listen, self.to_peers, self.refusals = gateway.listen, gateway.remote, gateway.remote.refusals
+        try:
+            # Incarnations count up from a multiple of this.
+            inbox = Inbox(lost.origin % (1 << 31), ray.get_runtime_context().get_node_id())
+            shared = SharedChannels(host, inbox, gateway.remote, self.calls)
+        except OSError as error:
+            why = f"it has no shared memory ({describe(error)}), and "
+            self.refusals = lambda: {peer: why + rest for peer, rest in gateway.remote.refusals().items()}
+            return
+        host.listen("op", shared)
+        self.to_peers, self.door = shared, inbox.door
+        self.refusals = lambda: gateway.remote.refusals() | shared.refusals()
+
+
+def _call(host: Host, actor: Any, method: str, args: tuple[Any, ...], then: Then) -> None:
     try:
-        # Incarnations count up from a multiple of this.
-        inbox = Inbox(lost.origin % (1 << 31), ray.get_runtime_context().get_node_id())
-        shared = SharedChannels(host, inbox, calls)
-    except (OSError, AttributeError, ImportError):
-        return calls, calls, None
-    host.listen(pool, shared)
-    return shared, calls, inbox.door
+        host.fetch(getattr(actor, method).remote(*args), then)
+    except Exception as error:
+        host.post(partial(then, None, error))
 
 
-def _call(host: Host, address: Address, batch: list[Encoded], then: Then) -> None:
+def _deliver(host: Host, address: Address, batch: list[Encoded], then: Then) -> None:
     def ended(_: Any, error: BaseException | None) -> None:
         if isinstance(error, ActorUnavailableError):
             error = Unreachable(str(error))
         then(None, None if isinstance(error, ActorDiedError) else error)
 
-    try:
-        host.fetch(address.actor.deliver.remote(batch), ended)
-    except Exception as error:
-        host.post(partial(ended, None, error))
+    _call(host, address.actor, "deliver", (batch,), ended)

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
 from queue import Empty, SimpleQueue
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import ray
 
@@ -27,8 +27,14 @@ class Source(Protocol):
     def rouse(self) -> None:
         """Ends the present `sleep`, or the next."""
 
-    def attend(self) -> None:
+    def attend(self) -> object:
         """Runs on the loop."""
+
+
+class _Listener(NamedTuple):
+    source: Source
+    thread: int
+    attended: SimpleQueue[None]
 
 
 class RayHost:
@@ -40,8 +46,8 @@ class RayHost:
         self._timers: list[tuple[float, int, Job]] = []
         self._order = itertools.count()
         self._pools: dict[str, SimpleQueue[Job | None]] = {name: SimpleQueue() for name in pools}
-        self._listeners: dict[str, tuple[Source, int]] = {}
-        """For a pool that listens: to what, and the id of its thread."""
+        self._listeners: dict[str, _Listener] = {}
+        """By pool."""
         # Daemons, so that a function or a transfer that never ends cannot keep the process alive.
         self._threads = [
             (
@@ -82,8 +88,8 @@ class RayHost:
             (self.run_soon if pool in self._listeners else self.post)(outcome)
 
         self._pools[pool].put(job)
-        if (listener := self._listeners.get(pool)) and listener[1] != threading.get_ident():
-            listener[0].rouse()
+        if (listener := self._listeners.get(pool)) and listener.thread != threading.get_ident():
+            listener.source.rouse()
 
     def listen(self, pool: str, source: Source) -> None:
         """Has a pool's one thread wait on the source between its jobs, and stand in for the loop after each.
@@ -91,21 +97,23 @@ class RayHost:
         So a message, the slow op that it lets go and the message that follows need no other thread to be
         woken. The pool must be given one job at a time, as its callbacks may overtake each other.
         """
-        queue, attended, started = self._pools[pool], threading.Lock(), threading.Event()
+        queue, started = self._pools[pool], threading.Event()
+        attended: SimpleQueue[None] = SimpleQueue()
 
         def attend() -> None:
-            source.attend()
-            attended.release()
+            try:
+                source.attend()
+            finally:
+                attended.put(None)
 
         def serve() -> None:
-            self._listeners[pool] = source, threading.get_ident()
+            self._listeners[pool] = _Listener(source, threading.get_ident(), attended)
             started.set()
-            attended.acquire()
             while True:
                 if source.sleep(block=queue.empty()):
                     self.run_soon(attend)
                     # Whoever has the loop may be reading the source itself, undisturbed.
-                    attended.acquire()
+                    attended.get()
                 if not queue.empty():
                     if (job := queue.get()) is None:
                         queue.put(None)
@@ -134,8 +142,9 @@ class RayHost:
         deadline = time.monotonic() + patience
         for queue, _ in self._threads:
             queue.put(None)
-        for source, _ in self._listeners.values():
+        for source, _, attended in self._listeners.values():
             source.rouse()
+            attended.put(None)  # The loop may end before it gets round to that.
         for _, thread in self._threads:
             if thread is not threading.current_thread():
                 thread.join(max(deadline - time.monotonic(), 0))

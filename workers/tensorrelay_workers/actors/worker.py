@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import ray
 
 from tensorrelay_workers.actors.cache import CacheClient
-from tensorrelay_workers.actors.channels import open_channels
+from tensorrelay_workers.actors.channels import ChannelSettings, WorkerChannels
 from tensorrelay_workers.actors.host import RayHost
 from tensorrelay_workers.actors.status_store import post_worker
 from tensorrelay_workers.backends import open_backend
@@ -18,6 +18,9 @@ from tensorrelay_workers.cache.counters import Counters
 from tensorrelay_workers.cache.settings import CacheSettings
 from tensorrelay_workers.cache.tiers import Tiers
 from tensorrelay_workers.comm.ring import Door
+from tensorrelay_workers.comm.sockets import Endpoint
+from tensorrelay_workers.comm.uplink import Uplink
+from tensorrelay_workers.engine.session import Envelope
 from tensorrelay_workers.loading.loader import Loader
 from tensorrelay_workers.protocol.errors import UsageError
 from tensorrelay_workers.protocol.failure import Failure
@@ -32,6 +35,7 @@ class Settings(NamedTuple):
     threads: int
     memory_limit: int | None
     cache: CacheSettings
+    channels: ChannelSettings
 
 
 class WorkerActor:
@@ -42,11 +46,12 @@ class WorkerActor:
         self._cache = cache
         self._options = {"card": str(ray.get_gpu_ids()[0])} if settings.device == "cuda" else {}
         self._last_words: SimpleQueue[str] = SimpleQueue()
-        self._host = RayHost({"op": 1, "fence": 1, "load": 2, "compile": COMPILE_THREADS}, self._crashed)
+        pools = {"op": 1, "sockets": 1, "fence": 1, "load": 2, "compile": COMPILE_THREADS}
+        self._host = RayHost(pools, self._crashed)
 
-    def open(self, index: int, lost: Failure, executor: str) -> tuple[Door | None, str] | str:
+    def open(self, index: int, lost: Failure, executor: str, secret: bytes) -> tuple[Door | None, str] | str:
         """Gives its door, if it has one, and its back end's numerics; or why the device cannot be used."""
-        device, threads, memory_limit, cache = self._settings
+        device, threads, memory_limit, cache, channels = self._settings
         node, counters = ray.get_runtime_context().get_node_id(), Counters()
         try:
             disk, may_compile = cache.disk(node), cache.may_compile(node)
@@ -55,25 +60,40 @@ class WorkerActor:
             return str(error)
         tiers = Tiers(disk, CacheClient(cache, self._cache, counters), counters, may_compile=may_compile)
         loader = Loader(self._host, backend, tiers)
-        channels, self._calls, door = open_channels(self._host, "op", lost)
-        self._worker = Worker(self._host, channels, backend, loader, index, lost)
-        post_worker(executor, index, device, memory_limit, self._worker.figures)
+        self._uplink = Uplink(lambda batch, reply: self._worker.exchange(batch, reply))
+        self._channels = WorkerChannels(self._host, self._uplink, channels, secret, lost)
+        self._worker: Worker = Worker(self._host, self._channels.to_peers, backend, loader, index, lost)
+        post_worker(executor, index, device, memory_limit, self._figures)
         # Ray's and NumPy's modules are most of the heap, and every full collection would walk them.
         gc.freeze()
-        return door, backend.numerics
+        return self._channels.door, backend.numerics
 
-    def exchange(self, message: Encoded) -> Encoded | None:
-        answer: SimpleQueue[Encoded | None] = SimpleQueue()
-        self._host.run_soon(partial(self._worker.exchange, message, answer.put))
+    def exchange(self, envelopes: list[Envelope]) -> None:
+        """Takes batches that the driver's connection cannot carry."""
+        self._host.run_soon(partial(self._uplink.receive, envelopes))
+
+    def collect(self, collected: int) -> list[Envelope]:
+        """Stays open until there are reports that the driver's connection cannot carry."""
+        answer: SimpleQueue[list[Envelope]] = SimpleQueue()
+        self._host.run_soon(partial(self._uplink.collect, collected, answer.put))
+        return answer.get()
+
+    def listen(self, is_local: bool) -> Endpoint | str:
+        answer: SimpleQueue[Endpoint | str] = SimpleQueue()
+        self._host.run_soon(lambda: answer.put(self._channels.listen(is_local)))
         return answer.get()
 
     def deliver(self, batch: list[Encoded]) -> None:
         """Takes messages from a peer."""
-        self._host.run_soon(partial(self._calls.receive, batch))
+        self._host.run_soon(partial(self._channels.calls.receive, batch))
 
     def watch(self) -> str:
         """Stays open for the worker's life, so that the driver hears of its death even while idle."""
         return self._last_words.get()
+
+    def _figures(self) -> dict[str, Any]:
+        refusals = sorted(self._channels.refusals().items())
+        return self._worker.figures() | {"peers_by_ray": [{"index": at, "why": why} for at, why in refusals]}
 
     def _crashed(self, error: BaseException) -> None:
         # Its state can no longer be trusted, so it must not answer again. The driver kills and replaces it.

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from tensorrelay_workers.protocol import messages
-from tensorrelay_workers.protocol.collective import Receiver, Wiring
+from tensorrelay_workers.protocol.collective import Loan, Receiver, Wiring
 from tensorrelay_workers.protocol.failure import Failure
 from tensorrelay_workers.protocol.host import MAX_RETRIES, RETRY_SECONDS, Host, Then, Unreachable
 from tensorrelay_workers.protocol.messages import Encoded, Message
@@ -45,7 +45,7 @@ class CallChannels:
     def introduce(self, worker: int, address: Any) -> None:
         self._routes[worker] = _Route(worker, address)
 
-    def send(self, worker: int, message: Message) -> None:
+    def send(self, worker: int, message: Message, loan: Loan | None = None) -> None:
         shipped = [
             ship(ArrayPayload("uint8", (len(data),), data), self._host.put, self._lost)
             for data in message.payloads
@@ -54,6 +54,9 @@ class CallChannels:
         route = self._routes[worker]
         route.waiting.append((message.collective, messages.encode(message._replace(payloads=payloads))))
         self._flush(route)
+
+    def expect(self, collective: int, sender: int, step: tuple[int, int], memory: memoryview | None) -> None:
+        pass
 
     def wait(self, worker: int, seconds: float) -> bool:
         return False

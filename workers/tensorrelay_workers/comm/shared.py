@@ -1,17 +1,18 @@
-"""Messages through shared memory to workers on this node, and by another channel where that cannot be had."""
+"""Messages through shared memory to workers on this node, and by other channels where that cannot be had."""
 
 import contextlib
 import io
 import os
 import select
-import time
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
 
+from tensorrelay_workers.comm.address import Address
+from tensorrelay_workers.comm.remote import RemoteChannels
 from tensorrelay_workers.comm.ring import NOTICE, Door, Inbox, Ring
+from tensorrelay_workers.comm.sockets import describe
+from tensorrelay_workers.comm.spin import REST, WATCH_SECONDS, Spinner
 from tensorrelay_workers.comm.writer import Writer, parse
-from tensorrelay_workers.protocol.collective import Channels, Receiver, Wiring
+from tensorrelay_workers.protocol.collective import Channels, Loan, Receiver, Wiring
 from tensorrelay_workers.protocol.host import Host
 from tensorrelay_workers.protocol.messages import Message
 
@@ -23,29 +24,20 @@ RETRY_SECONDS = (0.0005, 0.02)
 """The least and the most between two tries of a backlog."""
 SHORTAGE_SECONDS = 1.0
 """For how long after a refusal it does not ask again."""
-WATCH_SECONDS = 100e-6
-"""For how long it looks for a message before it sleeps, if each worker of the node has a core."""
-REST = 30
-"""A look that yields to a busy process loses a whole time slice, where a sleeper would be woken at once. It
-then only sleeps, for this many times as long."""
 _ROUND = 256
 _ROUND_BYTES = 8 << 20
 """The frames and the bytes that it reads before it lets go of the loop."""
 
 
-@dataclass(frozen=True, slots=True)
-class Address:
-    actor: Any
-    door: Door | None
-
-
 class SharedChannels:
-    """`sleep` and `rouse` are for other threads. The rest runs on the host's loop."""
+    """`sleep`, `rouse` and `refusals` are for other threads. The rest runs on the host's loop."""
 
-    def __init__(self, host: Host, inbox: Inbox, far: Channels) -> None:
+    def __init__(self, host: Host, inbox: Inbox, far: RemoteChannels, calls: Channels) -> None:
+        """`calls` reach a neighbour that refuses its memory. They are those that `far` falls back on."""
         self._host = host
         self._inbox = inbox
         self._far = far
+        self._calls = calls
         self._cores = len(os.sched_getaffinity(0))
         self._read = io.FileIO(inbox.bell, closefd=False).read
         self._doorbell = select.poll()
@@ -60,7 +52,8 @@ class SharedChannels:
         self._writers: dict[int, Writer] = {}
         self._widened: dict[int, Writer] = {}
         """The writers that have a wide ring, from the one that got it first."""
-        self._refused: dict[int, float] = {}
+        self._refused: dict[int, tuple[float, str]] = {}
+        """When and why."""
         self._retrying = self._trimming = False
 
         self._rings: dict[int, Ring] = {}
@@ -69,7 +62,7 @@ class SharedChannels:
         self._read_up_to: dict[Ring, int] = {}
         """Room that is yet to be given back."""
         self._lent = False
-        self._resting_until = 0.0
+        self._spinner = Spinner()
         self._wiring: Wiring | None = None
 
         self._lives: dict[int, int] = {}
@@ -99,24 +92,37 @@ class SharedChannels:
 
     # Sending
 
-    def send(self, worker: int, message: Message) -> None:
+    def send(self, worker: int, message: Message, loan: Loan | None = None) -> None:
+        if worker not in self._doors:
+            self._far.send(worker, message, loan)
+            return
         try:
             writer = self._writers.get(worker) or self._connect(worker)
             if writer is None or not (writer.send(message) or (self._widen(worker) and writer.send(message))):
-                self._far.send(worker, message)
+                self._calls.send(worker, message)
             elif writer.backlog and not self._retrying:
                 self._retry_in(RETRY_SECONDS[0])
         except BrokenPipeError:
             self._hang_up(worker)
 
+    def refusals(self) -> dict[int, str]:
+        """By neighbour, why some of its messages go by calls."""
+        return {worker: why for worker, (_, why) in self._refused.copy().items()}
+
     def _connect(self, worker: int) -> Writer | None:
-        if (door := self._doors.get(worker)) is not None and self._may_ask(worker):
+        if self._may_ask(worker):
+            door = self._doors[worker]
             try:
                 self._writers[worker], self._wiring = Writer(self._inbox.door, door), None
+            except OSError as error:
+                self._refuse(worker, "its shared memory cannot be opened", error)
+            else:
+                self._refused.pop(worker, None)
                 self._watch(door.number, door.pid)
-            except OSError:
-                self._refused[worker] = self._host.now()
         return self._writers.get(worker)
+
+    def _refuse(self, worker: int, what: str, error: OSError) -> None:
+        self._refused[worker] = self._host.now(), f"{what}: {describe(error)}"
 
     def _widen(self, worker: int) -> bool:
         if not self._may_ask(worker):
@@ -124,9 +130,10 @@ class SharedChannels:
         self._trim(WIDE_RINGS - 1)
         try:
             self._writers[worker].widen()
-        except OSError:
-            self._refused[worker] = self._host.now()
+        except OSError as error:
+            self._refuse(worker, "there is no shared memory for large messages", error)
             return False
+        self._refused.pop(worker, None)
         self._widened[worker] = self._writers[worker]
         self._trim_later()
         return True
@@ -147,7 +154,7 @@ class SharedChannels:
             self._host.later(SPARE_SECONDS, trim)
 
     def _may_ask(self, worker: int) -> bool:
-        return worker not in self._refused or self._host.now() > self._refused[worker] + SHORTAGE_SECONDS
+        return worker not in self._refused or self._host.now() > self._refused[worker][0] + SHORTAGE_SECONDS
 
     def _retry_in(self, seconds: float) -> None:
         def retry() -> None:
@@ -171,28 +178,25 @@ class SharedChannels:
 
     # Receiving
 
+    def expect(self, collective: int, sender: int, step: tuple[int, int], memory: memoryview | None) -> None:
+        self._far.expect(collective, sender, step, memory)
+
     def wait(self, worker: int, seconds: float) -> bool:
-        door = self._doors.get(worker)
-        # A backlog moves by a timer, and the answer may depend on it.
-        if door is None or door.number not in self._lives or self._retrying:
+        # A backlog moves only while the loop is free, and the answer may depend on it.
+        if (door := self._doors.get(worker)) is None:
+            return not self._retrying and self._far.wait(worker, seconds)
+        if door.number not in self._lives or self._retrying or self._far.has_backlog():
             return False
-        if watch := self._watch_seconds():
-            began = now = time.monotonic()
-            while self._resting_until <= now < began + min(watch, seconds):
-                if self._receive():
-                    return True
-                os.sched_yield()
-                before, now = now, time.monotonic()
-                if now - before > watch:
-                    self._resting_until = before + (now - before) * REST
+        if self._watch_seconds() and self._spinner.spin(self._receive, seconds):
+            return True
         return bool(self._doorbell.poll(seconds * 1000)) and self._receive() > 0
 
     def _watch_seconds(self) -> float:
-        # Waking an idle core takes longer than a hop. Whoever else wants this one gets it at each look.
+        """It spins only if each worker of the node has a core."""
         return WATCH_SECONDS if len(self._doors) < self._cores else 0
 
     def lend(self, borrower: Callable[[Wiring], bytes]) -> None:
-        if self._retrying:  # Nothing may overtake a backlog.
+        if self._retrying or self._far.has_backlog():  # Nothing may overtake a backlog, or hold it up.
             return
         self._settle()
         if self._wiring is None:
@@ -299,6 +303,7 @@ class SharedChannels:
             os.close(life)
         for worker in [worker for worker, door in self._doors.items() if door.number == number]:
             del self._doors[worker]
+            self._refused.pop(worker, None)
             self._hang_up(worker)
         if self._lent:
             self._reclaim()

@@ -1,50 +1,61 @@
-"""Makes an ordered, exactly-once stream of calls that may be late, repeated or left unanswered."""
+"""Makes an ordered, exactly-once stream of messages that may come by two paths, late, or twice."""
 
+from collections import deque
 from collections.abc import Callable
+from typing import NamedTuple
 
-from tensorrelay_workers.protocol.messages import Batch, Encoded
+from tensorrelay_workers.protocol.messages import Encoded
 
-Reply = Callable[[Encoded | None], None]
+Reply = Callable[[Encoded], None]
+"""Takes a worker's reports, in order and whenever there is one."""
+
+
+class Envelope(NamedTuple):
+    number: int
+    """Counts one direction's messages from 0."""
+    acked: int
+    """How many of the other direction's have been taken in."""
+    message: Encoded
 
 
 class Session:
-    """Each batch gets one report, in order. The newest call stays open until there is something to say."""
+    """One end of the stream between the driver and a worker.
+
+    The driver's is also used on its callers' threads, so a method that Ctrl-C has stopped can be repeated.
+    """
 
     def __init__(self) -> None:
-        self._delivered = 0
-        self._answered = 0
-        self._acked = 0
-        # Ray reorders calls to a threaded actor, so batches carry their own sequence number.
-        self._ahead: dict[int, Batch] = {}
-        self._callers: dict[int, list[Reply]] = {}
-        # A call that is reported as failed may have run, so its report is kept for the retry.
-        self._kept: dict[int, Encoded] = {}
+        self.taken = 0
+        self._ahead: dict[int, Encoded] = {}
+        self._kept: deque[tuple[int, Encoded]] = deque()
 
-    @property
-    def open_calls(self) -> int:
-        return self._delivered - self._answered
+    def keep(self, number: int, message: Encoded) -> None:
+        """Holds a message that a broken connection could lose, until it is acknowledged."""
+        self._kept.append((number, message))
 
-    def receive(self, batch: Batch, reply: Reply) -> list[Batch]:
-        """Gives the batches that are now due, in order."""
-        while self._acked < batch.acked:
-            del self._kept[self._acked]
-            self._acked += 1
-        if batch.seq < self._answered:
-            reply(self._kept.get(batch.seq))
-            return []
-        self._callers.setdefault(batch.seq, []).append(reply)
-        if batch.seq >= self._delivered:
-            self._ahead[batch.seq] = batch
-        due = []
-        while self._delivered in self._ahead:
-            due.append(self._ahead.pop(self._delivered))
-            self._delivered += 1
-        return due
+    def acknowledge(self, count: int) -> None:
+        kept = self._kept
+        while kept and kept[0][0] < count:
+            del kept[0]
 
-    def answer(self, report: Encoded) -> None:
-        """Answers the oldest open call."""
-        self._kept[self._answered] = report
-        callers = self._callers.pop(self._answered)
-        self._answered += 1
-        for reply in callers:
-            reply(report)
+    def unacknowledged(self) -> list[Envelope]:
+        """Hands over what is kept, for another path to carry."""
+        kept, self._kept = self._kept, deque()
+        return [Envelope(number, self.taken, message) for number, message in kept]
+
+    def receive(self, number: int, acked: int, message: Encoded) -> None:
+        self.acknowledge(acked)
+        if number >= self.taken:
+            self._ahead[number] = message
+
+    def peek(self) -> Encoded | None:
+        """The message that is due, if it has come. It stays due until `advance`."""
+        return self._ahead.get(self.taken)
+
+    def advance(self) -> None:
+        del self._ahead[self.taken]
+        self.taken += 1
+
+    def clear(self) -> None:
+        self._ahead.clear()
+        self._kept.clear()

@@ -117,6 +117,16 @@ class Wiring(NamedTuple):
     incoming: Mapping[int, Wire]
 
 
+class Loan:
+    """Lets a channel go on reading a message's payloads after `send`, instead of copying them."""
+
+    def __init__(self, returned: Callable[[], None]) -> None:
+        self.returned = returned
+        """Is posted when a channel that has borrowed them is done. The peer's rank need not have run."""
+        self.recall: Callable[[], None] | None = None
+        """While they are borrowed: has the channel copy what it still needs."""
+
+
 class Receiver(Protocol):
     """What channels deliver to. A message may come in any order, and more than once."""
 
@@ -141,8 +151,12 @@ class Channels(Protocol):
     def introduce(self, worker: int, address: Any) -> None:
         """`address` is one incarnation of the worker, or None. Messages for the last one are dropped."""
 
-    def send(self, worker: int, message: Message) -> None:
-        """Copies the payloads, and never blocks. The dead get nothing: the driver tells of a death."""
+    def send(self, worker: int, message: Message, loan: Loan | None = None) -> None:
+        """Copies or borrows the payloads, and never blocks. The dead get nothing: the driver says so."""
+
+    def expect(self, collective: int, sender: int, step: tuple[int, int], memory: memoryview | None) -> None:
+        """Lets it receive a message's one payload straight into `memory`, which it then delivers as the
+        payload. None takes that back."""
 
     def wait(self, worker: int, seconds: float) -> bool:
         """Blocks until it has taken in something, from anyone. False if the time passes first, and at once

@@ -1,4 +1,4 @@
-"""A batch from the driver, the report that answers it, messages between workers, and their msgpack codec.
+"""A batch from the driver, a worker's report, messages between workers, and their msgpack codec.
 
 Payloads and failures ride beside the msgpack as attachments, so that Ray sees the ObjectRefs in them
 and the msgpack stays small.
@@ -62,9 +62,6 @@ class Control(enum.IntEnum):
 
 
 class Batch(NamedTuple):
-    seq: int
-    acked: int
-    """How many reports the driver has taken in."""
     wants_progress: bool
     """Whether a rise in `Report.admitted` is worth a report by itself."""
     controls: Sequence[tuple[int, int, int, Any]]
@@ -96,7 +93,7 @@ class Message(NamedTuple):
 
 _Kind = TypeVar("_Kind", Batch, Report, Message)
 _FIELDS: dict[type, tuple[type, ...]] = {
-    Batch: (int, int, bool, tuple, tuple, tuple),
+    Batch: (bool, tuple, tuple, tuple),
     Report: (int, tuple, tuple, tuple, tuple, tuple),
     Message: (int, int, tuple, tuple, tuple),
 }

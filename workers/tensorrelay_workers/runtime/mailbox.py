@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from tensorrelay_workers.protocol.collective import Channels, Wiring
+from tensorrelay_workers.protocol.collective import Channels, Loan, Wiring
 from tensorrelay_workers.protocol.errors import OpError
 from tensorrelay_workers.protocol.failure import Failure
 from tensorrelay_workers.protocol.host import Host
@@ -51,6 +51,7 @@ class Mailbox:
         self._waiting = 0
         """Not 0 while it blocks in the middle of the engine's work: the collective that waits, or -1."""
         self._resolutions: list[Resolution] | None = None
+        self.expect = channels.expect
         channels.open(self)
 
     def introduce(self, worker: int, address: Any) -> None:
@@ -65,14 +66,20 @@ class Mailbox:
         del self._boxes[collective]
 
     def send(
-        self, collective: int, worker: int, step: tuple[int, int], items: Sequence[int], payloads: list[Any]
+        self,
+        collective: int,
+        worker: int,
+        step: tuple[int, int],
+        items: Sequence[int],
+        payloads: list[Any],
+        loan: Loan | None = None,
     ) -> None:
-        """Copies the payloads, which are flat bytes."""
+        """Copies the payloads, which are flat bytes, unless a channel takes the loan."""
         if self.tracer is not None:
             self.tracer.messaged((collective, self.index, worker, step), sent=True)
         if step[0] >= 0:  # A negative tag is a replay's agreement, which holds no tensor data.
             self.count(collective, sum(map(len, payloads)))
-        self._channels.send(worker, Message(collective, self.index, step, items, payloads))
+        self._channels.send(worker, Message(collective, self.index, step, items, payloads), loan)
 
     def resolve(self, external: Sequence[int], payloads: list[Any]) -> None:
         """Sends at most one payload to a worker, its incarnation, an op's id and a dependency's number."""

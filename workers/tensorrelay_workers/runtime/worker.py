@@ -61,16 +61,16 @@ class Worker:
         self._timing = False
 
     def exchange(self, message: Encoded, reply: Reply) -> None:
-        for batch in self.reporter.receive(message, reply):
-            for control in batch.controls:
-                if control[0] == Control.PEER:
-                    for op in self.ranks.introduce(*control[2:]):
-                        self.engine.wake(op)
-                elif control[0] == Control.ASK:
-                    self._answer(*control[1:3])
-                else:
-                    self.engine.control(*control)
-            self.engine.submit(zip(batch.op_ids, batch.instructions, strict=True))
+        batch = self.reporter.receive(message, reply)
+        for control in batch.controls:
+            if control[0] == Control.PEER:
+                for op in self.ranks.introduce(*control[2:]):
+                    self.engine.wake(op)
+            elif control[0] == Control.ASK:
+                self._answer(*control[1:3])
+            else:
+                self.engine.control(*control)
+        self.engine.submit(zip(batch.op_ids, batch.instructions, strict=True))
         self._advance()
 
     def figures(self) -> dict[str, Any]:
