@@ -26,7 +26,7 @@ def cut(one, other):
 
 def test_no_port_is_open_until_a_peer_has_a_message_and_that_does_not_wait_for_the_connection(ends):
     a, b = ends(2, "tcp", connected=False)
-    assert not (a.gateway._switchboard._listeners or b.gateway._switchboard._listeners)
+    assert a.gateway._switchboard._listeners == b.gateway._switchboard._listeners == {}
     a.send(b, 0, b"first")
     assert b.receive(a, 0) == [b"first"]
     eventually(lambda: a.connections(b) and b.connections(a))

@@ -39,7 +39,7 @@ def test_a_message_goes_by_calls_while_shared_memory_is_short(ends, monkeypatch,
     a.calls_made.clear()
     a.send(b, 2, noise(LARGE))
     assert b.receive(a, 2) == [noise(LARGE).tobytes()]
-    assert not (a.calls_made or a.channels.refusals())
+    assert (a.calls_made, a.channels.refusals()) == ([], {})
 
 
 @pytest.mark.parametrize("change", ["node", "bell", "memory", "no door"])

@@ -70,7 +70,7 @@ def test_a_stranger_gets_only_a_challenge_and_is_soon_dropped(ends, monkeypatch,
         with contextlib.suppress(ConnectionError):
             stranger.sendall(said)
         assert len(heard(stranger)) <= 16
-    assert not (a.channels._streams or a.drivers.qsize() or a.gateway._switchboard._attempts)
+    assert (a.channels._streams, a.drivers.qsize(), a.gateway._switchboard._attempts) == ({}, 0, {})
 
 
 def test_a_crowd_of_silent_strangers_is_bounded_and_keeps_no_peer_out(ends, monkeypatch):
