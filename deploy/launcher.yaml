@@ -22,6 +22,8 @@ docker:
   pull_before_run: false
   run_options:
     - --ulimit=nofile=65536:65536
+    # A worker listens on one of these. A firewall must let the cluster's other machines reach them.
+    - --env=TENSORRELAY_PORTS=20000-20099
   # The head keeps every kernel that a worker uses, and serves it to later workers.
   head_run_options:
     - --volume=tensorrelay-kernels:/var/cache/tensorrelay

@@ -68,6 +68,9 @@ spec:
           containers:
             - name: worker
               image: tensorrelay:0.1.0-cuda
+              # A worker listens on one of these. A NetworkPolicy must let the cluster's other pods reach them.
+              env:
+                - {name: TENSORRELAY_PORTS, value: 20000-20099}
               resources:
                 requests: {cpu: "4", memory: 32Gi, nvidia.com/gpu: 1}
                 limits: {cpu: "4", memory: 32Gi, nvidia.com/gpu: 1}

@@ -300,3 +300,20 @@ def test_every_real_gpu_passes(monkeypatch):
     monkeypatch.setattr(_doctor, "MACHINE", ())
     status, rows = doctor()
     assert (status, {verdict for verdict, _ in rows.values()}) == (0, {"ok"})
+
+
+@pytest.mark.parametrize(
+    ("variables", "verdict", "words"),
+    [
+        ({}, "ok", "any free port, without TLS"),
+        ({"TENSORRELAY_PORTS": "20000-20099"}, "ok", "a port from 20000 to 20099"),
+        ({"TENSORRELAY_PORTS": "none"}, "warn", "goes through Ray"),
+        ({"TENSORRELAY_PORTS": "20000:20099"}, "FAIL", "must be a range of ports"),
+        ({"RAY_USE_TLS": "1"}, "warn", "RAY_TLS_SERVER_CERT is not set"),
+    ],
+)
+def test_the_channels_settings_are_checked(monkeypatch, check, variables, verdict, words):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    finding = check("channels")
+    assert (finding.verdict, words in finding.text) == (verdict, True)

@@ -18,6 +18,7 @@ import tensorrelay as tr
 from tensorrelay._client.queue import WINDOW
 from tensorrelay._cluster import connection, survey
 from tensorrelay.cli import main
+from tensorrelay.cli._checks import CHECKS
 from tensorrelay_workers.actors import status_store
 from tests.support.sandbox import Sandbox
 
@@ -130,6 +131,39 @@ async def test_a_stuck_executors_figures_are_shown_and_exported(cluster, address
         assert first[:2] + first[4:11] == ["0", "cpu", "unix", "1.0", "KiB", "of", "1.0", "GiB", "1"]
         assert (first[-3:-1], __file__ in first[-1], second[-1]) == (["call", "at"], True, "waiting")
     assert look(name) is None
+
+
+def refuse_shared_memory(error):
+    """On a worker. With None, it ends that."""
+    from tensorrelay_workers.comm import shared, writer
+
+    def refuse(*_):
+        raise error
+
+    shared.Writer, shared.SHORTAGE_SECONDS = writer.Writer if error is None else refuse, 0
+
+
+def reopen_shared_memory(actor):
+    actor._host.post(lambda: actor._channels.to_peers._hang_up(1))
+
+
+def test_a_neighbours_refusal_is_shown_by_status_and_doctor_while_it_lasts(
+    cluster, cpu_ex, address, look, monkeypatch
+):
+    ex, name = cpu_ex, name_of(cpu_ex)
+    line = "Worker 0 reaches worker 1 through Ray: its shared memory cannot be opened: Permission denied"
+    monkeypatch.setenv("RAY_ADDRESS", address)
+    ex.call(refuse_shared_memory, PermissionError(13, "Permission denied"), on=0).result(60)
+    try:
+        cluster.get(ex._stream.client.pool.queues[0].peer.actor.__ray_call__.remote(reopen_shared_memory))
+        assert ex.read(ex.create_dn_tensor([3]).to(1)).result(60) == [3]
+        eventually(lambda: status().stdout, lambda text: f"\n  {line}" in text)
+        finding = CHECKS["cluster"]()
+        assert (finding.verdict, f"Executor {name}: {line}" in finding.text) == ("warn", True)
+    finally:
+        ex.call(refuse_shared_memory, None, on=0).result(60)
+        ex.create_dn_tensor([3]).to(1).token.result(60)
+    eventually(lambda: look(name), lambda seen: not seen["workers"][0]["peers_by_ray"])
 
 
 class Holder:

@@ -15,6 +15,7 @@ from ray.autoscaler._private.util import prepare_config, validate_config
 from ray.scripts.scripts import start
 
 from tensorrelay.cli import main
+from tensorrelay_workers.comm.sockets import PORTS_VARIABLE, parse_ports
 
 ROOT = Path(__file__).parents[2]
 DEPLOY = ROOT / "deploy"
@@ -111,6 +112,18 @@ def test_a_cluster_has_a_token_gpus_off_its_head_room_for_its_objects_and_a_last
     security = head["template"]["spec"]["securityContext"]
     assert f":{security['fsGroup']}\n" in DOCKERFILE
     assert security["fsGroupChangePolicy"] == "OnRootMismatch"
+
+
+def test_every_worker_is_given_a_range_of_ports_that_ray_does_not_use():
+    specs = [manifest(kind)[1]["spec"] for kind in KINDS]
+    groups = [each for spec in specs for each in spec.get("rayClusterSpec", spec)["workerGroupSpecs"]]
+    given = [pair.values() for each in groups for pair in each["template"]["spec"]["containers"][0]["env"]]
+    options = launcher()["docker"]["run_options"]
+    given += [option.split("=")[1:] for option in options if option.startswith("--env=")]
+    assert len(given) == len(groups) + 1
+    for name, value in given:
+        assert name == PORTS_VARIABLE
+        assert parse_ports(value)[0] > parse_start([])["max_worker_port"]
 
 
 def parse_start(arguments):
