@@ -9,6 +9,7 @@ import pytest
 import tensorrelay as tr
 from tensorrelay._client import commands
 from tensorrelay._client.commands import LIMIT
+from tensorrelay._passes.replay import MOST_CALLS
 from tests.faults.simulation import simulated
 from tests.support.gates import block, eventually
 from tests.support.usage import baseline
@@ -79,7 +80,7 @@ def test_plain_code_waits_past_the_bound(cpu_ex, tmp_path):
     thread.start()
     eventually(lambda: len(tokens) > LIMIT - 10)
     thread.join(0.3)
-    assert len(tokens) <= LIMIT + 10
+    assert len(tokens) <= LIMIT + MOST_CALLS
     (tmp_path / "go").touch()
     thread.join()
     assert tokens[-1].result(60) is None

@@ -52,7 +52,7 @@ def check_nothing_is_left(stream, network):
     assert not stream.client.barriers
     assert not fusion.pending
     assert not fusion.staged
-    assert not fusion._dropped
+    assert not fusion.dropped
     assert not table.outside
     assert not table._borrowed
     assert not table.collectives

@@ -14,8 +14,8 @@ from tensorrelay._client.credits import Credits
 from tensorrelay._client.queue import CommandQueue
 from tensorrelay._client.table import TokenTable
 from tensorrelay._ops import transfer
+from tensorrelay._ops.handle import Tensor
 from tensorrelay._passes import lowering
-from tensorrelay._passes.fusion import Fusion
 from tensorrelay_workers.engine.engine import Engine
 from tensorrelay_workers.engine.op import COVER, Op
 from tensorrelay_workers.engine.session import Session
@@ -104,11 +104,11 @@ def a_buffer_with_held_ops_is_never_freed(advance, tracker, buffer):
         advance(tracker, buffer)
 
 
-@breaks(Fusion, "collect_garbage", "has been freed")
-def a_view_does_not_keep_its_buffer(collect, fusion):
-    for buffer in [*fusion.garbage]:
-        fusion._abandon(buffer)
-    collect(fusion)
+@breaks(Tensor, "_view", "has been freed")
+def a_view_does_not_keep_its_buffer(view, tensor, *args):
+    made = view(tensor, *args)
+    tensor._buffer.handles -= 1
+    return made
 
 
 # Failures
@@ -129,13 +129,6 @@ def a_death_fails_no_token(fail_worker, table, queue, failure):
     settle = table.settle
     with mock.patch.object(table, "settle", lambda token, end: token._queue is queue or settle(token, end)):
         fail_worker(table, queue, failure)
-
-
-@breaks(TokenTable, "settle", "waits for nothing", favourite="copy")
-def a_copy_misses_its_sends_failure(settle, table, token, outcome):
-    if token is not None:
-        token._feeds = 0
-    settle(table, token, outcome)
 
 
 # Flow control

@@ -91,7 +91,7 @@ Tensor = DenseTensor | ShardedTensor
 
 def states(x: handle.Tensor) -> list[str]:
     """A word for how each worker's part stands."""
-    buffer, staged = x._buffer, x._stream.fusion.staged
+    buffer = x._buffer
 
     def state(worker: int) -> str:
         token = buffer.writer(worker)
@@ -106,6 +106,7 @@ def states(x: handle.Tensor) -> list[str]:
         return "queued" if not token._done else token._failure.error.__name__ if token._failure else "ready"
 
     with x._stream.lock:
+        staged = x._stream.fusion.staged
         return [*map(state, x._spec.layouts)]
 
 

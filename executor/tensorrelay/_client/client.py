@@ -37,7 +37,8 @@ class Client:
         self.table = TokenTable(self.loop)
         self.collect_garbage: Callable[[], None] = lambda: None
         self.launch_pending: Callable[[], None] = lambda: None
-        """The layer above puts its own in place of these two."""
+        self.catch_up: Callable[[], None] = lambda: None
+        """The layer above puts its own in place of these three."""
         self.barriers: deque[Token[Any]] = deque()
         self.wanting_capacity: list[Token[Any]] = []
         self._capacity = threading.Condition(self.lock)
@@ -59,6 +60,12 @@ class Client:
         self.table.last_id += 1
         self.table.unsettled[token._id] = token
         self.loop.wake()
+        return token
+
+    def cancelled(self, site: str) -> Token[None]:
+        """That of an op which was still pending when the executor closed."""
+        token: Token[None] = Token.finished(self, site)
+        token._failure = Failure.cancelled(0, site, "was cancelled: its executor closed")
         return token
 
     def barrier(self, site: str) -> Token[None]:
@@ -143,6 +150,7 @@ class Client:
     def close(self, why: str, failure: Callable[[Token[Any]], Failure]) -> None:
         with self.lock:
             if not self.loop.closed:
+                self.catch_up()
                 self.loop.closed = why
                 self.table.fail_all(failure)
                 self.commands.forget()

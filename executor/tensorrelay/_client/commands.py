@@ -7,18 +7,20 @@ Everything here runs under the lock. Ctrl-C may stop it at any call, so an op is
 or in none.
 """
 
+import itertools
 import time
 from collections.abc import Hashable, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from tensorrelay._client import externals as dependencies
 from tensorrelay._client.loop import Loop
 from tensorrelay._client.pool import WorkerPool
 from tensorrelay._client.queue import CommandQueue
 from tensorrelay._client.table import TokenTable
+from tensorrelay._client.templates import Names, Template
 from tensorrelay._client.token import GlobalToken, Owner, Token
-from tensorrelay._ir.instruction import Form
+from tensorrelay._ir.instruction import Form, Series
 from tensorrelay._ir.placement import PerWorker, workers_of
 from tensorrelay_workers.protocol import messages
 from tensorrelay_workers.protocol.failure import Failure
@@ -30,17 +32,12 @@ LIMIT = 32768
 MAX_NAMES = 16384
 MAX_NAMED_BYTES = 16 << 20
 """The signature of a graph holds all of its ops."""
-MAX_REPEATABLE = 4096
 
-_SIGNAL = Signature("send", (), {})
+_BYTES_A_STEP = 256
+"""What an instruction of a template counts as, for what a worker keeps of it."""
 
-
-class _Names(NamedTuple):
-    form: int
-    site: int
-    queues: dict[int, CommandQueue]
-    only: CommandQueue | None
-    """The queue, if there is one and the op is no collective."""
+_FREE, _RUN = Note.FREE.value, Note.RUN.value
+_SIGNAL = Signature("signal", (), {})
 
 
 class Commands:
@@ -49,14 +46,13 @@ class Commands:
         """Whether some worker may have its fill of work."""
         self.traced: dict[int, tuple[str, float]] | None = None
         """While a trace is on: the site of each op, and when it was submitted."""
-        self.repeatable: dict[Hashable, tuple[CommandQueue, Any]] = {}
-        """Recent calls' instructions or, from their second time, packed names. See `repeat`."""
         self._owner = owner
         self._loop = loop
         self._table = table
         self._pool = pool
         self._pack = messages.packer([])
-        self._names: dict[tuple[Form, str], _Names] = {}
+        self._names: dict[tuple[Form, str], Names] = {}
+        self._templates: dict[Series, Template] = {}
         self._numbers: dict[Hashable, int] = {}
         self._named_bytes = 0
         self._signals = [Form({queue.index: _SIGNAL}, 0) for queue in pool.queues]
@@ -73,12 +69,11 @@ class Commands:
         after: Sequence[Any] = (),
         externals: Any = (),
         lost: Mapping[int, Failure] | None = None,
-        key: Hashable = None,
     ) -> None:
         """Adds the op's token to `tokens` in the same instant as the op to its queues.
 
         `ids`, `args` and `externals` may each be a `PerWorker`. `weight` is beyond the form's own. The op
-        fails at once on the workers in `lost`. With a `key`, `repeat` can submit it again.
+        fails at once on the workers in `lost`.
         """
         names = self._names.get((form, site)) or self._name(form, site)
         op_id, queue, weight = self._table.last_id + 1, names.only, weight + form.weight
@@ -91,20 +86,13 @@ class Commands:
             self._submit_each(token, form, names, ids, args, tokens, after, externals, lost or {})
             return
         instruction = (names.form, ids, (op_id, *args) if form.is_collective else args, (), 0, names.site)
-        if queue is None:
-            packed = self._pack(instruction)
-            self._append(token, [(each, packed) for each in names.queues.values()], tokens)
-            self._loop.wake()
-            return
-        self._append_one(token, queue, queue.pack(instruction), tokens)
-        if key is not None:
-            self.remember(key, queue, instruction)
+        self._append(token, names.listed, (self._pack if queue is None else queue.pack)(instruction), tokens)
 
     def _submit_each(
         self,
         token: Token[Any],
         form: Form,
-        names: _Names,
+        names: Names,
         ids: Any,
         args: Any,
         tokens: list[Token[Any]],
@@ -113,7 +101,7 @@ class Commands:
         lost: Mapping[int, Failure],
     ) -> None:
         """Packs an instruction for each worker, as something in it differs between them."""
-        entries, connections, count = [], [], len(tokens)
+        packed, connections, count = {}, [], len(tokens)
         for worker, queue in names.queues.items():
             own_ids, own_args, own_externals = (
                 each[worker] if type(each) is PerWorker else each for each in (ids, args, externals)
@@ -130,10 +118,10 @@ class Commands:
                 len(own_externals) + len(signals),
                 names.site,
             )
-            entries.append((queue, queue.pack(instruction)))
+            packed[queue] = queue.pack(instruction)
             connections.append((worker, own_externals, signals))
         try:
-            self._append(token, entries, tokens)
+            self._append(token, names.listed, packed, tokens)
             for worker, failure in lost.items():
                 self._table.control(token._on(worker), Control.ABORT, 0, failure)
             for worker, own_externals, signals in connections:
@@ -160,101 +148,126 @@ class Commands:
         args = (target.index, target.incarnation, token._id, external)
         token._behind = (*token._behind, source)
         send: Token[None] = Token(self._owner, self._table.last_id + 1, queue, token._site, 1)
-        self._append(send, [(queue, queue.pack((names.form, (), args, (source._id,), 0, names.site)))], [])
+        self._append(send, [queue], queue.pack((names.form, (), args, (source._id,), 0, names.site)), [])
         return True
 
     def _append(
-        self, token: Token[Any], entries: Sequence[tuple[CommandQueue, bytes]], tokens: list[Token[Any]]
+        self, token: Token[Any], queues: Sequence[CommandQueue], packed: Any, tokens: list[Token[Any]]
+    ) -> None:
+        """`packed` is the instruction, or a dict with one for each queue."""
+        try:
+            self._commit(token, queues, packed, tokens)
+        except BaseException:  # Ctrl-C between two queues.
+            self._commit(token, queues, packed, tokens)
+            raise
+        finally:
+            if not self._loop.is_awake:
+                self._loop.wake()
+
+    def _commit(
+        self, token: Token[Any], queues: Sequence[CommandQueue], packed: Any, tokens: list[Token[Any]]
     ) -> None:
         op_id, weight, table = token._id, token._weight, self._table
-        try:
-            if table.last_id != op_id:
-                table.last_id = op_id
-                table.unsettled[op_id] = token
-                tokens += (token,)
-                if token._is_collective:
-                    table.collectives[op_id] = token  # type: ignore[assignment]
-            for queue, packed in entries:
-                if queue.last_op != op_id:
-                    queue.last_op = op_id
-                    queue.submitted += weight
-                    queue.entries += op_id, packed
-                    self.is_congested |= queue.submitted - queue.settled >= LIMIT
-                    if queue.submitted >= queue.seal_at:
-                        queue.seal()
-        except BaseException:  # Ctrl-C between two queues.
-            self._append(token, entries, tokens)
-            raise
+        if table.last_id != op_id:
+            table.last_id = op_id
+            table.unsettled[op_id] = token
+            tokens += (token,)
+            if token._is_collective:
+                table.collectives[op_id] = token  # type: ignore[assignment]
+        entry = (op_id, packed) if type(packed) is bytes else None
+        for queue in queues:
+            if queue.last_op != op_id:
+                queue.last_op = op_id
+                queue.submitted = submitted = queue.submitted + weight
+                queue.entries += entry or (op_id, packed[queue])
+                if submitted - queue.settled >= LIMIT:
+                    self.is_congested = True
+                if submitted >= queue.seal_at:
+                    queue.seal()
         if self.traced is not None:
             self.traced[op_id] = token._site, time.monotonic()
 
-    def _append_one(
-        self, token: Token[Any], queue: CommandQueue, packed: bytes, tokens: list[Token[Any]]
+    def submit_series(
+        self,
+        series: Series,
+        ids: Sequence[int],
+        scalars: Sequence[Any],
+        promised: Mapping[int, Token[Any]],
+        tokens: list[Token[Any]],
     ) -> None:
-        op_id, table = token._id, self._table
-        # No call in these five lines, so that Ctrl-C cannot leave a token without its instruction.
-        table.last_id = queue.last_op = op_id
-        table.unsettled[op_id] = token
-        tokens += (token,)
-        queue.submitted += token._weight
-        queue.entries += op_id, packed
-        if queue.submitted - queue.settled >= LIMIT:
-            self.is_congested = True
+        """Sends one note in place of all the instructions, and adds the token of each to `tokens`.
+
+        Those at the positions in `promised` exist already. After Ctrl-C, a second call does what is left.
+        """
+        template, table = self._templates.get(series) or self._define(series), self._table
+        if not tokens:
+            first = table.last_id + 1
+            table.last_id += len(series.steps)
+            tokens += template.tokens(self._owner, first, promised)
+        first = tokens[0]._id if tokens else 0
+        table.unsettled.update(zip(itertools.count(first), tokens))
+        for at in template.collectives:
+            table.collectives[first + at] = tokens[at]  # type: ignore[assignment]
+        value = (template.number, first, self._pack(scalars))
+        packed = self._pack((_RUN, template.pick(ids), value, (), 0, 0))
+        for queue, count, last, weight in template.shares:
+            if not count:  # It only frees, which can be done twice.
+                queue.entries += 0, packed
+            elif queue.last_op < first:
+                queue.last_op = first + last
+                queue.submitted = submitted = queue.submitted + weight
+                queue.entries += -count, packed
+                if submitted - queue.settled >= LIMIT:
+                    self.is_congested = True
+                if submitted >= queue.seal_at:
+                    queue.seal()
         if self.traced is not None:
-            self.traced[op_id] = token._site, time.monotonic()
-        if queue.submitted >= queue.seal_at:
-            queue.seal()
-        if not self._loop.is_awake:
+            now = time.monotonic()
+            self.traced.update({token._id: (token._site, now) for token in tokens})
+        if template.shares and not self._loop.is_awake:
             self._loop.wake()
 
     def free(self, buffer_id: int, mask: int) -> None:
         queues = self._by_mask.get(mask)
         if queues is None:
             queues = self._by_mask[mask] = [self._pool.queues[worker] for worker in workers_of(mask)]
-        note = (0, self._pack((Note.FREE.value, (buffer_id,), None, (), 0, 0)))
+        note = (0, self._pack((_FREE, (buffer_id,), None, (), 0, 0)))
         for queue in queues:
             queue.entries += note
-
-    # Repeated calls
-
-    def remember(self, key: Hashable, queue: CommandQueue, instruction: messages.Instruction) -> None:
-        if len(self.repeatable) >= MAX_REPEATABLE:
-            self.repeatable.clear()
-        self.repeatable[key] = queue, instruction
-
-    def repeat(self, key: Hashable, site: str, tokens: list[Token[Any]]) -> None:
-        """Submits again the call that `submit` was given this key for, if it is still remembered.
-
-        A loop over the same tensors then costs no checking and no packing. Whatever could change the meaning
-        of a call clears the record.
-        """
-        if (known := self.repeatable.get(key)) is None:
-            return
-        queue, packed = known
-        if type(packed) is not bytes:
-            if self._has_no_name_left():
-                return  # Starting afresh would undo the names inside the instruction.
-            number = self._number((queue.index, packed[0], key), {queue: packed})
-            packed = queue.pack(number)
-            self.repeatable[key] = queue, packed
-        self._append_one(Token(self._owner, self._table.last_id + 1, queue, site, 1), queue, packed, tokens)
 
     # Names
 
     def forget(self) -> None:
         """Starts the numbering afresh, as when a worker has been replaced by one that knows no names."""
-        self.repeatable.clear()
         self._names.clear()
+        self._templates.clear()
         self._by_mask.clear()
         self._numbers.clear()
         self._named_bytes = 0
 
-    def _has_no_name_left(self) -> bool:
-        return max(len(self._numbers), len(self._names)) >= MAX_NAMES or self._named_bytes > MAX_NAMED_BYTES
-
-    def _name(self, form: Form, site: str) -> _Names:
-        if self._has_no_name_left():
+    def _make_room(self) -> None:
+        if max(len(self._numbers), len(self._names)) >= MAX_NAMES or self._named_bytes > MAX_NAMED_BYTES:
             self.forget()
+            for queue in self._pool.queues:
+                queue.note(Note.UNNAME, ())
+
+    def _define(self, series: Series) -> Template:
+        self._make_room()
+        names = [
+            self._names.get((form, site)) or self._new_name(form, site) for site, form, *_ in series.steps
+        ]
+        number = self._numbers.get(series, len(self._numbers))
+        template = Template(series, names, self._pool.queues, number)
+        self._number(series, template.definitions())
+        self._named_bytes += _BYTES_A_STEP * len(series.entries)
+        self._templates[series] = template
+        return template
+
+    def _name(self, form: Form, site: str) -> Names:
+        self._make_room()
+        return self._new_name(form, site)
+
+    def _new_name(self, form: Form, site: str) -> Names:
         queues = {worker: self._pool.queues[worker] for worker in form.workers}
         if form.is_collective:
             for queue in queues.values():
@@ -265,8 +278,8 @@ class Commands:
         if (site, form.mask) not in self._numbers:
             self._number((site, form.mask), dict.fromkeys(queues.values(), site))
         only = None if form.is_collective or len(queues) > 1 else queues[form.workers[0]]
-        names = self._names[form, site] = _Names(
-            self._numbers[form], self._numbers[site, form.mask], queues, only
+        names = self._names[form, site] = Names(
+            self._numbers[form], self._numbers[site, form.mask], queues, [*queues.values()], only
         )
         return names
 

@@ -69,10 +69,10 @@ class CommandQueue:
 
     def count_unsent(self) -> int:
         """The ops that wait here. It needs no lock."""
-        # The open batch may be sealed between these two looks. A note has the op id 0.
+        # The open batch may be sealed between these two looks.
         filling = self.entries
         batches = [filling, *(batch[0] for batch in self._sealed.copy() if batch[0] is not filling)]
-        return sum(len(ids) - ids.count(0) for ids in (entries[::2] for entries in batches))
+        return sum(messages.count_ops(entries[::2]) for entries in batches)
 
     def next_batch(self) -> tuple[int, Encoded] | None:
         """A new call makes the worker answer the one before, so with two open, batches grow with load."""

@@ -78,3 +78,34 @@ class Plan(NamedTuple):
     """The bytes of the largest operand that has to be gathered or replicated whole."""
     lookups: int = 0
     """Whether the kernel registry had a say in it."""
+    calls: dict[str, Any] = {}  # noqa: RUF012
+    """For automatic replay: what stands for it at each site."""
+    takes_shifts: bool = False
+    """Whether the shifts of the operands that are windows must follow the op's scalars."""
+
+
+class Step(NamedTuple):
+    """An instruction of a `Series`."""
+
+    site: str
+    form: Form
+    slots: tuple[int, ...]
+    args: Any
+    """Constants and `Arg`s, or a `PerWorker` of those."""
+
+
+class Free(NamedTuple):
+    slot: int
+    mask: int
+
+
+class Series:
+    """Many instructions, for any buffers and scalars. A worker is sent them once, as a *template*."""
+
+    __slots__ = ("entries", "scalars", "steps")
+
+    def __init__(self, entries: Sequence[Step | Free], scalars: int) -> None:
+        self.entries = entries
+        self.steps = [each for each in entries if isinstance(each, Step)]
+        self.scalars = scalars
+        """How many it takes."""

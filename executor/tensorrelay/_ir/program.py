@@ -32,6 +32,7 @@ class Loop:
 loop = functools.cache(Loop)
 
 
+@functools.cache
 def casting(dtype: str) -> Loop:
     return loop("astype", dtype, (dtype,))
 

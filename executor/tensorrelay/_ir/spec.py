@@ -3,7 +3,7 @@
 import functools
 import weakref
 from collections.abc import Callable, Iterable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tensorrelay._ir.placement import Kind, Placement, common, extents, mask_of, volume, within
 from tensorrelay_workers.protocol.dtypes import DType
@@ -32,6 +32,7 @@ class Spec:
         "is_sharded",
         "layouts",
         "mask",
+        "moving",
         "placement",
         "shape",
         "shard_bytes",
@@ -50,6 +51,8 @@ class Spec:
         self.is_sharded = not placement.is_dense
         self.shard_bytes = max(layout.capacity for layout in layouts) * self.dtype.itemsize
         """The most that its buffer takes on one worker."""
+        self.moving: Any = None
+        """For a window, what stands for it in the key of a cache. See windows.py."""
 
     @staticmethod
     def of(placement: Placement, layouts: Iterable[Layout], view: Layout | None = None) -> "Spec":

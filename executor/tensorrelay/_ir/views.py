@@ -7,6 +7,7 @@ from typing import Any
 from tensorrelay._ir import layouts
 from tensorrelay._ir.placement import Kind, Placement
 from tensorrelay._ir.spec import CACHED, Spec
+from tensorrelay._ir.windows import Window, window
 from tensorrelay_workers.protocol.errors import UsageError
 from tensorrelay_workers.protocol.layout import Shape, resized
 
@@ -25,7 +26,14 @@ def sliced(spec: Spec, key: Any) -> Spec | None:
         elif type(item) not in _BOUNDS and item is not ...:
             return None
         spelt.append(item)
-    return _sliced(spec, *spelt)
+    return _visited(spec, *spelt)
+
+
+@functools.lru_cache(CACHED)
+def _visited(spec: Spec, *spelt: Any) -> Spec:
+    if isinstance(spec, Window):
+        return spec.then(_visited(spec.kin, *spelt))
+    return window(spec, spelt, _sliced) or _sliced(spec, *spelt)
 
 
 @functools.lru_cache(CACHED)
@@ -74,6 +82,8 @@ def along(spec: Spec, axis: int, start: int, stop: int) -> Spec:
 
 @functools.lru_cache(CACHED)
 def permuted(spec: Spec, order: Shape) -> Spec:
+    if isinstance(spec, Window):
+        return spec.then(permuted(spec.kin, order))
     axis = spec.placement.axis
     return spec.mapped(lambda layout: layout.permute(order), None if axis is None else order.index(axis))
 
@@ -95,6 +105,8 @@ def broadcast(spec: Spec, shape: Shape) -> Spec:
 @functools.lru_cache(CACHED)
 def reshaped(op: str, spec: Spec, shape: Shape) -> Spec | None:
     """Raises where even one worker would need a copy. Gives None where only the placement is in the way."""
+    if isinstance(spec, Window):
+        return (kin := reshaped(op, spec.kin, shape)) and spec.then(kin)
     view, placement = layouts.reshaped(op, spec.view, shape), spec.placement
     shapes = [shape] * len(spec.layouts)
     if placement.axis is not None:

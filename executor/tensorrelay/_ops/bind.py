@@ -1,17 +1,19 @@
 """The one way by which an op that is not fused gets from its arguments into the stream."""
 
 import warnings
-from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
 from tensorrelay._client.token import Token
-from tensorrelay._ir.placement import Kind
 from tensorrelay._ir.primitive import Primitive
 from tensorrelay._ir.site import op_of
 from tensorrelay._ir.strategy import Apart
+from tensorrelay._ir.windows import shifts_of
 from tensorrelay._ops import checks
 from tensorrelay._ops.handle import Handle, Tensor, blank
 from tensorrelay._passes import mirrors, replicas
+from tensorrelay._passes.calls import Planned
 from tensorrelay._passes.stream import Stream
 from tensorrelay_workers.protocol.errors import PerformanceWarning
 
@@ -19,9 +21,10 @@ LARGE_BYTES = 64 << 20
 """Gathering or replicating more than this, unasked, gives a warning."""
 
 
-class Bound(NamedTuple):
+@dataclass(slots=True)
+class Bound:
     tokens: Sequence[Token[Any]]
-    """One for each instruction. The first has the externals, and the last ends the op."""
+    """The first has the externals, and the last ends the op."""
     results: Sequence[Tensor]
 
     @property
@@ -43,13 +46,15 @@ def bind(
     externals: Any = (),
     weight: int = 0,
     stream: Stream | None = None,
-    key: Hashable = None,
     may_wait: bool = True,
 ) -> Bound:
     """Checks the handles, plans the op with whatever moves it needs, and submits it.
 
     With no `out`, the primitive makes its own results. The operands must belong to `stream`, which by default
-    is that of the first. `weight` counts the host data among the scalars. `key` is for `Stream.repeat`.
+    is that of the first. `weight` counts the host data among the scalars.
+
+    With `may_wait`, a tuple of scalars and no dependency, the op may be put off for automatic replay. Its
+    token is then fit only for the user.
     """
     handles = (*inputs, *out) if out else inputs
     stream = stream or handles[0]._stream
@@ -61,42 +66,46 @@ def bind(
             buffer = handle._buffer
             buffers.append(buffer)
             specs.append(handle._spec)
-            if (
-                handle._ended
-                or handle._stream is not stream
-                or buffer.capture
-                or buffer.is_element
-                or buffer.parts
-                or buffer.replicas
-                or buffer.mirrors
-            ):
+            if buffer.is_special or handle._ended or handle._stream is not stream:
                 is_plain = False
         if not is_plain:
             checks.require_usable(stream, site, handles)
+        count = len(scalars) if is_plain and type(scalars) is tuple else None
         try:
-            plan = stream.planner.plan(site, primitive, specs, buffers, len(out), checks_workers=True)
+            plan = stream.planner.plan(
+                site, primitive, specs, buffers, len(out), checks_workers=True, scalars=count
+            )
         except Apart as apart:
             raise checks.misplaced(site, apart.worker, handles[apart.position]) from None
+        if plan.takes_shifts:
+            scalars = (*scalars, *shifts_of(*specs))
         if type(after) is not tuple or after:
-            after, key = checks.dependencies(stream, site, after), None
-        if not is_plain:
-            for at in plan.writes:
+            after = checks.dependencies(stream, site, after)
+        for at in plan.writes:
+            if buffers[at].is_element:
                 handles[at]._refuse_if_element(op_of(site))
+        if not is_plain:
             for at in plan.reads:
                 replicas.require_equal(stream, site, handles[at]._value)
         if plan.gathered > LARGE_BYTES:
             warn_of_gather(stream, site, plan.gathered)
-        if key is not None and not _is_repeatable(
-            len(plan.instructions), [handles[at] for at in plan.writes]
-        ):
-            key = None
-        results = [blank(stream, spec) for spec in plan.results]
-        for result in results:
-            buffers.append(result._buffer)
+        results: list[Tensor] = []
+        for spec in plan.results:
+            results.append(blank(stream, spec))
+            buffers.append(results[-1]._buffer)
         if is_plain:
-            return Bound(stream.run(site, plan, buffers, scalars, after, externals, weight, key), results)
+            if may_wait and type(scalars) is tuple and plan.instructions and not (after or externals):
+                replayer, call = stream.replayer, plan.calls.get(site)
+                if call is None:
+                    call = plan.calls[site] = Planned(site, plan, len(handles), len(scalars))
+                promised = (replayer.promises.token(site, call.kind),)
+                if replayer.takes(call, buffers, scalars, promised) or replayer.opens(
+                    call, buffers, scalars, promised
+                ):
+                    return Bound(promised, results)
+            return Bound(stream.run(site, plan, buffers, scalars, after, externals, weight), results)
         try:
-            tokens = stream.run(site, plan, buffers, scalars, after, externals, weight, key)
+            tokens = stream.run(site, plan, buffers, scalars, after, externals, weight)
             for at in plan.writes:
                 if any(leaf.replicas for leaf in buffers[at].leaves):
                     replicas.written(stream, site, handles[at]._value, is_read=at in plan.reads)
@@ -104,12 +113,6 @@ def bind(
             if not stream.loop.closed:
                 mirrors.write_through(stream, site, [buffers[at] for at in plan.writes])
         return Bound(tokens, results)
-
-
-def _is_repeatable(instructions: int, written: Sequence[Handle]) -> bool:
-    buffer, spec = written[0]._value
-    is_whole_buffer = buffer.mask == spec.mask and buffer.parts is None
-    return instructions == len(written) == 1 and is_whole_buffer and spec.placement.kind <= Kind.FLOATING
 
 
 def warn_of_gather(stream: Stream, site: str, nbytes: int) -> None:

@@ -103,6 +103,9 @@ def dependencies(stream: Stream, site: str, after: Any) -> list[Any]:
     items = [item for item in ([after] if lone else after) if item is not None]
     for item in items:
         if isinstance(item, Token):
+            if item._owner is stream.replayer.promises:
+                with stream.lock:
+                    stream.replayer.send()
             if item._owner is not stream.client:
                 raise UsageError(f"{op_of(site)}: {item!r} belongs to another executor. Pass its .ref")
             if isinstance(item, Captured) and stream.capture() is None:

@@ -1,8 +1,9 @@
 """Elementwise ops and assignment: checked and placed at the call, then left to fusion."""
 
 import functools
+import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -14,13 +15,14 @@ from tensorrelay._ir.program import Loop, casting
 from tensorrelay._ir.site import op_of
 from tensorrelay._ir.spec import CACHED, Spec
 from tensorrelay._ir.strategy import Apart, Rule
+from tensorrelay._ir.windows import Moving, kin_of, shifts_of
 from tensorrelay._ops import bind as binding
 from tensorrelay._ops import checks, library, memory, promotion, transfer
 from tensorrelay._ops.bind import bind
 from tensorrelay._ops.handle import Tensor
 from tensorrelay._ops.promotion import SCALARS, Overflow, Unsupported
-from tensorrelay._passes import mirrors, replicas
-from tensorrelay._passes.buffers import Source
+from tensorrelay._passes import calls, mirrors, replicas
+from tensorrelay._passes.buffers import Buffer
 from tensorrelay._passes.stream import Stream
 from tensorrelay_workers.protocol.dtypes import DType
 from tensorrelay_workers.protocol.errors import UsageError
@@ -29,13 +31,6 @@ from tensorrelay_workers.protocol.signature import READ, WRITE
 
 _OPERANDS = (Tensor, np.ndarray, np.generic, list, tuple, int, float)
 _LEADS = (Kind.SPLIT, Kind.PINNED, Kind.FLOATING, Kind.REPLICATED)
-
-
-class _Resolved(NamedTuple):
-    loop: Loop
-    spec: Spec
-    carriers: tuple[Any, ...] = ()
-    gathered: int = 0
 
 
 class NonNegative(Elementwise):
@@ -49,8 +44,14 @@ class NonNegative(Elementwise):
 
 
 @functools.lru_cache(CACHED)
-def _resolve(op: str, *kinds: Any) -> _Resolved:
+def _call(site: str, op: str, *kinds: Any) -> calls.Elementwise:
     """Takes each tensor's spec and each scalar's type."""
+    operands = [kind if isinstance(kind, Spec | Moving) else None for kind in kinds]
+    return calls.Elementwise(site, operands, *_resolve(op, *map(kin_of, kinds)))
+
+
+@functools.lru_cache(CACHED)
+def _resolve(op: str, *kinds: Any) -> tuple[Loop, Spec, Sequence[Any], int]:
     specs = [kind for kind in kinds if isinstance(kind, Spec)]
     loop, carriers = promotion.resolve(
         op, *(kind.dtype if isinstance(kind, Spec) else kind for kind in kinds)
@@ -63,23 +64,23 @@ def _resolve(op: str, *kinds: Any) -> _Resolved:
         rule = Rule.broadcasting(specs, shape)
         placement = strategy.choose(specs, rule, shape)
         gathered = strategy.gathered(specs, rule, placement)
-    return _Resolved(loop, Spec.fresh(loop.dtype, shape, placement), carriers, gathered)
+    return loop, Spec.fresh(loop.dtype, shape, placement), carriers, gathered
 
 
 def operator(site: str, op: str, a: Any, b: Any) -> Any:
     """`apply`, with the commonest cases spelt out, and NotImplemented for what is no kind of number."""
     try:
-        if op == "pow":
+        if type(b) in SCALARS:
+            if op != "pow" or type(b) is float or b >= 0:
+                call = _call(site, op, a._spec.moving or a._spec, b.__class__)
+                return _defer(call, (a,), (call.carriers[1](b),))
+        elif op == "pow":
             pass
-        elif isinstance(a, Tensor):
-            if isinstance(b, Tensor):
-                return _defer(site, _resolve(op, a._spec, b._spec), (a, b), (a, b))
-            if type(b) in SCALARS:
-                resolved = _resolve(op, a._spec, b.__class__)
-                return _defer(site, resolved, (a, resolved.carriers[1](b)), (a,))
         elif type(a) in SCALARS:
-            resolved = _resolve(op, a.__class__, b._spec)
-            return _defer(site, resolved, (resolved.carriers[0](a), b), (b,))
+            call = _call(site, op, a.__class__, b._spec.moving or b._spec)
+            return _defer(call, (b,), (call.carriers[0](a),))
+        elif isinstance(a, Tensor) and isinstance(b, Tensor):
+            return _defer(_call(site, op, a._spec.moving or a._spec, b._spec.moving or b._spec), (a, b), ())
     except (OverflowError, Apart):
         pass
     return apply(site, op, a, b) if isinstance(a, _OPERANDS) and isinstance(b, _OPERANDS) else NotImplemented
@@ -91,26 +92,27 @@ def apply(site: str, op: str, *operands: Any) -> Tensor:
     for operand in operands:
         if isinstance(operand, Tensor):
             tensors.append(operand)
-            kinds.append(operand._spec)
+            kinds.append(operand._spec.moving or operand._spec)
         elif type(operand) in SCALARS:
             kinds.append(type(operand))
     if not tensors or len(kinds) < len(operands):
         return apply(site, op, *_on_workers(site, op, operands, None))
     try:
-        resolved = _resolve(op, *kinds)
+        call = _call(site, op, *kinds)
     except Apart as apart:
         checks.require_usable(tensors[0]._stream, site, tensors)
         raise checks.misplaced(site, apart.worker, tensors[apart.position]) from None
-    if op == "pow" and resolved.loop.dtype.kind == "i":
-        operands = operands[0], _whole_exponent(site, operands[1])
+    is_whole_power = op == "pow" and call.loop.dtype.kind == "i"
+    if is_whole_power and isinstance(exponent := _whole_exponent(site, operands[1]), Tensor):
+        tensors[-1], call = exponent, _call(site, op, kinds[0], exponent._spec.moving or exponent._spec)
     try:
-        pairs = zip(operands, resolved.carriers, strict=True)
-        carried = [each if carry is None else carry(each) for each, carry in pairs]
+        pairs = zip(operands, call.carriers, strict=True)
+        scalars = [carry(each) for each, carry in pairs if carry is not None]
     except OverflowError as error:
         if op in promotion.COMPARISONS and isinstance(error, Overflow):
             return apply(site, op, *map(promotion.beyond, operands))
         raise error if isinstance(error, Overflow) else Overflow(f"{op}: {error}") from None
-    return _defer(site, resolved, carried, tensors)
+    return _defer(call, tensors, scalars)
 
 
 def lead_of(op: str, operands: Sequence[Any]) -> Tensor:
@@ -150,53 +152,71 @@ def _whole_exponent(site: str, exponent: Any) -> Any:
     return exponent
 
 
-def admit(stream: Stream, site: str, reads: Sequence[Tensor], *others: Tensor) -> None:
-    """Under the lock, before a fused op: waits for capacity, checks the handles, and ends what is staged."""
-    tensors = (*others, *reads)
+def submit(
+    stream: Stream,
+    call: calls.Call,
+    tensors: Sequence[Tensor],
+    reads: int,
+    buffers: Sequence[Buffer],
+    scalars: Sequence[Any],
+) -> bool:
+    """Under the lock: a fused op that no open run has taken. It reads the first `reads` of the tensors.
+
+    Gives whether the op has been put off.
+    """
     if stream.commands.is_congested:
         stream.wait_for_capacity({worker for tensor in tensors for worker in tensor._spec.layouts})
+    is_plain = not (stream.loop.closed or stream.captures)
     for tensor in tensors:
-        buffer = tensor._buffer
-        if (
-            tensor._stream is not stream
-            or tensor._ended
-            or buffer.capture
-            or buffer.parts
-            or stream.loop.closed
-            or stream.captures
-        ):
-            checks.require_usable(stream, site, tensors)
-            for each in reads:
-                replicas.require_equal(stream, site, each._value)
-            break
-    if stream.fusion.staged:
-        stream.fusion.before(())
+        if tensor._stream is not stream or tensor._ended or tensor._buffer.is_special:
+            is_plain = False
+    if not is_plain:
+        checks.require_usable(stream, call.site, tensors)
+        for each in tensors[:reads]:
+            replicas.require_equal(stream, call.site, each._value)
+    if call.gathered > binding.LARGE_BYTES:
+        binding.warn_of_gather(stream, call.site, call.gathered)
+    if is_plain and stream.replayer.opens(call, buffers, scalars):
+        return True
+    call.perform(stream.fusion, buffers, scalars, None if is_plain else stream.capture())
+    return False
 
 
-def _defer(site: str, resolved: _Resolved, operands: Sequence[Any], tensors: Sequence[Tensor]) -> Tensor:
-    stream = tensors[0]._stream
-    loop, spec, _, gathered = resolved
+def _defer(call: calls.Elementwise, tensors: Sequence[Tensor], scalars: Sequence[Any]) -> Tensor:
+    """This is most of an operator's cost."""
+    stream, spec, buffers, is_plain = tensors[0]._stream, call.spec, [], True
+    if call.has_windows:
+        scalars = [*scalars, *shifts_of(*[x._spec for x in tensors])]
     with stream.lock:
-        admit(stream, site, tensors)
-        if gathered > binding.LARGE_BYTES:
-            binding.warn_of_gather(stream, site, gathered)
-        # Buffers are read only now: an in-place op on another thread may give a pending tensor another.
-        sources: list[Source] = []
-        for x in operands:
-            sources.append((x._buffer, x._spec) if isinstance(x, Tensor) else (None, x))
-        capture = stream.capture() if stream.captures else None
-        buffer = stream.dispatcher.new_buffer(spec.mask, spec.shard_bytes, capture)
+        for x in tensors:
+            buffers.append(buffer := x._buffer)
+            if buffer.is_special or x._ended or x._stream is not stream:
+                is_plain = False
+        table = stream.table
+        table.last_id += 1
+        buffer = Buffer(
+            table.last_id,
+            spec.mask,
+            spec.shard_bytes,
+            stream.pool.queues,
+            stream.capture() if stream.captures else None,
+        )
         result: Tensor = stream.tensor_types[spec.is_sharded](stream, buffer, spec)
         if not spec.shape:  # As in NumPy, what is computed from a scalar is one.
-            buffer.is_element = any(x._buffer.is_element for x in tensors)
-        stream.fusion.defer(site, loop, sources, buffer, spec, capture)
+            buffer.is_element = any(each.is_element for each in buffers)
+        buffers.append(buffer)
+        if not (is_plain and stream.replayer.takes(call, buffers, scalars)):
+            submit(stream, call, tensors, len(tensors), buffers, scalars)
         return result
 
 
 @functools.lru_cache(CACHED)
-def _cast(op: str, spec: Spec, dtype: DType) -> _Resolved:
-    layouts.require_sane(op, spec.shape, dtype)
-    return _Resolved(casting(dtype), Spec.fresh(dtype, spec.shape, spec.placement))
+def _cast(site: str, source: Spec | Moving, dtype: DType) -> calls.Elementwise:
+    spec = kin_of(source)
+    layouts.require_sane(op_of(site), spec.shape, dtype)
+    return calls.Elementwise(
+        site, (source,), casting(dtype), Spec.fresh(dtype, spec.shape, spec.placement), (), 0
+    )
 
 
 def astype(site: str, x: Any, dtype: Any, *, copy: bool = True) -> Tensor:
@@ -204,7 +224,7 @@ def astype(site: str, x: Any, dtype: Any, *, copy: bool = True) -> Tensor:
     tensor, name = checks.tensor(op, "x", x), checks.dtype(op, dtype)
     if name == tensor._spec.dtype and not copy:
         return tensor
-    return _defer(site, _cast(op, tensor._spec, name), (tensor,), (tensor,))
+    return _defer(_cast(site, tensor._spec.moving or tensor._spec, name), (tensor,), ())
 
 
 def in_dtype(site: str, x: Tensor, dtype: str) -> Tensor:
@@ -232,7 +252,15 @@ def without_spare_axes(op: str, value: Any, rank: int) -> Any:
 
 def assign(site: str, dst: Tensor, value: Any) -> None:
     """`dst[...] = value`: broadcasts and casts."""
-    op, stream, spec = op_of(site), dst._stream, dst._spec
+    stream, spec = dst._stream, dst._spec.kin if dst._spec.moving else dst._spec  # type: ignore[attr-defined]
+    if isinstance(value, Tensor) and value._spec.shape == spec.shape:
+        given, value = [value], None
+        _stage(site, dst, given, False)
+        return
+    if type(value) is float or type(value) is int:
+        memory.fill(site, dst, _bits(site, spec, value, math.copysign(1, value) if value == 0 else 0))
+        return
+    op = op_of(site)
     _require_writable(op, spec)
     dst._refuse_if_element(op)
     if not isinstance(value, Tensor):
@@ -248,11 +276,17 @@ def assign(site: str, dst: Tensor, value: Any) -> None:
             raise UsageError(f"{op}: the value is {value.shape}, which does not broadcast to {spec.shape}")
     if isinstance(value, Tensor):
         given, value = [value], None
-        _stage(site, dst, given)
+        _stage(site, dst, given, False)
     elif value.shape == spec.shape:
         transfer.upload(site, dst, value)
     else:
-        _stage(site, dst, [transfer.beside(stream, site, value, spec.placement, spec.shape)])
+        _stage(site, dst, [transfer.beside(stream, site, value, spec.placement, spec.shape)], False)
+
+
+@functools.lru_cache(CACHED, typed=True)
+def _bits(site: str, spec: Spec, number: float, _sign_of_zero: float) -> int:
+    _require_writable(op_of(site), spec)
+    return int.from_bytes(checks.host_array(op_of(site), number, spec.dtype).tobytes(), "little")
 
 
 @functools.lru_cache(CACHED)
@@ -262,30 +296,54 @@ def _require_writable(op: str, spec: Spec) -> None:
 
 
 @functools.lru_cache(CACHED)
-def _gathered(target: Spec, value: Spec) -> int:
+def _assignment(site: str, written: Spec | Moving, read: Spec | Moving, is_update: bool) -> calls.Ending:
+    op, target, value = op_of(site), kin_of(written), kin_of(read)
+    _require_writable(op, target)
+    if is_update and not layouts.broadcasts(value.shape, target.shape):
+        raise UsageError(f"{op}: the result is {value.shape}, which does not fit in place in {target.shape}")
+    if is_update and not np.can_cast(value.dtype.numpy, target.dtype.numpy, "same_kind"):
+        raise Unsupported(
+            f"{op}: the result is {value.dtype}, which cannot be stored in place in {target.dtype}. "
+            "Write x = x + y rather than x += y"
+        )
     strategy.require_together((target, value))
-    return strategy.gathered([value], Rule.broadcasting([value], target.shape), target.placement)
+    call = calls.Ending(site, casting(target.dtype), read, target, Map, written, is_update=is_update)
+    call.gathered = strategy.gathered([value], Rule.broadcasting([value], target.shape), target.placement)
+    return call
 
 
-def _stage(site: str, dst: Tensor, given: list[Tensor]) -> None:
+def _stage(site: str, dst: Tensor, given: list[Tensor], is_update: bool) -> None:
     """Takes the value out of `given`, so that one which the caller made is not mistaken for a kept one."""
-    stream, spec = dst._stream, dst._spec
+    stream, buffer, spec, value = dst._stream, dst._buffer, dst._spec, given[0]._spec
+    try:
+        call = _assignment(site, spec.moving or spec, value.moving or value, is_update)
+    except Apart as apart:
+        checks.require_usable(stream, site, (dst, *given))
+        raise checks.misplaced(site, apart.worker, given[0]) from None
+    if buffer.is_element:
+        dst._refuse_if_element(op_of(site))
+    buffers = source, _ = given[0]._buffer, buffer
+    if source is buffer and value is spec:  # Python ends `x[key] += y` by assigning the view to itself.
+        if dst._ended or given[0]._ended or stream.loop.closed:
+            checks.require_usable(stream, site, (dst, *given))
+        return
+    shifts = shifts_of(value, spec) if call.has_windows else ()
     with stream.lock:
-        admit(stream, site, given, dst)
-        buffer, source = dst._buffer, given[0]._value
-        # Python ends `x[key] += y` by assigning the view to itself.
-        if source == (buffer, spec):
+        is_odd = (
+            buffer.is_special
+            or source.is_special
+            or dst._ended
+            or given[0]._ended
+            or given[0]._stream is not stream
+        )
+        if (not is_odd and stream.replayer.takes(call, buffers, shifts)) or submit(
+            stream, call, (given[0], dst), 1, buffers, shifts
+        ):
             return
-        try:
-            gathered = _gathered(spec, source[1])
-        except Apart as apart:
-            raise checks.misplaced(site, apart.worker, given[0]) from None
-        if gathered > binding.LARGE_BYTES:
-            binding.warn_of_gather(stream, site, gathered)
-        stream.fusion.stage(site, casting(spec.dtype), source, spec, Map, (buffer, spec), stream.capture())
         given.clear()
-        stream.fusion.collect_garbage()
-        if buffer.replicas or buffer.parts or buffer.mirrors:
+        if stream.garbage:
+            stream.fusion.collect_garbage()
+        if buffer.is_special:
             replicas.written(stream, site, (buffer, spec), is_read=False)
             mirrors.write_through(stream, site, [buffer])
 
@@ -293,12 +351,16 @@ def _stage(site: str, dst: Tensor, given: list[Tensor]) -> None:
 def update(site: str, op: str, dst: Tensor, *operands: Any) -> Tensor:
     """`dst[...] = op(*operands)`, under the rules of an in-place operator."""
     given: Sequence[Any] = operands
-    if not all(isinstance(each, Tensor) or type(each) in SCALARS for each in operands):
-        given = _on_workers(site, op, operands, dst)
-    if not any(isinstance(each, Tensor) for each in given):
+    for each in operands:
+        if not (isinstance(each, Tensor) or type(each) in SCALARS):
+            given = _on_workers(site, op, operands, dst)
+            break
+    if not (isinstance(given[0], Tensor) or any(isinstance(each, Tensor) for each in given)):
         first = transfer.uploaded(dst._stream, site, np.asarray(given[0]), dst._spec.placement.along(None))
         given = (first, *given[1:])
-    dst._stream.atomically(dst._spec.layouts, lambda: _store(site, dst, [apply(site, op, *given)]))
+    dst._stream.atomically(
+        dst._spec.placement.workers, lambda: _stage(site, dst, [apply(site, op, *given)], True)
+    )
     return dst
 
 
@@ -307,25 +369,3 @@ def store(site: str, dst: Tensor, product: Tensor) -> None:
     if product.shape != dst.shape:
         raise UsageError(f"matmul: the result is {product.shape}, which does not fit in place in {dst.shape}")
     update(site, "maximum", dst, product, product)  # The identity, on every dtype.
-
-
-def _store(site: str, dst: Tensor, given: list[Tensor]) -> None:
-    op, spec, made = op_of(site), dst._spec, given[0]._spec
-    _require_writable(op, spec)
-    dst._refuse_if_element(op)
-    if made.shape != spec.shape and not layouts.broadcasts(made.shape, spec.shape):
-        raise UsageError(f"{op}: the result is {made.shape}, which does not fit in place in {spec.shape}")
-    if made.dtype != spec.dtype and not np.can_cast(made.dtype.numpy, spec.dtype.numpy, "same_kind"):
-        raise Unsupported(
-            f"{op}: the result is {made.dtype}, which cannot be stored in place in {spec.dtype}. "
-            "Write x = x + y rather than x += y"
-        )
-    buffer, fresh = dst._buffer, given[0]._buffer
-    if buffer.node is not None and made is spec and dst._stream is given[0]._stream and not dst._ended:
-        dst._stream.fusion.collect_garbage()
-        if buffer.node and fresh.node and buffer.capture is fresh.capture and buffer.handles == 1:
-            # Nothing else can see the old values, so the handle moves on and the kernel grows.
-            fresh.is_element = False
-            dst._buffer, given[0]._buffer = fresh, buffer
-            return
-    _stage(site, dst, given)

@@ -15,34 +15,35 @@ from tensorrelay_workers.protocol.errors import UsageError
 
 COLLECTED = "the garbage collector"
 
+_new = object.__new__
+
 
 class Handle:
-    __slots__ = ("__weakref__", "_buffer", "_ended", "_identity", "_spec", "_stream")
+    __slots__ = ("__weakref__", "_buffer", "_ended", "_spec", "_stream")
 
     def __init__(self, stream: Stream, buffer: Buffer, spec: Spec) -> None:
         """Internal. The caller holds the lock, unless the buffer is new."""
         self._stream = stream
         self._buffer = buffer
         self._spec = spec
-        self._identity = object()
-        """Stands for the handle in a key without keeping it alive. Unlike `id`, it is never reused."""
         self._ended = ""
         buffer.handles += 1
 
     @property
     def token(self) -> Token[Any]:
         """The latest write submitted to its buffer, through any view. Asking launches a pending result."""
-        stream, workers = self._stream, self._spec.layouts
+        stream, workers = self._stream, self._spec.placement.workers
         with stream.lock:
             buffer = self._buffer
-            if buffer.node is not None or stream.fusion.staged:
+            if stream.fusion.staged or buffer.node is not None:
                 stream.fusion.before((buffer,))
             if (capture := stream.capture()) is not None:
                 for worker in workers:
                     if captured := capture.written.get(buffer.on(worker)) or capture.written.get(buffer):
                         return captured
             is_one_write = buffer.mask == self._spec.mask and buffer.parts is None and buffer.later is None
-            if is_one_write and buffer.token and len(workers) > 1:
+            # A copy's own token ends only once its source's worker has reported too.
+            if is_one_write and buffer.token and (len(workers) > 1 or buffer.token._is_collective):
                 return buffer.token
             return joins.together(stream, here("token"), [*filter(None, map(buffer.writer, workers))])
 
@@ -67,20 +68,24 @@ class Handle:
                 "or take x[3].copy() for a tensor of its own"
             )
 
-    def _end(self, by: str) -> None:
+    def _end(self, by: str = COLLECTED) -> None:
         """Only enqueues, so it may run anywhere, in the middle of the driver's own work too."""
-        buffer, fusion = self._buffer, self._stream.fusion
-        self._ended = by
-        del self._identity
-        fusion.garbage.append(buffer)
-        # The end of a pending op's operand frees nothing, and can start only what is staged.
-        if not buffer.readers or fusion.staged:
-            self._stream.loop.wake()
+        try:
+            if self._ended:
+                return
+        except AttributeError:  # Ctrl-C came before it was counted.
+            return
+        self._ended, buffer = by, self._buffer
+        buffer.handles -= 1
+        if not buffer.handles or buffer.mirrors:
+            stream = self._stream
+            stream.garbage.append(buffer)
+            # The end of a pending op's operand frees nothing, and can start only what is staged.
+            if not (stream.loop.is_awake or (buffer.readers and not stream.replayer.fusion.staged)):
+                stream.loop.wake()
 
-    def __del__(self) -> None:
-        if not getattr(self, "_ended", True):
-            # In a reference cycle, another object's finaliser may still use the handle after this.
-            self._end(COLLECTED)
+    # In a reference cycle, another object's finaliser may still use the handle after this.
+    __del__ = _end
 
     def __reduce__(self) -> NoReturn:
         what = "one of its .shards" if self._spec.is_sharded else "it"
@@ -126,12 +131,13 @@ class Tensor(Handle):
         return math.prod(self._spec.shape)
 
     def _view(self, op: str, spec: Spec) -> "Tensor":
-        stream = self._stream
-        with stream.lock:
-            if self._ended:
-                self._require_alive(op)
-            view: Tensor = stream.tensor_types[spec.is_sharded](stream, self._buffer, spec)
-            return view
+        view: Tensor = _new(self._stream.tensor_types[spec.is_sharded])
+        if self._ended:
+            self._require_alive(op)
+        # With no call in between, no other thread can end this handle.
+        view._stream, view._buffer, view._spec, view._ended = self._stream, self._buffer, spec, ""
+        self._buffer.handles += 1
+        return view
 
 
 def tensor_of(stream: Stream, buffer: Buffer, spec: Spec) -> Tensor:

@@ -4,7 +4,7 @@ import itertools
 import math
 import numbers
 import struct
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,6 @@ from tensorrelay._client.token import Token
 from tensorrelay._ir import layouts
 from tensorrelay._ir.primitive import Kernel, Primitive, Use
 from tensorrelay._ir.program import Ref
-from tensorrelay._ir.spec import CACHED
 from tensorrelay._ops import checks
 from tensorrelay._ops.bind import bind
 from tensorrelay._ops.handle import Tensor
@@ -38,9 +37,6 @@ _MAX_SHARED = 227 << 10
 _RANGES = {dtype: (int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)) for dtype in INTEGERS} | {
     "bool": (0, 1)
 }
-_SIZES = frozenset((int, type(None)))
-_OUTPUTS: dict[str, int] = {}
-"""For a site, a guess at which argument the kernel writes."""
 
 
 class Expression(Primitive):
@@ -127,11 +123,6 @@ def launch(
     geometry: tuple[Any, Any, Any],
     after: Any,
 ) -> Token[None]:
-    key, output, dense = None, _OUTPUTS.get(site, -1), stream.tensor_types[0]
-    if writes is None and type(after) is tuple and not after:
-        key = _key(site, output, kernel, args, geometry, dense)
-        if key and (token := stream.repeat(args[output]._buffer, key, site)) is not None:
-            return token
     tensors = [checks.dense("launch", "each tensor", arg) for arg in args if isinstance(arg, Tensor)]
     if not tensors:
         hint = ". Upload arrays with ex.create_dn_tensor" if np.ndarray in map(type, args) else ""
@@ -151,16 +142,7 @@ def launch(
         primitive, scalars, written = _call(op, code, descriptor.precision.value, args, geometry)
         if writes is not None:
             _check_writes(op, writes, written)
-        outputs = [*written.values()]
-        if len(outputs) != 1 or not -len(args) <= output < len(args) or args[output] is not outputs[0]:
-            key = None
-            if len(outputs) == 1:
-                if len(_OUTPUTS) >= CACHED:
-                    _OUTPUTS.clear()
-                _OUTPUTS[site] = [arg is outputs[0] for arg in args].index(True)
-        return bind(
-            site, primitive, *tensors, scalars=tuple(scalars), after=after, key=key, may_wait=False
-        ).token
+        return bind(site, primitive, *tensors, scalars=tuple(scalars), after=after).token
 
 
 def _call(
@@ -186,26 +168,6 @@ def _call(
     scalars = [_geometry(op, *geometry) if code.language == "cuda" else ()]
     scalars += [_argument(op, parameter, arg) for parameter, arg in pairs]
     return Native(op, code), scalars, {f"`{parameter}`": arg for parameter, arg in pairs if parameter.written}
-
-
-def _key(
-    site: str, output: int, kernel: Any, args: tuple[Any, ...], geometry: tuple[Any, ...], dense: Any
-) -> Hashable:
-    """For `Stream.repeat`, or None if the call has more than handles and Python's own numbers."""
-    try:
-        if type(args[output]) is not dense or type(kernel) not in (int, str):
-            return None
-        key = [site, output, kernel]
-        for arg in args:
-            if type(arg) is dense:
-                key.append(arg._identity)
-            elif type(arg) is int or (type(arg) is float and repr(arg) != "-0.0"):  # It would pass for 0.0.
-                key.append(arg)
-            else:
-                return None
-    except (AttributeError, IndexError):
-        return None
-    return (*key, *geometry) if _SIZES.issuperset(map(type, geometry)) else None
 
 
 def _find(stream: Stream, kernel: Any, tensors: list[Tensor], device: str) -> tuple[KernelDescriptor, Code]:

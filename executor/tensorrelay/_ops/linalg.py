@@ -22,7 +22,7 @@ _QUANTISED = {"int8": 127.0, "float8_e4m3fn": 448.0}
 
 def _tensors(site: str, op: str, *operands: Any) -> list[Tensor]:
     """With a host array uploaded whole to each worker of the other."""
-    if all(isinstance(each, Tensor) for each in operands):
+    if isinstance(operands[0], Tensor) and isinstance(operands[1], Tensor):
         return [*operands]
     lead = elementwise.lead_of(op, operands)
     stream, placement = lead._stream, lead._spec.placement.along(None)

@@ -186,7 +186,7 @@ def _mirrored(site: str, x: Tensor, shape: Shape) -> Tensor:
     def link() -> Tensor:
         out = _moved(site, x, shape)
         if out.size:
-            mirrors.link(Mirror(x._value, out._value, Reshape(), Reshape(True)))
+            mirrors.link(x._stream, Mirror(x._value, out._value, Reshape(), Reshape(True)))
         return out
 
     return x._stream.atomically(x._spec.layouts, link)

@@ -162,9 +162,14 @@ def memset(stream: Stream, site: str, dst: Any, value: Any, after: Any = ()) -> 
             raise UsageError(
                 f"memset: {number} does not fit {dtype}, which holds {limits.min} to {limits.max}"
             )
-    return bind(
-        site, Fill(True), out=(dst,), scalars=(bits_of(number, dtype),), after=after, stream=stream
-    ).token
+    return bind(site, _FILL, out=(dst,), scalars=(bits_of(number, dtype),), after=after, stream=stream).token
+
+
+def fill(site: str, dst: Tensor, bits: int) -> None:
+    bind(site, _FILL, out=(dst,), scalars=(bits,))
+
+
+_FILL = Fill(True)
 
 
 def _handle(op: str, value: Any) -> Handle:
@@ -215,6 +220,5 @@ def destroy(stream: Stream, site: str, given: Any, after: Any) -> Token[None]:
             token = bind(
                 site, Bare("wait", (handle._worker,)), after=after, stream=stream, may_wait=False
             ).token
-        stream.commands.repeatable.clear()
         handle._end(site)
     return token

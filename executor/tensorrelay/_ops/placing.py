@@ -105,8 +105,9 @@ def copy(site: str, x: Tensor) -> Tensor:
 
 
 def _divide(x: Tensor) -> None:
+    fusion = x._stream.fusion
     if x._buffer.mask.bit_count() > 1 or x._buffer.node is not None:
-        x._stream.fusion.before((x._buffer,))
+        fusion.before((x._buffer,))
         x._buffer.divide()
 
 

@@ -8,7 +8,7 @@ import builtins
 import functools
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -17,13 +17,14 @@ from tensorrelay._ir import program as programs
 from tensorrelay._ir.basics import Copy, Fill, Fold, Map, bits_of
 from tensorrelay._ir.placement import PerWorker, Placement
 from tensorrelay._ir.primitive import Kernel, Primitive, Rounding
-from tensorrelay._ir.program import Arg, Expr, Loop, Program, Ref, casting
+from tensorrelay._ir.program import Arg, Expr, Program, Ref, casting
 from tensorrelay._ir.site import here
 from tensorrelay._ir.spec import CACHED, Spec
 from tensorrelay._ir.strategy import Rule
+from tensorrelay._ir.windows import Moving, kin_of, shifts_of
 from tensorrelay._ops import checks, elementwise
 from tensorrelay._ops.handle import Tensor, blank
-from tensorrelay._passes.fusion import Sink
+from tensorrelay._passes.calls import Ending
 from tensorrelay._passes.reshard.builder import Builder, Composite
 from tensorrelay_workers.protocol.dtypes import DType
 from tensorrelay_workers.protocol.errors import UsageError
@@ -195,12 +196,6 @@ def _int64(op: str, first: Any, second: Any) -> Expr:
     return Expr.of(op, "int64", first, second)
 
 
-class _Checked(NamedTuple):
-    loop: Loop
-    sink: Sink
-    output: Spec
-
-
 def reduce(
     site: str,
     op: str,
@@ -213,22 +208,33 @@ def reduce(
 ) -> Tensor:
     """The values are cast to `dtype` first. The result has that dtype too, unless `result` names one."""
     stream, spec = checks.tensor(op, "x", x)._stream, x._spec
-    axes = tuple(sorted(checks.axes(op, axis, spec.shape)))
+    axes = axis if axis is None else tuple(sorted(checks.axes(op, axis, spec.shape)))
     name = None if dtype is None else checks.dtype(op, dtype)
-    loop, sink, output = _check(op, spec, axes, bool(keepdims), name, result or name)
-    count = math.prod(spec.shape[axis] for axis in axes)
-    divisor = () if correction is None else (builtins.max(count - float(correction), 0.0),)
+    call, count = _check(site, op, spec.moving or spec, axes, bool(keepdims), name, result or name)
+    divisor: Sequence[Any] = () if correction is None else (builtins.max(count - float(correction), 0.0),)
+    if call.has_windows:
+        divisor = (*divisor, *shifts_of(spec))
     with stream.lock:
-        elementwise.admit(stream, site, (x,))
-        out = blank(stream, output)
-        stream.fusion.stage(site, loop, x._value, spec, sink, out._value, stream.capture(), *divisor)
+        out = blank(stream, call.output)
+        buffers, is_odd = (x._buffer, out._buffer), x._buffer.is_special or x._ended
+        if is_odd or not stream.replayer.takes(call, buffers, divisor):
+            elementwise.submit(stream, call, (x,), 1, buffers, divisor)
     return out
 
 
 @functools.lru_cache(CACHED)
 def _check(
-    op: str, spec: Spec, axes: Shape, keepdims: bool, dtype: DType | None, result: DType | None
-) -> _Checked:
+    site: str,
+    op: str,
+    source: Spec | Moving,
+    axes: Shape | None,
+    keepdims: bool,
+    dtype: DType | None,
+    result: DType | None,
+) -> tuple[Ending, int]:
+    """Also gives how many values go into each answer."""
+    spec = kin_of(source)
+    axes = tuple(range(len(spec.shape))) if axes is None else axes
     shape, placement = spec.shape, spec.placement
     if op in _WITHOUT_IDENTITY and 0 in (shape[axis] for axis in axes):
         raise UsageError(f"{op}: shape {shape} has no elements along the axes {axes}, so there is no {op}")
@@ -244,7 +250,16 @@ def _check(
     name = result or result_dtype(op, spec.dtype)
     layouts.require_sane(op, shape, name)
     sink = functools.partial(Reduction, op, axes, spec)
-    return _Checked(casting(dtype or spec.dtype), sink, Spec.fresh(name, shape, placement))
+    call = Ending(
+        site,
+        casting(dtype or spec.dtype),
+        source,
+        spec,
+        sink,
+        Spec.fresh(name, shape, placement),
+        op in ("var", "std"),
+    )
+    return call, math.prod(spec.shape[axis] for axis in axes)
 
 
 def reduced_shape(shape: Shape, axes: Shape, keepdims: bool) -> Shape:

@@ -1,6 +1,6 @@
 """cuDNN's OpTensor: `output = op(alpha_1·input_1, alpha_2·input_2) + beta·output`."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
@@ -26,7 +26,6 @@ Scalar = float | Tensor
 _INPUTS: dict[str, tuple[str, ...]] = dict.fromkeys(("add", "mul", "min", "max"), ("input_1", "input_2"))
 _INPUTS |= dict.fromkeys(("sqrt", "not"), ("input_1",))
 _SCALARS = ("alpha_1", "alpha_2", "beta")
-_PLAIN = frozenset((int, float))
 
 
 class TensorOp(Elementwise):
@@ -94,30 +93,16 @@ def tensor_op(
     beta: Any,
     after: Any,
 ) -> Token[None]:
-    key = None
-    if type(after) is tuple and not after:
-        try:
-            second = None if input_2 is None else input_2._identity
-            key = (site, op, input_1._identity, second, output._identity, alpha_1, alpha_2, beta)
-            token = stream.repeat(output._buffer, key, site)
-            if token is not None:
-                return token
-        except (AttributeError, TypeError):
-            pass  # Not a tensor, or not hashable. The check says which.
-    given = (alpha_1, alpha_2, beta)
-    # Only Python numbers are safe in a key, and of those -0.0 would pass for 0.0.
-    if not (_PLAIN.issuperset(map(type, given)) and alpha_1 and alpha_2):
-        key = None
-    return _submit(stream, site, output, _check(op, input_1, input_2, output, given), after, key)
+    return _submit(
+        stream, site, output, _check(op, input_1, input_2, output, (alpha_1, alpha_2, beta)), after
+    )
 
 
-def _submit(
-    stream: Stream, site: str, output: Tensor, checked: Checked, after: Any, key: Hashable
-) -> Token[None]:
+def _submit(stream: Stream, site: str, output: Tensor, checked: Checked, after: Any) -> Token[None]:
     primitive, inputs, scalars = checked
-    return bind(
-        site, primitive, *inputs, out=(output,), scalars=scalars, after=after, stream=stream, key=key
-    ).token
+    return bind(site, primitive, *inputs, out=(output,), scalars=scalars, after=after, stream=stream).tokens[
+        -1
+    ]
 
 
 def _check(op: Any, input_1: Any, input_2: Any, output: Any, given: tuple[Any, Any, Any]) -> Checked:
@@ -153,7 +138,6 @@ class TensorOpArgs:
     alpha_2: Scalar = 1
     beta: Scalar = 0
     _checked: Checked = field(init=False, repr=False, compare=False)
-    _identity: object = field(init=False, repr=False, compare=False, default_factory=object)
 
     def __post_init__(self) -> None:
         given = (self.alpha_1, self.alpha_2, self.beta)
@@ -181,7 +165,4 @@ class TensorOpArgs:
         return tuple((id(each),) if isinstance(each, Tensor) else each for each in given)
 
     def run(self, ex: Any, *, after: Any = ()) -> Token[None]:
-        stream, site, output = ex._stream, here("tensor_op"), self.output
-        key = (site, self._identity) if type(after) is tuple and not after else None
-        repeated = stream.repeat(output._buffer, key, site)
-        return repeated or _submit(stream, site, output, self._checked, after, key)
+        return _submit(ex._stream, here("tensor_op"), self.output, self._checked, after)

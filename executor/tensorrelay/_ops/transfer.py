@@ -1,7 +1,7 @@
 """Moving values: host to workers, workers to host, and the user's own copies between workers.
 
-A small copy between two workers is a send whose message resolves a receive's external dependency. A large one
-is a collective of two. A large transfer is metered: each end asks for credit once it lacks nothing else.
+A copy between two workers is a collective of two. A large transfer is metered: each end asks for credit once
+it lacks nothing else.
 """
 
 from collections.abc import Callable, Hashable, Sequence
@@ -20,6 +20,7 @@ from tensorrelay._ir.primitive import Kernel
 from tensorrelay._ir.program import Ref
 from tensorrelay._ir.site import op_of
 from tensorrelay._ir.spec import Spec
+from tensorrelay._ir.windows import kin_of
 from tensorrelay._ops import checks, joins
 from tensorrelay._ops.bind import bind
 from tensorrelay._ops.handle import Tensor, blank, tensor_of
@@ -35,7 +36,7 @@ from tensorrelay_workers.protocol.signature import READ, WRITE
 
 
 class End(Composite):
-    """A worker's end of a transfer: an import, an export, a send or a receive."""
+    """A worker's end of a transfer: an import or an export."""
 
     kind: str
     metered: bool = False
@@ -50,7 +51,7 @@ class End(Composite):
             plan.broadcast(ref, workers[0])
 
     def lower(self, worker: int, *operands: Region) -> Kernel:
-        access = WRITE if self.kind in ("import", "receive") else READ
+        access = WRITE if self.kind == "import" else READ
         return Kernel(self.kind, [("tensor", access, operands[0])], {"metered": self.metered})
 
 
@@ -193,12 +194,13 @@ def read(stream: Stream, site: str, src: Tensor, after: Any = ()) -> Token[NDArr
                 return ranks[0]
             return joins.assembled(stream, site, ranks, partial(np.concatenate, axis=axis))
 
-    return stream.atomically(src._spec.layouts, submit)
+    return stream.atomically(src._spec.placement.workers, submit)
 
 
 def exports(stream: Stream, site: str, src: Tensor, after: Any) -> list[Token[Any]]:
     """Under the lock: a token for the values of each shard, or of the one copy that is read."""
-    spec = src._spec
+    spec = kin_of(src._spec)
+    stream.wait_for_capacity(spec.layouts)
     first_only = spec.placement.kind is Kind.REPLICATED
     sizes = {worker: layout.nbytes for worker, layout in [*spec.layouts.items()][: 1 if first_only else None]}
     largest = max(sizes.values())
@@ -207,11 +209,11 @@ def exports(stream: Stream, site: str, src: Tensor, after: Any) -> list[Token[An
         site,
         end,
         src,
-        scalars=None,
         after=after,
         externals=(None,) * end.metered,
         weight=_weight(largest),
         stream=stream,
+        may_wait=False,
     ).token
     ranks = [*map(token._on, sizes)]
     for (worker, nbytes), rank in zip(sizes.items(), ranks, strict=True) if end.metered else ():
@@ -237,55 +239,30 @@ def _in_place(tensor: Tensor) -> Tensor:
 def copy(site: str, dst: Tensor, src: Tensor, after: Any = ()) -> Token[None]:
     """Between any two placements."""
     stream, source, target = dst._stream, src._spec, dst._spec
-    if source.mask == target.mask or source.is_sharded or target.is_sharded or stream.capture():
-        return bind(site, Copy(True), src, out=(dst,), after=after, stream=stream).token
+    is_apart = source.mask != target.mask and not (source.is_sharded or target.is_sharded)
+    if not is_apart or source.nbytes <= INLINE_BYTES or stream.capture():
+        return bind(site, _COPY, src, out=(dst,), after=after, stream=stream).token
     with stream.lock:
         stream.wait_for_capacity((src._worker, dst._worker))
         checks.require_usable(stream, site, (src, dst))
         mark = stream.table.last_id
         try:
-            return _across(stream, site, dst, src, after)
+            return _in_bulk(stream, site, dst, src, after)
         except BaseException:
             stream.client.withdraw(mark)
             raise
 
 
-def _across(stream: Stream, site: str, dst: Tensor, src: Tensor, after: Any) -> Token[None]:
-    """A send has no effect of its own, so a small copy happens or not as its receive does."""
-    here, there, nbytes = src._worker, dst._worker, src._spec.nbytes
-    source, target = src._buffer.on(here).queues[here], dst._buffer.on(there).queues[there]
-    # Only a collective can wait for the address of a worker that is still starting. A write that is copied
-    # on to a mirror must not come between the receive and the send.
-    if nbytes > INLINE_BYTES or target.peer is None or dst._buffer.on(there).mirrors:
-        return _in_bulk(stream, site, dst, src, after)
-    weight = _weight(nbytes)
-    receive = bind(
-        site,
-        _RECEIVE,
-        out=(dst,),
-        scalars=here,
-        after=after,
-        externals=(None,),
-        weight=weight,
-        may_wait=False,
-    ).token
-    if not receive._done:
-        stream.client.pool.connect(source, target)
-        args = (there, target.incarnation, receive._id, 0)
-        stream.table.join(bind(site, _SEND, src, scalars=args, weight=weight, may_wait=False).token, receive)
-    return receive
-
-
-_SEND, _RECEIVE = End("send"), End("receive")
+_COPY = Copy(True)
 
 
 def _in_bulk(stream: Stream, site: str, dst: Tensor, src: Tensor, after: Any) -> Token[None]:
     route, nbytes, credits = (src._worker, dst._worker), src._spec.nbytes, stream.client.pool.credits
-    metered = nbytes > 0 and not credits.can_advance(route, nbytes)
+    metered = not credits.can_advance(route, nbytes)
     primitive, externals = (MeteredCopy(), (None,)) if metered else (Copy(), ())
     whole = bind(site, primitive, src, out=(dst,), after=after, externals=externals, may_wait=False).token
     landing = whole._on(dst._worker)
-    if nbytes and not whole._done:
+    if not whole._done:
         ranks = [whole._on(worker) for worker in route]
         landing._behind = (*landing._behind, *filter(None, [src._buffer.writer(src._worker)]))
 

@@ -27,28 +27,30 @@ class Buffer:
     are held, written and freed by themselves. `from_shards` makes a buffer of parts that exist already.
     """
 
-    # Most buffers never change these, so they are class defaults.
-    handles = 0
-    pins = 0
-    """How many of those handles are held by graphs that write it."""
-    freed = False
-    capture: Scope | None = None
-    """The capture in which it was made, until that is first replayed."""
-    node: "Node | None" = None
-    """The op that is to fill it, while that is pending."""
-    is_element = False
-    """Whether it holds the value of `x[i]`, or one computed from that. Nothing may write it."""
-    parts: "dict[int, Buffer] | None" = None
-    replicas: "tuple[Replicas, ...]" = ()
-    mirrors: "tuple[Mirror, ...]" = ()
-    halo = 0
-    """As the user gave it. It is only handed on, to copies and checkpoints."""
-    token: Token[Any] | None = None
-    """The latest write on all of its workers."""
-    later: dict[int, Token[Any]] | None = None
-    """Writes since then on only some of them."""
+    __slots__ = (
+        "capture",
+        "freed",
+        "halo",
+        "handles",
+        "id",
+        "is_element",
+        "is_special",
+        "later",
+        "mask",
+        "mirrors",
+        "nbytes",
+        "node",
+        "parts",
+        "pins",
+        "queues",
+        "readers",
+        "replicas",
+        "token",
+    )
 
-    def __init__(self, buffer_id: int, mask: int, nbytes: int, queues: Sequence[CommandQueue]) -> None:
+    def __init__(
+        self, buffer_id: int, mask: int, nbytes: int, queues: Sequence[CommandQueue], capture: Scope | None
+    ) -> None:
         self.id = buffer_id
         """0 if its parts have different ids."""
         self.mask = mask
@@ -56,16 +58,38 @@ class Buffer:
         """The most that it takes on one worker."""
         self.queues = queues
         """Those of all workers when it was made, which tells the incarnations that hold it."""
+        self.handles = 0
+        """A handle changes this with no lock: Python does not switch threads within a `+=` of integers."""
+        self.pins = 0
+        """How many of those handles are held by graphs that write it."""
+        self.freed = False
+        self.node: Node | None = None
+        """The op that is to fill it, while that is pending."""
         self.readers: dict[Node, None] = {}
         """The pending ops that read it. They keep it alive, as handles do."""
+        self.token: Token[Any] | None = None
+        """The latest write on all of its workers."""
+        self.later: dict[int, Token[Any]] | None = None
+        """Writes since then on only some of them."""
+        self.halo = 0
+        """As the user gave it. It is only handed on, to copies and checkpoints."""
+        self.is_element = False
+        """Whether it holds the value of `x[i]`, or one computed from that. Nothing may write it."""
+        self.is_special = capture is not None
+        """Whether any of the next four has been set, so that most ops need look at none of them."""
+        self.capture = capture
+        """The capture in which it was made, until that is first replayed."""
+        self.parts: dict[int, Buffer] | None = None
+        self.replicas: tuple[Replicas, ...] = ()
+        self.mirrors: tuple[Mirror, ...] = ()
 
     @classmethod
     def joined(cls, parts: "dict[int, Buffer]") -> "Buffer":
         ids = {part.id for part in parts.values()}
-        whole = cls(ids.pop() if len(ids) == 1 else 0, sum(1 << worker for worker in parts), 0, ())
+        whole = cls(ids.pop() if len(ids) == 1 else 0, sum(1 << worker for worker in parts), 0, (), None)
         whole.nbytes = max(part.nbytes for part in parts.values())
         whole.is_element = any(part.is_element for part in parts.values())
-        whole.parts = parts
+        whole.parts, whole.is_special = parts, True
         for part in parts.values():
             part.handles += 1
         return whole
@@ -76,10 +100,10 @@ class Buffer:
             return
         parts = {}
         for worker in workers_of(self.mask):
-            part = parts[worker] = Buffer(self.id, 1 << worker, self.nbytes, self.queues)
+            part = parts[worker] = Buffer(self.id, 1 << worker, self.nbytes, self.queues, self.capture)
             part.handles, part.token, part.readers = 1, self.writer(worker), dict(self.readers)
-            part.capture, part.is_element, part.mirrors = self.capture, self.is_element, self.mirrors
-        self.parts, self.queues, self.capture = parts, (), None
+            part.is_special, part.is_element, part.mirrors = self.is_special, self.is_element, self.mirrors
+        self.parts, self.queues, self.capture, self.is_special = parts, (), None, True
 
     @property
     def leaves(self) -> "Iterable[Buffer]":

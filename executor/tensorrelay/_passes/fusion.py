@@ -12,23 +12,24 @@ with no call in it, or can be done twice.
 """
 
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 from tensorrelay._client.client import Client
 from tensorrelay._client.token import Token
 from tensorrelay._ir.basics import Map
+from tensorrelay._ir.instruction import Plan
 from tensorrelay._ir.placement import Kind, workers_of
 from tensorrelay._ir.primitive import Primitive
-from tensorrelay._ir.program import Loop, Program
+from tensorrelay._ir.program import Program
 from tensorrelay._ir.spec import Spec
+from tensorrelay._ir.windows import shifts_of
 from tensorrelay._passes import graph
-from tensorrelay._passes.buffers import Buffer, Node, Source, Value
+from tensorrelay._passes.buffers import Buffer, Node
 from tensorrelay._passes.capture import Capture
-from tensorrelay._passes.dispatch import Dispatcher
 from tensorrelay._passes.graph import Fused
 from tensorrelay._passes.reshard.planner import Planner
-from tensorrelay_workers.protocol.failure import Failure
 from tensorrelay_workers.protocol.fused import MAX_OPS
 
 MAX_PENDING = 4096
@@ -39,86 +40,112 @@ Sink = Callable[[Program], Primitive]
 """Gives the primitive that does something with a program's values."""
 
 
-class Staged(NamedTuple):
+class Outlet(Protocol):
+    """Where instructions go: the dispatcher, or what writes down a template."""
+
+    def run(
+        self,
+        site: str,
+        plan: Plan,
+        buffers: Sequence[Buffer],
+        scalars: Any,
+        tokens: list[Token[Any]],
+        capture: Capture | None,
+        /,
+    ) -> None: ...
+
+    def free(self, buffer: Buffer) -> None: ...
+
+
+@dataclass(slots=True)
+class Staged:
     node: Node
     sink: Sink
     output: Spec
-    scalars: tuple[Any, ...]
+    scalars: Sequence[Any]
 
 
 class Fusion:
-    def __init__(
-        self, client: Client, planner: Planner, dispatcher: Dispatcher, memory_limit: int | None
-    ) -> None:
+    def __init__(self, client: Client, planner: Planner, outlet: Outlet, memory_limit: int | None) -> None:
         self.pending: dict[Buffer, Node] = {}
         self.staged: Staged | None = None
         self.garbage: deque[Buffer] = deque()
-        """One entry for each handle that has ended."""
+        """Buffers whose last handle has ended, and mirrored ones that have lost any."""
         self._client = client
         self._planner = planner
-        self._dispatcher = dispatcher
+        self._outlet = outlet
+        self._outside: Mapping[Token[Any], bool] = client.table.outside
+        self._memory_limit = memory_limit
         self._allowance = ALLOWANCE if memory_limit is None else min(ALLOWANCE, memory_limit // 16)
         self._spent: deque[Node] = deque()
         """Nodes that are launched or unwanted, and still count as readers of their sources."""
         self._shared: list[Buffer] = []
         """Values in the kernels just launched that have more than one reader."""
-        self._dropped: dict[Buffer, None] = {}
+        self.dropped: dict[Buffer, None] = {}
         """The buffers that only pending results keep alive."""
         self._dropped_bytes = 0
 
     # Operators
 
-    def defer(
-        self,
-        site: str,
-        loop: Loop,
-        sources: Sequence[Source],
-        output: Buffer,
-        spec: Spec,
-        capture: Capture | None,
-    ) -> None:
-        """`output` is a new buffer that has its handle."""
-        output.node = self.pending[output] = node = self._node(site, loop, sources, output, spec, capture)
-        for buffer, _ in sources:
+    def defer(self, node: Node) -> None:
+        """The node's output is a new buffer that has its handle."""
+        self._join(node)
+        output = node.output
+        output.node = self.pending[output] = node
+        for buffer, _ in node.sources:
             if buffer is not None:
                 buffer.readers[node] = None
                 if buffer.parts is not None:
                     for part in buffer.parts.values():
                         part.readers[node] = None
 
-    def stage(
-        self,
-        site: str,
-        loop: Loop,
-        source: Value,
-        values: Spec,
-        sink: Sink,
-        output: Value,
-        capture: Capture | None,
-        *scalars: Any,
-    ) -> None:
-        """Ends a kernel in `output`. `values` has the shape and the placement at which it runs."""
-        node = self._node(site, loop, (source,), output[0], values, capture)
-        staged, readers = Staged(node, sink, output[1], scalars), [source[0], *source[0].leaves]
-        self.staged = staged
-        output[0].handles += 1
+    def stage(self, node: Node, sink: Sink, output: Spec, scalars: Sequence[Any] = ()) -> None:
+        """Ends a kernel in the node's output. The node has one source, and the spec at which it runs."""
+        self._join(node)
+        ((source, _),) = node.sources
+        assert source is not None
+        readers = (source,) if source.parts is None else (source, *source.leaves)
+        self.staged = Staged(node, sink, output, scalars)
+        node.output.handles += 1
         for buffer in readers:
             buffer.readers[node] = None
-        self.collect_garbage()
+        if source.node is None:
+            self.unstage()
 
-    def _node(
-        self,
-        site: str,
-        loop: Loop,
-        sources: Sequence[Source],
-        output: Buffer,
-        spec: Spec,
-        capture: Capture | None,
-    ) -> Node:
-        node = Node(site, loop, sources, output, spec, capture)
+    def supersede(self, output: Buffer, source: Buffer) -> bool:
+        """An in-place op on a pending result, which then only grows. False if it cannot be done so.
+
+        The two buffers trade their nodes, so `source`, whose handle is about to end, has the old values.
+        """
+        old, new = output.node, source.node
+        if old is None or new is None or old.capture is not new.capture or output.replicas or output.mirrors:
+            return False
+        readers, none = output.readers, source.readers
+        changes = [
+            (node, [(source if buffer is output else buffer, item) for buffer, item in node.sources])
+            for node in readers
+        ]
+
+        def trade() -> None:
+            for node, sources in changes:
+                node.sources = sources
+            old.output, new.output, output.readers, source.readers = source, output, none, readers
+            output.node = self.pending[output] = new
+            source.node = self.pending[source] = old
+
+        try:
+            trade()
+        except BaseException:
+            trade()
+            raise
+        return True
+
+    def _join(self, node: Node) -> None:
+        """Counts the pending operands that go into the node's kernel, and launches any others."""
+        spec, capture = node.spec, node.capture
         if capture is not None:
-            capture.note_task(site)
-        for buffer, view in sources:
+            capture.note_task(node.site)
+        for buffer, view in node.sources:
             if buffer is None:
                 continue
             if (operand := buffer.node) is not None:
@@ -133,7 +160,6 @@ class Fusion:
             node.inputs += 1
         if node.size > MAX_OPS or len(self.pending) >= MAX_PENDING:
             self._shorten(node)
-        return node
 
     def _shorten(self, node: Node) -> None:
         self.collect_garbage()
@@ -151,8 +177,10 @@ class Fusion:
         self, uses: Iterable[Buffer], writes: Iterable[Buffer] = (), *, allocates: bool = False
     ) -> None:
         """Launches whatever must come before an op on these. What it writes is among its `uses`."""
-        self.collect_garbage()
-        self.unstage()
+        if self.garbage:
+            self.collect_garbage()
+        if self.staged:
+            self.unstage()
         for buffer in uses:
             if buffer.node is not None:
                 self._launch_all((buffer.node,))
@@ -163,6 +191,22 @@ class Fusion:
         if allocates and self._dropped_bytes > self._allowance:
             self._launch_all(self._holding_dropped())
 
+    def prepare_for(self, plan: Plan, buffers: Sequence[Buffer]) -> None:
+        """`before`, for an op that has been planned."""
+        if self.pending or self.staged:
+            written = [buffers[at] for at in plan.writes]
+            self.before(buffers, written, allocates=bool(written or plan.results))
+        elif self.garbage:
+            self.collect_garbage()
+
+    def run(
+        self, site: str, plan: Plan, buffers: Sequence[Buffer], scalars: Any, capture: Capture | None
+    ) -> list[Token[Any]]:
+        tokens: list[Token[Any]] = []
+        self.prepare_for(plan, buffers)
+        self._outlet.run(site, plan, buffers, scalars, tokens, capture)
+        return tokens
+
     def flush(self) -> None:
         self.collect_garbage()
         self.unstage()
@@ -170,9 +214,11 @@ class Fusion:
 
     def unstage(self) -> None:
         if (staged := self.staged) is not None:
-            if staged.node.output.node is not None:
-                self._launch_all((staged.node.output.node,))
-            self._launch_all(graph.kept_above(staged.node.output))
+            output = staged.node.output
+            if output.node is not None:
+                self._launch_all((output.node,))
+            if self.pending and (output.readers or output.parts is not None):
+                self._launch_all(graph.kept_above(output))
             self._launch(staged.node, staged)
             self._launch_all(())
 
@@ -184,7 +230,8 @@ class Fusion:
             for node in waiting:
                 if node.output.node is node:
                     self._launch(node, None)
-            self._release()
+            if self._spent:
+                self._release()
             if not self._shared:
                 return
             # What shares an intermediate with a launched kernel goes now, or a loop's kernels would grow.
@@ -192,28 +239,29 @@ class Fusion:
             waiting = [node for buffer in shared if buffer.node for node in graph.kept_above(buffer)]
 
     def _launch(self, node: Node, staged: Staged | None) -> None:
-        client, output = self._client, node.output
-        if client.table.outside and node.capture is None:
+        output = node.output
+        if self._outside and node.capture is None:
             self._cut_at_externals(node, assigns=staged is not None and staged.sink is Map)
         while (fused := Fused(node)).first is not None:
             self._launch(fused.first, None)
-        buffers, specs = [], []
-        for buffer, spec in fused.inputs:
-            buffers.append(buffer)
-            specs.append(spec)
+        buffers, specs = fused.buffers, fused.specs
         buffers.append(output)
-        specs.append(node.spec if staged is None else staged.output)
-        primitive = (Map if staged is None else staged.sink)(tuple(fused.program))
-        plan = self._planner.plan(node.site, primitive, specs, buffers, 1)
-        scalars = fused.scalars if staged is None else (*fused.scalars, *staged.scalars)
+        primitive: Primitive
+        if staged is None:
+            specs.append(node.spec)
+            primitive = Map(fused.program)
+        else:
+            specs.append(staged.output)
+            primitive = staged.sink(fused.program)
+            fused.scalars += staged.scalars
+        count = len(fused.scalars) if node.capture is None else None
+        plan = self._planner.plan(node.site, primitive, specs, buffers, 1, scalars=count)
+        if plan.takes_shifts:
+            fused.scalars += shifts_of(*specs)
         self._shared += fused.shared
         tokens: list[Token[Any]] = []
         try:
-            if client.loop.closed and node.capture is None:
-                output.note_write(cancelled := _cancelled(client, node.site), output.mask)
-                tokens.append(cancelled)
-            else:
-                self._dispatcher.run(node.site, plan, buffers, scalars, tokens, node.capture)
+            self._outlet.run(node.site, plan, buffers, fused.scalars, tokens, node.capture)
         finally:
             if tokens:
                 self._spent += (node,)
@@ -222,7 +270,9 @@ class Fusion:
                     del self.pending[output]
                 else:
                     self.staged = None
-                    self.garbage += (output,)
+                    output.handles -= 1
+                    if not output.handles or output.mirrors:
+                        self.garbage += (output,)
                 for token in tokens:
                     token._stands = True
 
@@ -231,7 +281,7 @@ class Fusion:
 
         A write to that other would wait too, and the user may wait for the write before resolving the ref.
         """
-        waiting = [token._id for token, on_ref in self._client.table.outside.items() if on_ref]
+        waiting = [token._id for token, on_ref in self._outside.items() if on_ref]
         if not waiting:
             return
         since, nodes = min(waiting), graph.beneath((root,))
@@ -258,6 +308,38 @@ class Fusion:
                 if held[operand] != held[node] and operand.output.node is operand:
                     self._launch(operand, None)
 
+    # Templates
+
+    def blank(self, outlet: Outlet) -> "Fusion":
+        """Another that decides as this does while no op waits for an ObjectRef, with nothing pending."""
+        other = Fusion(self._client, self._planner, outlet, self._memory_limit)
+        other._outside = {}
+        return other
+
+    def replace(self, ended: Iterable[Node], added: Sequence[Node], staged: Staged | None) -> None:
+        """Takes over what a template leaves pending. It launches and frees nothing, and can be done twice."""
+        for node in ended:
+            for buffer, _ in node.sources:
+                if buffer is not None:
+                    buffer.readers.pop(node, None)
+            if node.output.node is node:
+                node.output.node = None
+                del self.pending[node.output]
+        for node in added:
+            node.output.node = self.pending[node.output] = node
+        for node in (*added, staged.node) if staged else added:
+            for buffer, _ in node.sources:
+                if buffer is not None:
+                    buffer.readers[node] = None
+        if staged is not None and self.staged is None:
+            self.staged = staged
+            staged.node.output.handles += 1
+
+    def recount(self, dropped: Iterable[Buffer]) -> None:
+        """Says anew which buffers only pending results keep alive."""
+        self.dropped = dict.fromkeys(dropped)
+        self._dropped_bytes = sum(buffer.nbytes for buffer in self.dropped)
+
     # Lifetime
 
     def collect_garbage(self) -> None:
@@ -265,24 +347,27 @@ class Fusion:
         while True:
             while garbage:
                 buffer = garbage[0]
-                if buffer.handles == 1 and not (buffer.readers and buffer.node):
-                    self._abandon(buffer)
-                buffer.handles -= 1
-                del garbage[0]
+                if buffer.handles:
+                    pass
+                elif not buffer.readers:
+                    self._free(buffer)
+                elif buffer.node is None and buffer not in self.dropped:
+                    self.dropped[buffer] = None
+                    self._dropped_bytes += buffer.nbytes
                 if buffer.mirrors:
                     self._unlink(buffer)
-            if self._spent or self.staged or self._dropped:
+                del garbage[0]
+            if self._spent or self.staged or self._dropped_bytes > self._allowance:
                 self._tidy()
             if not garbage:
                 return
 
-    def _abandon(self, buffer: Buffer) -> None:
-        """Its last handle is going."""
-        if not buffer.readers:
+    def discard(self, buffer: Buffer) -> None:
+        """Collects garbage that is neither pending nor read by anything that is."""
+        if not buffer.handles:
             self._free(buffer)
-        elif buffer.node is None and buffer not in self._dropped:
-            self._dropped[buffer] = None
-            self._dropped_bytes += buffer.nbytes
+        if buffer.mirrors:
+            self._unlink(buffer)
 
     def _unlink(self, buffer: Buffer) -> None:
         for mirror in [mirror for mirror in buffer.mirrors if mirror in mirror.base[0].mirrors]:
@@ -290,12 +375,13 @@ class Fusion:
                 for end, _ in mirror.copy, mirror.base:
                     for each in (*end.leaves, end):
                         each.mirrors = tuple(other for other in each.mirrors if other is not mirror)
+                mirror.base[0].handles -= 1
                 self.garbage.append(mirror.base[0])
 
     def _tidy(self) -> None:
         self._release()
         if (staged := self.staged) is not None:
-            if not any(node.output.handles for node in graph.beneath(staged.node.operands())):
+            if not graph.reads_a_kept_result(staged.node):
                 self.unstage()
         elif self._dropped_bytes > self._allowance:
             readers = self._holding_dropped()
@@ -303,7 +389,7 @@ class Fusion:
                 self._launch_all(readers)
 
     def _holding_dropped(self) -> dict[Node, None]:
-        return {node: None for buffer in self._dropped for node in graph.kept_above(buffer)}
+        return {node: None for buffer in self.dropped for node in graph.kept_above(buffer)}
 
     def _release(self) -> None:
         spent = self._spent
@@ -315,8 +401,14 @@ class Fusion:
                     if buffer.parts is not None:
                         for part in buffer.parts.values():
                             part.readers.pop(node, None)
-                    if not (buffer.readers or buffer.handles):
+                    if buffer.readers or buffer.handles:
+                        continue
+                    if buffer.node is None:
                         self._free(buffer)
+                    else:  # As `_free` would, for each intermediate of a kernel.
+                        spent += (buffer.node,)
+                        buffer.node, buffer.freed = None, True
+                        del self.pending[buffer]
             del spent[0]
 
     def _free(self, buffer: Buffer) -> None:
@@ -329,12 +421,14 @@ class Fusion:
             if parts:
                 self._client.loop.wake()
             else:
-                self._client.commands.free(buffer.id, buffer.mask)
+                self._outlet.free(buffer)
             buffer.freed = True
+            for part in parts:
+                part.handles -= 1
             self.garbage += parts
-            if buffer in self._dropped:
+            if buffer in self.dropped:
                 self._dropped_bytes -= buffer.nbytes
-                del self._dropped[buffer]
+                del self.dropped[buffer]
 
 
 def _lies_near(operand: Spec, result: Spec) -> bool:
@@ -343,9 +437,3 @@ def _lies_near(operand: Spec, result: Spec) -> bool:
     if own.axis is None or other.axis is None:
         return own.kind is Kind.REPLICATED or own.workers == other.workers
     return own.workers == other.workers and own.axis - len(operand.shape) == other.axis - len(result.shape)
-
-
-def _cancelled(client: Client, site: str) -> Token[None]:
-    token: Token[None] = Token.finished(client, site)
-    token._failure = Failure.cancelled(0, site, "was cancelled: its executor closed")
-    return token

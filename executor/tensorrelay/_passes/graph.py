@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from tensorrelay._ir.program import A_SCALAR, FIRST_INPUT
+from tensorrelay._ir.program import A_SCALAR, FIRST_INPUT, Program
+from tensorrelay._ir.spec import Spec
 from tensorrelay._passes.buffers import Buffer, Node
 from tensorrelay_workers.protocol.fused import MAX_INPUTS, MAX_SCALARS
 
@@ -25,7 +26,9 @@ def beneath(nodes: Sequence[Node]) -> dict[Node, None]:
 
 def kept_above(buffer: Buffer) -> Iterator[Node]:
     """The nearest pending results that read the buffer and that the user holds."""
-    waiting, seen = [node for leaf in buffer.leaves for node in leaf.readers], set()
+    waiting, seen = [*buffer.readers], set()
+    for part in () if buffer.parts is None else buffer.parts.values():
+        waiting += part.readers
     while waiting:
         node = waiting.pop()
         if node.output.node is node and node not in seen:
@@ -36,46 +39,62 @@ def kept_above(buffer: Buffer) -> Iterator[Node]:
                 waiting += node.output.readers
 
 
+def reads_a_kept_result(root: Node) -> bool:
+    """Whether the user holds any pending result beneath it."""
+    waiting, seen = [root], set[Buffer]()
+    for node in waiting:
+        for buffer, _ in node.sources:
+            if buffer is not None and buffer.node is not None:
+                if buffer.handles:
+                    return True
+                if buffer not in seen:
+                    seen.add(buffer)
+                    waiting.append(buffer.node)
+    return False
+
+
 class Fused:
     """A node and all that is pending beneath it, unless `first` says what to launch before trying again."""
 
-    __slots__ = ("first", "inputs", "nodes", "program", "scalars", "shared")
+    __slots__ = ("_inputs", "_nodes", "buffers", "first", "program", "scalars", "shared", "specs")
 
     def __init__(self, root: Node) -> None:
-        self.nodes: dict[Node, int] = {}
-        self.inputs: dict[Any, int] = {}
+        self._nodes: dict[Node, int] = {}
+        self._inputs: dict[Any, int] = {}
+        self.buffers: list[Buffer] = []
+        self.specs: list[Spec] = []
         self.scalars: list[Any] = []
-        self.program: list[tuple[Any, ...]] = []
+        self.program: Program = ()
         self.shared: list[Buffer] = []
         """The intermediates that have more than one reader."""
-        self.first: Node | None = None
-        self._visit(root)
+        self.first = self._visit(root)
 
-    def _visit(self, node: Node) -> None:
-        nodes, inputs = self.nodes, self.inputs
+    def _visit(self, node: Node) -> Node | None:
+        nodes, inputs = self._nodes, self._inputs
         for buffer, _ in node.sources:
             if buffer is not None and (operand := buffer.node) is not None and operand not in nodes:
-                if buffer.handles:
-                    # Left pending, a result that a loop carries would give each iteration a longer kernel.
-                    self.first = operand
-                else:
-                    if len(buffer.readers) > 1:
-                        self.shared.append(buffer)
-                    self._visit(operand)
-                if self.first is not None:
-                    return
+                # Left pending, a result that a loop carries would give each iteration a longer kernel.
+                if (first := operand if buffer.handles else self._visit(operand)) is not None:
+                    return first
+                if len(buffer.readers) > 1:
+                    self.shared.append(buffer)
         row: tuple[Any, ...] = (node.loop,)
         for source in node.sources:
-            buffer = source[0]
+            buffer, spec = source
             if buffer is None:
-                self.scalars.append(source[1])
+                self.scalars.append(spec)
                 row += (A_SCALAR,)
             elif buffer.node is not None:
                 row += (nodes[buffer.node],)
+            elif source in inputs:
+                row += (inputs[source],)
             else:
-                row += (inputs.setdefault(source, FIRST_INPUT - len(inputs)),)
+                inputs[source] = position = FIRST_INPUT - len(inputs)
+                self.buffers.append(buffer)
+                self.specs.append(spec)
+                row += (position,)
         if len(inputs) > MAX_INPUTS or len(self.scalars) > MAX_SCALARS:
-            self.first = max(nodes, key=lambda fitting: fitting.size)
-        else:
-            nodes[node] = len(nodes)
-            self.program.append(row)
+            return max(nodes, key=lambda fitting: fitting.size)
+        nodes[node] = len(nodes)
+        self.program += (row,)
+        return None

@@ -9,11 +9,12 @@ from tensorrelay._passes.buffers import Buffer, Mirror
 from tensorrelay._passes.stream import Stream
 
 
-def link(mirror: Mirror) -> None:
+def link(stream: Stream, mirror: Mirror) -> None:
+    stream.replayer.send()
     ends = {each: None for end, _ in (mirror.base, mirror.copy) for each in (end, *end.leaves)}
     mirror.base[0].handles += 1
     for each in ends:
-        each.mirrors += (mirror,)
+        each.mirrors, each.is_special = (*each.mirrors, mirror), True
 
 
 def write_through(stream: Stream, site: str, written: Sequence[Buffer]) -> None:

@@ -81,7 +81,7 @@ def _track(parts: dict[Buffer, Layout]) -> None:
     group = Replicas(parts)
     for buffer in parts:
         living = [other for other in buffer.replicas if sum(not each.freed for each in other.parts) > 1]
-        buffer.replicas = (*living, group)
+        buffer.replicas, buffer.is_special = (*living, group), True
 
 
 def written(stream: Stream, site: str, value: Value, *, is_read: bool) -> None:

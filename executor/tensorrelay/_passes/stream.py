@@ -1,6 +1,6 @@
-"""The instruction stream. An op passes through fusion, the planner and dispatch, under one lock."""
+"""The instruction stream. An op passes through replay, fusion, the planner and dispatch, under one lock."""
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 from tensorrelay._client.client import Client
@@ -13,6 +13,7 @@ from tensorrelay._passes.buffers import Buffer, Value
 from tensorrelay._passes.capture import Capture
 from tensorrelay._passes.dispatch import Dispatcher
 from tensorrelay._passes.fusion import Fusion
+from tensorrelay._passes.replay import Replayer
 from tensorrelay._passes.reshard.planner import Planner
 
 _Result = TypeVar("_Result")
@@ -25,12 +26,16 @@ class Stream:
         self.lock = client.lock
         self.loop = client.loop
         self.table = client.table
+        self.pool = client.pool
         self.commands = client.commands
         self.tensor_types = tensor_types
         self.workers = tuple(range(len(client.pool.queues)))
         self.planner = Planner(client)
         self.dispatcher = Dispatcher(client)
-        self.fusion = Fusion(client, self.planner, self.dispatcher, memory_limit)
+        self.replayer = Replayer(
+            client, Fusion(client, self.planner, self.dispatcher, memory_limit), self.dispatcher
+        )
+        self.garbage = self.replayer.fusion.garbage
         self.captures: dict[object, Capture] = {}
         """Those that are open, under each of their keys."""
         self.warned: set[str] = set()
@@ -38,7 +43,15 @@ class Stream:
         self._is_atomic = False
         """Whether the lock's holder is within `atomically`, and so must not let go of it to wait."""
         with client.lock:
-            client.collect_garbage, client.launch_pending = self.fusion.collect_garbage, self.fusion.flush
+            client.collect_garbage, client.catch_up = self.replayer.tend, self.replayer.send
+            client.launch_pending = lambda: self.fusion.flush()
+            self.planner.on_change.append(self.replayer.forget)
+
+    @property
+    def fusion(self) -> Fusion:
+        """Under the lock. Asking brings it, the buffers and the queues up to date with the program."""
+        self.replayer.send()
+        return self.replayer.fusion
 
     def capture(self) -> Capture | None:
         """The caller's, if it has one open."""
@@ -78,41 +91,17 @@ class Stream:
         after: Sequence[Any] = (),
         externals: Any = (),
         weight: int = 0,
-        key: Hashable = None,
     ) -> list[Token[Any]]:
         """Submits a plan that has been checked, after what is pending on its buffers. The lock is held."""
         fusion, tokens = self.fusion, list[Token[Any]]()
         recording = self.capture() if self.captures else None
         if recording is not None:
             recording.follow(site, after)
-        if fusion.pending or fusion.staged:
-            written = [buffers[at] for at in plan.writes]
-            fusion.before(buffers, written, allocates=bool(written or plan.results))
-        elif fusion.garbage:
-            fusion.collect_garbage()
-        self.dispatcher.run(site, plan, buffers, scalars, tokens, recording, after, externals, weight, key)
+        fusion.prepare_for(plan, buffers)
+        self.dispatcher.run(site, plan, buffers, scalars, tokens, recording, after, externals, weight)
         return tokens
 
     def submit(self, site: str, primitive: Primitive, inputs: Sequence[Value], output: Value) -> None:
         """An op of a pass's own, which needs no check."""
         buffers, specs = zip(*inputs, output, strict=True)
         self.run(site, self.planner.plan(site, primitive, specs, buffers, 1), buffers, ())
-
-    def repeat(self, output: Buffer, key: Hashable, site: str) -> Token[Any] | None:
-        """Submits again the call that had this key, if that is still all it takes.
-
-        The key stands for the whole of a call on one worker, with no `after=` and one output.
-        """
-        with self.lock:
-            fusion, commands = self.fusion, self.commands
-            if fusion.garbage or fusion.staged or self.captures or commands.is_congested:
-                return None
-            if output.readers or output.replicas or output.mirrors:
-                return None
-            tokens: list[Token[Any]] = []
-            try:
-                commands.repeat(key, site, tokens)
-            finally:
-                if tokens:
-                    output.token = tokens[0]
-            return tokens[0] if tokens else None

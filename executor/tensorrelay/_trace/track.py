@@ -14,7 +14,7 @@ COMPUTE, TRANSFER, COMPILE, PEERS, DRIVER = USES = ("compute", "transfer", "comp
 BRIEF = 20e-6
 """A shorter gap is the worker's own bookkeeping, and counts with the op that follows it."""
 
-_MOVING = frozenset(("collective", "replay", "import", "export", "send", "receive", "file"))
+_MOVING = frozenset(("collective", "replay", "import", "export", "signal", "file"))
 
 
 class Gap(NamedTuple):
@@ -88,7 +88,7 @@ class Track:
         if span.op in self._started:
             # A rank needs no peer to start, and one that has no peer steps aside only for its own kernels.
             return PEERS if self.timeline.sent or self.timeline.taken else COMPUTE
-        return PEERS if span.kind == "receive" or span.op in self._addressed else DRIVER
+        return PEERS if span.op in self._addressed else DRIVER
 
     def _add(self, use: str, began: float, ended: float) -> float:
         """While its GPU is busy, a worker loses nothing by waiting."""

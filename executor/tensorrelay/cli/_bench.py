@@ -103,6 +103,27 @@ def devices(**options: Any) -> None:
 
 
 @bench.command()
+@click.option(
+    "--side",
+    "sides",
+    type=click.IntRange(min=4),
+    multiple=True,
+    default=(65, 257, 1025),
+    metavar="N",
+    help="Of a cavity's grid.",
+)
+@click.option("--steps", type=COUNT, default=5000, help="Iterations of the short loops.")
+@click.option("--layers", type=COUNT, default=6, help="Of the transformer.")
+@click.option("--tokens", type=COUNT, default=30, help="Tokens in a sample.")
+@click.option("--workers", type=click.IntRange(min=2), default=8, metavar="N", help="For an operator's cost.")
+@_repeats
+@_json
+def loops(**options: Any) -> None:
+    """Plain loops against NumPy: a cavity, conjugate gradients, a regression and a transformer."""
+    _run("loops", **options)
+
+
+@bench.command()
 @click.option("--ops", type=COUNT, default=50_000, help="Ops in a chain. Slower peers run fewer.")
 @click.option("--memory-ops", type=COUNT, default=1_000_000, help="Ops that each make and drop a tensor.")
 @_repeats

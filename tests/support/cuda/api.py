@@ -2,6 +2,7 @@
 
 import ctypes
 import itertools
+import math
 import threading
 
 from tests.support.cuda import shim
@@ -188,19 +189,33 @@ class Driver:
         self._check()
         if refusal := self._gpu.refusal(stream, capturable=True):
             raise CUDADriverError(refusal)
-        kernel = self._objects[f]
+        grid, block = (grid_dim_x, grid_dim_y, grid_dim_z), (block_dim_x, block_dim_y, block_dim_z)
+        try:
+            node = self._prepare(f, *grid, *block, shared_mem_bytes, kernel_params, extra)
+        except CUDADriverError:
+            # The strictest reading: a launch that fails takes its stream's capture with it.
+            self._gpu.refusal(stream, capturable=False)
+            raise
+        self._gpu.submit(stream, *node)
+
+    def _prepare(self, f, *rest):
+        """The work of a launch, and its name."""
+        self._check()
+        kernel, grid, block, (shared_mem_bytes, kernel_params, extra) = (
+            self._objects[f],
+            rest[:3],
+            rest[3:6],
+            rest[6:],
+        )
         if extra:
             raise NotImplementedError("the double takes arguments as kernel_params")
-        grid, block = (grid_dim_x, grid_dim_y, grid_dim_z), (block_dim_x, block_dim_y, block_dim_z)
         limits = zip((*grid, *block), ((1 << 31) - 1, 65535, 65535, 1024, 1024, 64), strict=True)
         if (
             not all(0 < size <= limit for size, limit in limits)
-            or block_dim_x * block_dim_y * block_dim_z > 1024
+            or math.prod(block) > 1024
             or sum(kernel.parameter_bytes) > 4096
             or shared_mem_bytes > kernel.max_dynamic_bytes
         ):
-            # The strictest reading: a launch that fails takes its stream's capture with it.
-            self._gpu.refusal(stream, capturable=False)
             raise CUDADriverError(INVALID_VALUE)
         # The driver would read past an argument that is too short. Here each address is that of a bytes
         # object's contents, so the object itself can say how long it is.
@@ -209,7 +224,7 @@ class Driver:
         if list(map(len, values)) != kernel.parameter_bytes:
             raise CUDADriverError(INVALID_VALUE)
         arguments = b"".join(value + bytes(-len(value) % 8) for value in values)
-        self._gpu.submit(stream, lambda: kernel.run(grid, block, arguments, shared_mem_bytes), kernel.name)
+        return lambda: kernel.run(grid, block, arguments, shared_mem_bytes), kernel.name
 
     def funcSetAttribute(self, f, attribute, value):
         self._check()

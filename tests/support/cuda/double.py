@@ -6,6 +6,7 @@ import time
 from collections import defaultdict
 from types import ModuleType, SimpleNamespace
 
+from tensorrelay_workers.backends.cuda.device import Device
 from tests.support.cuda import arrays
 from tests.support.cuda.api import (
     CAPTURE_WRONG_THREAD,
@@ -19,6 +20,10 @@ from tests.support.cuda.api import (
 from tests.support.cuda.cublas import Cublas
 from tests.support.cuda.cusparse import Cusparse
 from tests.support.cuda.gpu import ALIGNMENT, CAPTURE_INVALIDATED, OUT_OF_MEMORY, RELAXED, Capture, Gpu
+from tests.support.cuda.libcuda import LibCuda
+
+_real_library = Device.library.func
+Device.library = property(lambda device: getattr(device.cupy, "_library", None) or _real_library(device))
 
 
 def make_cupy(gpu: Gpu) -> ModuleType:
@@ -32,6 +37,7 @@ def make_cupy(gpu: Gpu) -> ModuleType:
     cuda.cublas = Cublas(gpu, cuda.get_current_stream)
     cuda.cusparse = Cusparse(gpu, cuda.get_current_stream)
     arrays.define(cupy, gpu)
+    gpu.library = cupy._library = LibCuda(gpu, cuda.driver)
     return cupy
 
 

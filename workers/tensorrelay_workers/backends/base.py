@@ -36,6 +36,10 @@ class Block:
         self.nbytes = nbytes
         self.owner = owner
 
+    def shifted(self, nbytes: int) -> "Block":
+        """The same memory from another address, for one op. It is not freed."""
+        return Block(self.address + nbytes, self.nbytes, self.owner + nbytes)
+
 
 Launch = Callable[[Sequence[Block], Sequence[Any]], None]
 """Runs an op, given a block for each operand of its signature and its scalars."""
@@ -70,6 +74,15 @@ class Bound(NamedTuple):
 
     def step(self) -> Step:
         return partial(self.plan.bind(self.programs), self.blocks, self.scalars), self.site
+
+
+class Placed(NamedTuple):
+    """One launch of a template."""
+
+    recorded: Any
+    """See relocation.py."""
+    places: Sequence[int]
+    """The positions among the template's blocks of its operands, and then of its scratch memory."""
 
 
 CommandBuffer = Callable[[int], None]
@@ -243,6 +256,12 @@ class Recorder:
         collectives: int,
     ) -> Express | None:
         """Takes an iteration's stages, once its command buffers are recorded. None is other traffic."""
+        return None
+
+    def relocatable(
+        self, programs: Sequence[Any], stages: Sequence[Placed | Hop | None], worker: int
+    ) -> Express | None:
+        """Takes the stages of a template, which runs once at a time and on blocks that change."""
         return None
 
     def release(self) -> None:

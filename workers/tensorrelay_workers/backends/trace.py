@@ -1,11 +1,23 @@
 """What a launch would do, noted instead of done."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 _ALIGNMENT = 256
+
+
+class Call(NamedTuple):
+    """A kernel as a trace holds it."""
+
+    function: Any
+    arguments: bytes
+    options: Any
+    """The back end's own."""
+
+    def words(self) -> Sequence[int]:
+        return memoryview(self.arguments)[: len(self.arguments) & -8].cast("Q")
 
 
 class Trace:
@@ -13,7 +25,7 @@ class Trace:
 
     def __init__(self, arena: int) -> None:
         self.calls: list[Any] = []
-        """A back end's own record of a kernel, or a function that has to be called from Python."""
+        """Each a `Call`, or a function that has to be called from Python."""
         self.peak = 0
         """The bytes that the arena must have."""
         self._arena = arena
@@ -24,6 +36,14 @@ class Trace:
         token = _open.set(self)
         try:
             yield
+        finally:
+            _open.reset(token)
+
+    def call(self, launch: Callable[..., None], *args: Any) -> None:
+        """With the trace open, at less cost."""
+        token = _open.set(self)
+        try:
+            launch(*args)
         finally:
             _open.reset(token)
 

@@ -9,24 +9,31 @@ from typing import Any
 from tensorrelay_workers.engine.held import Held
 from tensorrelay_workers.engine.op import Op, Step
 from tensorrelay_workers.engine.roles import Actions, Ranks
+from tensorrelay_workers.engine.templates import Cursor, Played, Player, Template
 from tensorrelay_workers.engine.waits import lacks
 from tensorrelay_workers.protocol.failure import Failure
-from tensorrelay_workers.protocol.messages import Control, Instruction, Note
+from tensorrelay_workers.protocol.messages import Control, Instruction, Note, count_ops
 from tensorrelay_workers.protocol.questions import Waits
 
 SLICE = 5_000
 """Microseconds of work, by the steps' guesses, between two looks at the outside."""
-_NO_VALUES: Sequence[Any] = ()
-_SENT = Note.SENT.value
+_STRIDE = 16
+"""Rows of a template that become instructions at a time, while the rest may yet be played."""
+_FREE = Note.FREE.value
 
 
 class Engine(Held):
-    def __init__(self, actions: Actions, ranks: Ranks) -> None:
+    def __init__(self, actions: Actions, ranks: Ranks, player: Player) -> None:
         super().__init__(actions, ranks)
         self.admitted = 0
         self.fed = False
         """Whether messages have been resolving its ops' dependencies of late."""
-        self._queue: deque[tuple[int, Any]] = deque()
+        self._player = player
+        self._queue: deque[tuple[int, Instruction]] = deque()
+        self._cursor: Cursor | None = None
+        self._expanded: deque[tuple[int, Instruction]] = deque()
+        """These come first, then the rest of the cursor's template, and then the queue."""
+        self._slice_began = 0
         self._names: dict[int, Any] = {}
         self._last = 0
         """The latest op admitted."""
@@ -37,7 +44,8 @@ class Engine(Held):
 
     @property
     def runnable(self) -> bool:
-        return self.running is None and bool(self._ready or self._queue or self._garbage)
+        has_next = (self._queue or self._expanded or self._cursor) and not self.is_pausing
+        return self.running is None and bool(self._ready or self._garbage or has_next)
 
     @property
     def queued(self) -> int:
@@ -57,9 +65,13 @@ class Engine(Held):
         running, held, ranks = self.running, self._held.copy(), self._under_way.copy()
         started = [op for op in (running, *map(held.get, ranks)) if op is not None]
         waiting = len(held) - len({op.id for op in started if op.id in held})
-        return sum(op_id != 0 for op_id, _ in self._queue.copy()), waiting, next(iter(started), None)
+        cursor, queued = (
+            self._cursor,
+            count_ops(op_id for op_id, _ in (*self._expanded.copy(), *self._queue.copy())),
+        )
+        return queued + (cursor.ops_left if cursor else 0), waiting, next(iter(started), None)
 
-    def submit(self, instructions: Iterable[tuple[int, Instruction | int]]) -> None:
+    def submit(self, instructions: Iterable[tuple[int, Instruction]]) -> None:
         self._queue.extend(instructions)
 
     def control(self, kind: int, op_id: int, external: int, value: Any) -> None:
@@ -78,7 +90,6 @@ class Engine(Held):
     def feed(self, op_id: int, external: int, value: Any) -> None:
         """Takes a message for an external dependency."""
         self.fed = True
-        self._lookahead.came()
         self.control(Control.RESOLVE, op_id, external, value)
 
     def finished(self, op: Op, result: Any, error: BaseException | None) -> None:
@@ -101,6 +112,7 @@ class Engine(Held):
     def work(self) -> None:
         """Does one slice of what can be done now."""
         budget: float = SLICE
+        self._slice_began = self._last
         while self.running is None:
             # Memory goes back before anything else can ask for it.
             while self._garbage:
@@ -111,90 +123,73 @@ class Engine(Held):
                 heapq.heappush(self._ready, op.id)
             if budget <= 0 or not self.runnable:
                 return
-            if not self._ready:
-                awaited = self._lookahead.awaited() if self._lookahead.receives else None
-                if awaited and self._lookahead.should_wait(self.admitted, len(self._queue)):
-                    resolutions, spent = self._actions.await_message(awaited.args)
-                    budget -= spent
-                    self._hear(resolutions)
-                else:
-                    budget = self._stream(budget)
-            elif op := self._held.get(heapq.heappop(self._ready)):
-                budget -= self._run(op)
+            if self._ready:
+                if op := self._held.get(heapq.heappop(self._ready)):
+                    budget -= self._run(op)
+            elif self._expanded:
+                budget = self._stream(self._expanded, budget)
+            elif self._cursor is not None:
+                budget = self._follow(self._cursor, budget)
+            else:
+                queued = len(self._queue)
+                budget = self._stream(self._queue, budget)
+                self.admitted += queued - len(self._queue)
 
-    def _hear(self, resolutions: Sequence[tuple[int, int, Any]]) -> None:
-        """Takes what a wait for a message has brought."""
-        for resolution in resolutions:
-            self.feed(*resolution)
-        if not resolutions:
-            self._lookahead.missed(self.admitted)
+    def _step_of(self, form: int) -> Step:
+        signature = self._names[form]
+        return self._actions.steps.get(signature) or self._actions.prepare(signature)
 
-    def _stream(self, budget: float) -> float:
-        """Runs instructions straight off the queue, until one has to be tracked."""
-        queue, steps, done = self._queue, self._actions.steps, self.outcomes.done
+    def _stream(self, queue: deque[tuple[int, Instruction]], budget: float) -> float:
+        """Runs instructions straight off a queue, until one has to be tracked."""
+        steps, done = self._actions.steps, self.outcomes.done
         names, tracked = self._names, self._tracker.queues
         early, doomed, held, resident = self._early, self._doomed, self._held, self._actions.resident
         while queue and budget > 0:
             op_id, instruction = queue.popleft()
-            if type(instruction) is int:
-                instruction = names[instruction]
             form, buffers, args, after, externals, site = instruction
-            self.admitted += 1
-            if not op_id:
-                if form == _SENT:
-                    self._sent(buffers[0])
+            if op_id <= 0:
+                if form == _FREE and not (held or tracked):
+                    self._actions.free(buffers[0])
+                    budget -= 1
                     continue
                 self._note(form, buffers, args)
                 return budget - 1
-            self._last = self.current = op_id
             signature = names[form]
             step = steps.get(signature) or self._actions.prepare(signature)
-            budget -= step.cost
-            run, values = step.quick, _NO_VALUES
-            if (run is None or externals) and not (held or tracked or doomed or after):
-                if step.messaged and externals == 1 and run is not None:
-                    if op_id not in early and self._lookahead.should_wait(self.admitted, len(queue)):
-                        self._send_ahead(buffers[0])
-                        resolutions, spent = self._actions.await_message(args)
-                        budget -= spent
-                        if (
-                            len(resolutions) == 1
-                            and resolutions[0][0] == op_id
-                            and type(resolutions[0][2]) is bytes
-                        ):
-                            values, externals, self.current = (resolutions[0][2],), 0, op_id
-                            self.fed = True
-                            self._lookahead.came()
-                        else:
-                            queue.appendleft((op_id, instruction))
-                            self.admitted, self._last = self.admitted - 1, op_id - 1
-                            self._hear(resolutions)
-                            continue
-                    elif len(message := early.get(op_id, [])) == 1 and type(message[0][2]) is bytes:
-                        values, externals = (early.pop(op_id)[0][2],), 0
-                elif (
-                    step.slow
-                    and step.run is not None
-                    and not (externals or step.is_collective or op_id in early)
-                ):
-                    # Nothing is admitted while it runs, so nothing can need its buffers.
-                    self._untracked = instruction
-                    op = Op(op_id, step, buffers, args, 0, names[site])
-                    self._start(op, partial(step.run, buffers, args, ()))
-                    return budget
-            if (
-                run is None
-                or externals
+            run = step.quick
+            is_blocked = (
+                externals
                 or (tracked and not tracked.keys().isdisjoint(buffers))
-                or (held and (step.drains or not all(map(resident, buffers))))
                 or (early and op_id in early)
                 or (doomed and op_id in doomed)
                 or (after and any(other in held or other in self._failed for other in after))
-            ):
+            )
+            if run is None and step.is_collective and step.lower and not (is_blocked or held):
+                if self._must_report():
+                    queue.appendleft((op_id, instruction))
+                    return 0
+                self._last = self.current = op_id
+                played = self._player.play_alone(step, op_id, buffers, args[1:])
+                budget -= played.microseconds
+                if played.stop:
+                    done.append(op_id)
+                    continue
+                self._hand_over(op_id, instruction, step, played)
+                return budget
+            self._last = self.current = op_id
+            budget -= step.cost
+            if run is None and step.slow and step.run and not (is_blocked or held or step.is_collective):
+                # Nothing is admitted while it runs, so nothing can need its buffers.
+                self._untracked = instruction
+                self._start(
+                    Op(op_id, step, buffers, args, 0, names[site]), partial(step.run, buffers, args, ())
+                )
+                return budget
+            if run is None or is_blocked or (held and (step.drains or not all(map(resident, buffers)))):
                 self._admit(op_id, instruction, step)
                 return budget
             try:
-                result = run(buffers, args, values)
+                result = run(buffers, args, ())
             except Exception as error:
                 self._admit(op_id, instruction, step, self._actions.explain(error, op_id, names[site]))
                 return budget
@@ -204,40 +199,60 @@ class Engine(Held):
                 self.outcomes.results.append((op_id, result))
         return budget
 
-    def _send_ahead(self, received: int) -> None:
-        """With nothing held, runs the send after a receive that must wait, so that opposite copies cross."""
-        op_id, instruction = self._queue[0]
-        if op_id and type(instruction) is not int and op_id not in self._early:
-            form, buffers, args, after, externals, _ = instruction
-            step = self._actions.steps.get(self._names[form])
-            if (
-                step
-                and step.sends
-                and step.run
-                and buffers
-                and not (after or externals or received in buffers)
-            ):
-                self.current = op_id
-                try:
-                    step.run(buffers, args, ())
-                except Exception:
-                    return  # It fails again in its place.
-                self._queue[0] = 0, (_SENT, (op_id,), None, (), 0, 0)
+    def _must_report(self) -> bool:
+        """Before it may block for a peer: whether someone waits for news that has had no chance to go."""
+        return self.outcomes.pressing and self._slice_began != self._last
 
-    def _sent(self, op_id: int) -> None:
-        self._last = op_id
-        self._early.pop(op_id, None)
-        if self._doomed.pop(op_id, None) is None:
-            self.outcomes.done.append(op_id)
+    def _follow(self, cursor: Cursor, budget: float) -> float:
+        """Takes some rows of a template. Where anything is amiss, they become instructions like any other."""
+        rows, tracked = len(cursor.template.rows), self._tracker.queues
+        if self._held or (tracked and not tracked.keys().isdisjoint(cursor.ids)):
+            played = Played(cursor.at, 0, _STRIDE)
+        elif self._must_report():
+            return 0
+        else:
+            touched = (op_id for op_id in (*self._early, *self._doomed) if op_id > self._last)
+            limit = cursor.row_of(min(touched)) if self._early or self._doomed else rows
+            played = (
+                self._player.play(cursor, limit, self._step_of) if limit > cursor.at else Played(limit, 0, 1)
+            )
+        if done := cursor.op_ids(cursor.at, played.stop):
+            self.outcomes.done += done
+            self._last = self.current = done[-1]
+        cursor.at = played.stop
+        if played.plain:
+            self._expanded += cursor.expand(min(cursor.at + played.plain, rows), self._step_of)
+        if cursor.at == rows:
+            self._cursor = None
+        if played.is_midway:
+            op_id, instruction = self._expanded.popleft()
+            self._last = self.current = op_id
+            self._hand_over(op_id, instruction, self._step_of(instruction[0]), played)
+        return budget - played.microseconds - 1
+
+    def _hand_over(self, op_id: int, instruction: Instruction, step: Step, played: Played) -> None:
+        self._admit(op_id, instruction, step)
+        if played.is_midway:  # Its peers may count on it already, so no control may find it unstarted.
+            self._ready.clear()
+            self._run(self._held[op_id])
 
     def _note(self, kind: int, ids: Sequence[int], value: Any) -> None:
-        for number in ids:
-            if kind == Note.FREE:
-                self._tracker.orphan(number)
-            elif kind == Note.FORGET:
-                self._failed.pop(number, None)
-            else:
-                self._names[number] = value
+        if kind == Note.RUN:
+            number, first, packed = value
+            if type(template := self._names[number]) is not Template:
+                template = self._names[number] = Template(*template)
+            template.runs += 1
+            self._cursor = Cursor(template, ids, first, packed)
+        elif kind == Note.UNNAME:
+            self._names.clear()
+        else:
+            for number in ids:
+                if kind == Note.FREE:
+                    self._tracker.orphan(number)
+                elif kind == Note.FORGET:
+                    self._failed.pop(number, None)
+                else:
+                    self._names[number] = value
 
     def _doom(self, op_id: int, failure: Failure) -> None:
         """The token settles now; the op poisons its outputs when its place in the program comes."""
@@ -258,8 +273,6 @@ class Engine(Held):
         self.admission.reserve(op)
         if step.is_collective:
             self._ranks.admit(op)
-        elif step.messaged:
-            self._lookahead.receives[op.id] = op
         if failure := failure or self._doomed.get(op_id):
             self._end(op, None, failure)
         else:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tensorrelay_workers.protocol.failure import Failure
-from tensorrelay_workers.protocol.signature import READ, WRITE, Signature
+from tensorrelay_workers.protocol.signature import READ, WRITE, Signature, Windows
 
 Run = Callable[[Sequence[int], Any, Sequence[Any]], Any]
 """Takes an op's buffer ids, its args and what its external dependencies brought. Gives any result."""
@@ -18,26 +18,34 @@ ALONE = 8
 """Beside READ in a claim: it is ordered as a write, but its failure poisons nothing."""
 
 
+PROVEN_RUNS = 16
+"""After so many brief runs in a row, a user's kernel is launched as any small kernel is."""
+
+
 class Step:
     """What all ops of one signature share."""
 
     __slots__ = (
+        "_brief_runs",
         "access",
+        "alone",
         "cost",
         "drains",
         "is_collective",
+        "is_opaque",
         "kind",
-        "messaged",
+        "legs",
+        "lower",
         "metered",
         "plain",
         "quick",
         "run",
         "scratch",
-        "sends",
         "sizes",
         "slots",
         "slow",
         "waiting",
+        "windows",
     )
 
     def __init__(self, signature: Signature, cost: float, *, slow: bool) -> None:
@@ -56,15 +64,13 @@ class Step:
         """Whether it runs outside the engine, which meanwhile goes on answering."""
         self.metered: bool = signature.params.get("metered", False)
         """Whether its first external dependency is credit, for which it asks once it lacks nothing else."""
-        self.messaged = signature.kind == "receive"
-        """Whether its first external dependency is a message from the worker that its args name."""
-        self.sends = signature.kind == "send"
         self.drains: bool = signature.params.get("drains", False)
         """Whether it waits for every op before it, however that ends."""
         self.is_collective = signature.is_collective
         """Whether it is a collective's rank, whose `run` gives a coroutine."""
         self.slots: Sequence[int] = signature.params["buffers"] if self.is_collective else ()
         """For each operand of a collective, a position among the buffers, which all ranks are sent alike."""
+        self.windows = Windows(*signature.params.pop("windows", (0, ())))
         self.scratch = 0
         """The bytes that a rank keeps while it runs, as a buffer whose id is the op's, negated."""
         self.run: Run | None = None
@@ -74,6 +80,24 @@ class Step:
         """`run`, if the engine may call it directly."""
         self.waiting: list[Op] = []
         """Ops held until its kernels are loaded."""
+        self.lower: Callable[[], Any] | None = None
+        """Gives its `legs`, if it is a kernel or a small collective."""
+        self.legs: Any = None
+        self.alone: Any = None
+        """These two are the player's."""
+        self.is_opaque = signature.kind == "launch" and signature.params["language"] == "c"
+        """Whether it is a user's kernel, of which only its runs tell how long it takes."""
+        self._brief_runs = 0
+
+    @property
+    def is_playable(self) -> bool:
+        return self.lower is not None and not self.slow
+
+    def note_time(self, *, is_brief: bool) -> None:
+        if self.is_opaque and self.run is not None:
+            self._brief_runs = self._brief_runs + 1 if is_brief else 0
+            self.slow = self._brief_runs < PROVEN_RUNS
+            self.provide(self.run)
 
     def provide(self, run: Run) -> None:
         self.run = run

@@ -1,7 +1,6 @@
 """What the engine needs from the worker around it."""
 
-from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Protocol
 
 from tensorrelay_workers.engine.op import Job, Op, Step
 from tensorrelay_workers.protocol.failure import Failure
@@ -23,9 +22,6 @@ class Actions(Protocol):
 
     def fetch(self, op: Op, external: int, stored: Stored) -> None:
         """A RESOLVE control with what was stored follows."""
-
-    def await_message(self, sender: int) -> tuple[Sequence[tuple[int, int, Any]], float]:
-        """May block for a moment. Gives each op, dependency and value that came, and the microseconds."""
 
     def free(self, buffer: int) -> None: ...
 

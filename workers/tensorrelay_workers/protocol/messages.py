@@ -5,7 +5,7 @@ and the msgpack stays small.
 """
 
 import enum
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import msgpack
@@ -23,10 +23,10 @@ Encoded = bytes | tuple[bytes, list[Any]]
 Instruction = tuple[int, Sequence[int], Any, Sequence[int], int, int]
 """(packed signature, buffer ids, args, op ids on this worker to follow, count of externals, site).
 
-The signature and the site, which repeat, are numbers that a NAME note has given them, and so is a whole
-instruction that repeats. An external dependency is resolved by a control or a peer's message.
+The signature and the site, which repeat, are numbers that a NAME note has given them.
+An external dependency is resolved by a control or a peer's message.
 
-Each has an op id, and those rise along a queue. An id of 0 marks a note, (Note, ids, value, ...),
+Each has an op id, and those rise along a queue. An id of 0 or less marks a note, (Note, ids, value, ...),
 which has no token.
 """
 
@@ -38,8 +38,10 @@ class Note(enum.IntEnum):
     """No later instruction follows these failed ops."""
     NAME = 2
     """From here on, these numbers stand for the value."""
-    SENT = 3
-    """The worker's own, in the place of a send that it ran early."""
+    RUN = 3
+    """Stands for the instructions of a template (see template.py). Its op id is minus their count."""
+    UNNAME = 4
+    """No number stands for anything any more."""
 
 
 class Control(enum.IntEnum):
@@ -100,6 +102,10 @@ _FIELDS: dict[type, tuple[type, ...]] = {
     Report: (int, tuple, tuple, tuple, tuple, tuple),
     Message: (int, int, tuple, tuple, tuple),
 }
+
+
+def count_ops(op_ids: Iterable[int]) -> int:
+    return sum(1 if op_id > 0 else -op_id for op_id in op_ids)
 
 
 def packer(attachments: list[Any]) -> Callable[[Any], bytes]:

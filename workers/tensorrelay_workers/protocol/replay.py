@@ -39,6 +39,10 @@ class Hop(NamedTuple):
     step: int
     spans: Sequence[tuple[int, int, int]]
     """Each item's number, bytes and address."""
+    offset: int = 0
+    """In a template, that of its collective's id from the first."""
+    places: Sequence[int] = ()
+    """In a template, the block of each span, whose address then counts from the start of that."""
 
 
 @dataclass(slots=True)
@@ -59,6 +63,8 @@ class Stretch:
     computed: float = 0
     waited: float = 0
     """Seconds that the last run spent on kernels, and on receives."""
+    stop: int = -1
+    """A stage before which it stops."""
 
 
 class Express(Protocol):
@@ -67,8 +73,14 @@ class Express(Protocol):
     takes: Sequence[bool]
     """For each stage, whether it ever can."""
 
-    def run(self, stretch: Stretch, wiring: Wiring) -> bytes:
+    def run(self, stretch: Stretch, wiring: Wiring | None) -> bytes:
         """Stops early before any stage that it cannot do now. Gives the notices that it read and left."""
+
+    def move(self, addresses: Sequence[int]) -> None:
+        """For a template: says where its blocks now are."""
+
+    def rebind(self, stage: int, recorded: Any) -> bool:
+        """For a template: gives a stage the arguments of another recording, unless more than those differ."""
 
     def take_seconds(self) -> list[float]:
         """What each stage's kernels have taken since it was last asked."""

@@ -47,9 +47,12 @@ collective  see collective.py and replay.py. The runtime breaks it up into copie
 A built-in op whose kernel a user has replaced also has the params `source` and, unless that is an
 expression, `language`, `entry` and `edition`.
 
+With the param `windows`, some operands lie at a shift from where their layouts say.
+
 Any input may overlap the output, and any tensor may be empty or 0-d.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from tensorrelay_workers.protocol import canonical
@@ -75,6 +78,20 @@ class Operand(NamedTuple):
     def covers(self) -> bool:
         """Whether it replaces every element of its buffer without looking at any."""
         return self.access == WRITE and self.layout.size == self.layout.capacity
+
+
+class Windows(NamedTuple):
+    shifts: int
+    """How many of the op's last args are shifts, in bytes."""
+    operands: Sequence[tuple[int, int]]
+    """The position of each operand that is shifted, and of its shift among those."""
+
+
+WINDOWED = frozenset(
+    "tensor_op copy fill matmul topk expression launch fused reduce totals softmax library "  # noqa: SIM905
+    "collective export".split()
+)
+"""The kinds that may have them."""
 
 
 class Signature(NamedTuple):

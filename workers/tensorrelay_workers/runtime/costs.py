@@ -7,7 +7,7 @@ from tensorrelay_workers.kernels import fused, ir
 from tensorrelay_workers.protocol.signature import Signature
 
 _CORES_A_GPU = 400
-_TRANSFERS = ("import", "export", "send", "receive")
+_TRANSFERS = ("import", "export")
 
 
 def cost_of(signature: Signature, *, on_gpu: bool) -> float:

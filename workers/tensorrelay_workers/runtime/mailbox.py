@@ -9,15 +9,11 @@ from tensorrelay_workers.protocol.errors import OpError
 from tensorrelay_workers.protocol.failure import Failure
 from tensorrelay_workers.protocol.host import Host
 from tensorrelay_workers.protocol.messages import Message
-from tensorrelay_workers.protocol.payload import Bytes
 from tensorrelay_workers.runtime.tracer import Tracer
 
 EAGER_SECONDS = 0.002
 _TAGS = -(1 << 61)
 """A step is a tag and a count; or an incarnation, which lies below this, and an external's number."""
-
-Resolution = tuple[int, int, Bytes | Failure | None]
-"""An op's id, the number of its external dependency, and what came for it."""
 
 
 class Mailbox:
@@ -28,7 +24,7 @@ class Mailbox:
         index: int,
         incarnation: int,
         arrived: Callable[[int], None],
-        opened: Callable[[int, int, Bytes | Failure | None], None],
+        opened: Callable[[int, int, Failure | None], None],
         failed: Callable[[int, Failure], None],
     ) -> None:
         """`arrived` hears the id of a collective, `opened` that of an op with the dependency's number and
@@ -50,7 +46,6 @@ class Mailbox:
         self._lent: Message | None = None
         self._waiting = 0
         """Not 0 while it blocks in the middle of the engine's work: the collective that waits, or -1."""
-        self._resolutions: list[Resolution] | None = None
         channels.open(self)
 
     def introduce(self, worker: int, address: Any) -> None:
@@ -64,6 +59,12 @@ class Mailbox:
     def close(self, collective: int) -> None:
         del self._boxes[collective]
 
+    def pass_over(self, collective: int) -> None:
+        """All collectives up to this one have ended here, some of them without having been opened."""
+        self._latest = max(self._latest, collective)
+        for ended in [each for each in self._boxes if each <= collective]:
+            del self._boxes[ended]
+
     def send(
         self, collective: int, worker: int, step: tuple[int, int], items: Sequence[int], payloads: list[Any]
     ) -> None:
@@ -74,16 +75,13 @@ class Mailbox:
             self.count(collective, sum(map(len, payloads)))
         self._channels.send(worker, Message(collective, self.index, step, items, payloads))
 
-    def resolve(self, external: Sequence[int], payloads: list[Any]) -> None:
-        """Sends at most one payload to a worker, its incarnation, an op's id and a dependency's number."""
+    def resolve(self, external: Sequence[int]) -> None:
+        """Takes a worker, its incarnation, an op's id and the number of a dependency of that op."""
         worker, incarnation, op_id, number = external
         if self.tracer is not None:
             self.tracer.messaged((op_id, self.index, worker, number), sent=True)
         if self.addresses.get(worker) is not None:
-            self.count(op_id, len(payloads[0]) if payloads else 0)
-            self._channels.send(
-                worker, Message(op_id, self.index, (incarnation, number), (0,) * len(payloads), payloads)
-            )
+            self._channels.send(worker, Message(op_id, self.index, (incarnation, number), (), ()))
 
     def count(self, op_id: int, nbytes: int) -> None:
         """Notes tensor data that has left for a peer."""
@@ -134,22 +132,34 @@ class Mailbox:
             finally:
                 self._waiting = 0
 
-    def await_resolutions(self, sender: int) -> list[Resolution]:
-        """Blocks for a moment, and gives what has come for ops instead of telling `opened`."""
-        resolutions: list[Resolution] = []
-        self._waiting, self._resolutions = -1, resolutions
+    def borrow(self, borrower: Callable[[Wiring], bytes]) -> bool:
+        """`Channels.lend`, for a borrower that knows of the `arrivals`. Says whether it was called."""
+        is_called = False
+
+        def call(wiring: Wiring) -> bytes:
+            nonlocal is_called
+            is_called = True
+            return borrower(wiring)
+
+        self._waiting = -1
         try:
-            self._channels.wait(sender, EAGER_SECONDS)
+            self._channels.lend(call)
         finally:
-            self._waiting, self._resolutions = 0, None
-        return resolutions
+            self._waiting = 0
+        return is_called
+
+    def arrivals(self) -> list[tuple[int, int, int]]:
+        """The collective, the sender and the step of each message that is kept here."""
+        return [
+            (collective, sender, step) for collective, box in self._boxes.items() for sender, (_, step) in box
+        ]
 
     # As the channels' `Receiver`
 
     def deliver(self, message: Message, lent: bool) -> None:
-        collective, sender, step, _, payloads = message
+        collective, sender, step, _, _ = message
         if step[0] < _TAGS:
-            self._open(message, bytes(payloads[0]) if payloads else None)
+            self._open(message, None)
         elif (box := self._boxes.get(collective)) is not None:
             box[sender, step] = message
             self._lent = message if lent else self._lent
@@ -173,14 +183,11 @@ class Mailbox:
         why = f"worker {self.index} cannot reach worker {worker} with data that it needs: {error}"
         self._failed(collective, Failure(collective, OpError, why))
 
-    def _open(self, message: Message, value: Bytes | Failure | None) -> None:
+    def _open(self, message: Message, value: Failure | None) -> None:
         incarnation, external = message.step
         if incarnation != self._incarnation:
             return
-        if self._resolutions is not None:
-            self._resolutions.append((message.collective, external, value))
-        else:
-            self._tell(self._opened, message.collective, external, value)
+        self._tell(self._opened, message.collective, external, value)
 
     def _tell(self, listener: Callable[..., None], *news: Any) -> None:
         if self._waiting:

@@ -13,7 +13,7 @@ from tensorrelay_workers.protocol.payload import ArrayPayload, Plain, Serialized
 from tensorrelay_workers.protocol.pickling import pickled
 from tensorrelay_workers.protocol.signature import WRITE, Operand, Signature
 from tensorrelay_workers.runtime import batches
-from tensorrelay_workers.runtime.store import Store
+from tensorrelay_workers.runtime.store import Shifted, Store
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,7 +57,7 @@ class Ops:
                 blocks = [*map(lookup, buffers)]
             except KeyError:
                 blocks = None
-            if blocks is None:
+            if blocks is None or type(buffers) is Shifted:
                 with self._store.holding(signature.operands, buffers) as blocks:
                     launch(blocks, scalars)
             else:

@@ -5,7 +5,9 @@ worker that writes or completes knows that all the others have good inputs and t
 on that round. Large data follows it, and so never piles up at a worker that has yet to start.
 
 The tree is binary with twin roots, ranks 0 and 1, which hear from each other at once: two workers take one
-exchange. The order in which values are combined depends only on the shape, the dtype and the ranks.
+exchange. A small schedule lands what it receives at once, and sends only what it has packed, so that each
+message can be handled alone. The order in which values are combined depends only on the shape, the dtype and
+the ranks.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -72,9 +74,16 @@ def _round(
         plan.send(child, items(child))
 
 
-def _spread(plan: Schedule, own: Region, pieces: Mapping[int, Region]) -> list[int]:
-    """Brings everyone the piece of each rank, as the item of that number. Gives those yet to land."""
+def _landing(plan: Schedule, dst: Region) -> Region:
+    """Where to put what a message of the round brings. Only a leaf knows by then that all have started."""
+    is_safe = plan.agreed or dst.slot == SCRATCH or not _below(plan)
+    return dst if is_safe else plan.temporary(dst.layout.dtype, dst.layout.shape)
+
+
+def _spread(plan: Schedule, own: Region, pieces: Mapping[int, Region]) -> None:
+    """Brings everyone the piece of each other rank, as the item of that number."""
     ranks = [rank for rank, piece in pieces.items() if piece.layout.size]
+    landings = {rank: _landing(plan, pieces[rank]) for rank in ranks if rank != plan.rank}
 
     def lacked_by(peer: int) -> list[int]:
         if peer == above(plan.rank):
@@ -84,17 +93,15 @@ def _spread(plan: Schedule, own: Region, pieces: Mapping[int, Region]) -> list[i
     def land(peer: int) -> None:
         brought = sorted({*ranks} - {*lacked_by(peer)})
         for rank in brought:
-            plan.land(rank, pieces[rank])
+            plan.land(rank, landings[rank])
         for rank in brought if _below(plan) else ():
-            plan.pack(rank, pieces[rank])
+            plan.pack(rank, landings[rank])
 
     if plan.rank in ranks and plan.size > 1:
         plan.pack(plan.rank, own)
-    if plan.agreed:
-        _round(plan, lacked_by, land)
-        return []
-    _round(plan, lacked_by)
-    return [rank for rank in ranks if rank != plan.rank]
+    _round(plan, lacked_by, land)
+    for rank, landing in landings.items():
+        plan.copy(pieces[rank], landing)
 
 
 def _total(plan: Schedule, values: Region) -> Region:
@@ -113,7 +120,7 @@ def _total(plan: Schedule, values: Region) -> Region:
     plan.land(0, other if plan.rank < 2 else total)
     if plan.rank < 2:
         plan.combine(total, total, spare)
-    if _below(plan) and (plan.rank < 2 or plan.agreed):
+    if _below(plan):
         plan.pack(0, total)
     for child in _below(plan):
         plan.send(child, (0,))
@@ -224,8 +231,7 @@ def _reduce_scatter(plan: Schedule) -> None:
 def _broadcast(plan: Schedule) -> None:
     (tensor,), root = plan.operands, plan.params["root"]
     if plan.params["small"]:
-        for item in _spread(plan, tensor, {root: tensor}):
-            plan.land(item, tensor)
+        _spread(plan, tensor, {root: tensor})
     else:
         boxes = list(tensor.chunks(_chunk_bytes(plan)))
         chunks = [boxes if rank == root else [] for rank in range(plan.size)]
@@ -241,10 +247,9 @@ def _all_gather(plan: Schedule) -> None:
         _move(plan, pieces[plan.rank], own)
         _spread(plan, pieces[plan.rank], dict(enumerate(pieces)))
     elif plan.params["small"]:
-        items = _spread(plan, own, dict(enumerate(pieces)))
+        own = plan.aside(own, (piece for rank, piece in enumerate(pieces) if rank != plan.rank))
+        _spread(plan, own, dict(enumerate(pieces)))
         _move(plan, pieces[plan.rank], own)
-        for item in items:
-            plan.land(item, pieces[item])
     else:
         with _streaming(plan):
             _move(plan, pieces[plan.rank], own)
@@ -329,14 +334,20 @@ def _exchange_at_once(plan: Schedule, copies: _Copies, moves: Round) -> None:
             plan.pack(item, src)
     for peer in sorted(leaving.keys() - neighbours):
         plan.send(peer, list(leaving[peer]))
+    landed: list[tuple[Region, Region]] = []
+
+    def land(peer: int) -> None:
+        for item, dst in copies.arriving.pop(peer, {}).items():
+            landed.append((dst, _landing(plan, dst)))
+            plan.land(item, landed[-1][1])
+
     if not plan.agreed:
-        _round(plan, lambda peer: list(leaving.get(peer, ())))
-    for dst, src in copies.local:
+        _round(plan, lambda peer: list(leaving.get(peer, ())), land)
+    for dst, src in (*copies.local, *landed):
         plan.copy(dst, src)
     _compute(plan, moves.kernels[: moves.early])
     for peer, items in copies.arriving.items():
-        if peer not in neighbours:
-            plan.receive(peer)
+        plan.receive(peer)
         for item, dst in items.items():
             plan.land(item, dst)
     _compute(plan, moves.kernels[moves.early :])

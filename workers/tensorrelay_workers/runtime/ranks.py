@@ -1,26 +1,28 @@
 """Runs a worker's ranks in collectives, each as a coroutine that steps aside whenever it has to wait."""
 
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from tensorrelay_workers.backends.base import Block, Launch, Plan
 from tensorrelay_workers.backends.staging import joined
 from tensorrelay_workers.engine.op import Job, Op, Run, Step
+from tensorrelay_workers.kernels.source import KernelSource
 from tensorrelay_workers.protocol.failure import Failure
 from tensorrelay_workers.protocol.host import Host
 from tensorrelay_workers.protocol.payload import Plain
 from tensorrelay_workers.protocol.region import SCRATCH
 from tensorrelay_workers.protocol.signature import Signature
+from tensorrelay_workers.runtime import legs
 from tensorrelay_workers.runtime.costs import cost_of
 from tensorrelay_workers.runtime.mailbox import EAGER_SECONDS, Mailbox
 from tensorrelay_workers.runtime.mover import Kernel, Mover
 from tensorrelay_workers.runtime.patterns import schedule_of
 from tensorrelay_workers.runtime.recording import Recording, Script
 from tensorrelay_workers.runtime.replay import Replay
-from tensorrelay_workers.runtime.schedule import Schedule
+from tensorrelay_workers.runtime.schedule import Action, Routine, Schedule
 from tensorrelay_workers.runtime.scheduler import Scheduler
 from tensorrelay_workers.runtime.store import Store
 
@@ -31,6 +33,14 @@ class _Rank:
     coroutine: Iterator[Job | None] | None = None
     fresh: list[int] = field(default_factory=list)
     """The buffers that got their memory from it."""
+
+
+class Prepared(NamedTuple):
+    plan: Plan
+    """Of all of an op's kernels."""
+    runner: Callable[[Any], Run]
+    """Takes what that plan gives when it is bound."""
+    lower: Callable[[Mapping[KernelSource, Any]], legs.Legs] | None
 
 
 class Ranks:
@@ -52,24 +62,35 @@ class Ranks:
         self._ranks: dict[int, _Rank] = {}
         """By collective."""
         self._scheduler = Scheduler(host.now)
+        self._midway: tuple[Sequence[Action], list[int]] | None = None
 
-    def prepare(self, signature: Signature, step: Step, slow: float) -> tuple[Plan, Callable[[Any], Run]]:
-        """The plan of all its kernels, and what makes a `Run` of that plan once it is bound.
-
-        A kernel that costs more than `slow` runs off the loop thread.
-        """
+    def prepare(self, signature: Signature, step: Step, slow: float) -> Prepared:
+        """A kernel that costs more than `slow` runs off the loop thread."""
         if signature.params["pattern"] == "replay":
             script = Script(self._backend, signature)
             named: Any = lambda programs: dict(zip(script.kernels, programs, strict=True))  # noqa: E731
-            return Plan(script.kernels, named), lambda programs: partial(
-                self._replay, signature, script, programs
+            return Prepared(
+                Plan(script.kernels, named),
+                lambda programs: partial(self._replay, signature, script, programs),
+                None,
             )
         schedule = schedule_of(signature)
         step.scratch = schedule.scratch
         are_slow = [cost_of(each, on_gpu=self._backend.asynchronous) > slow for each in schedule.kernels]
         together: Any = lambda *launches: [*map(Kernel, launches, are_slow)]  # noqa: E731
-        plan = joined([self._backend.prepare(kernel) for kernel in schedule.kernels], together)
-        return plan, lambda kernels: partial(self._run, signature, schedule, schedule.computes, kernels)
+        plans = [self._backend.prepare(kernel) for kernel in schedule.kernels]
+        is_simple = schedule.params["small"] and not (
+            any(are_slow) or step.metered or Routine in map(type, schedule.actions)
+        )
+        return Prepared(
+            joined(plans, together),
+            lambda kernels: partial(self._run, signature, schedule, schedule.computes, kernels),
+            partial(legs.of_rank, signature, schedule, plans) if is_simple else None,
+        )
+
+    def take_over(self, actions: Sequence[Action], fresh: list[int]) -> None:
+        """The next rank to start has done all but these actions, and has given these buffers their memory."""
+        self._midway = actions, fresh
 
     def admit(self, op: Op) -> None:
         self._ranks[op.collective] = _Rank(op)
@@ -106,9 +127,9 @@ class Ranks:
         return Mover(self._host, self._backend, self._mailbox, collective, wake, patience)
 
     @contextmanager
-    def _holding(self, signature: Signature, rank: _Rank) -> Iterator[list[Block]]:
-        fresh = [buffer for buffer in rank.op.buffers if buffer not in self._store.blocks]
-        with self._store.holding(signature.operands, rank.op.buffers) as blocks:
+    def _holding(self, signature: Signature, rank: _Rank, buffers: Sequence[int]) -> Iterator[list[Block]]:
+        fresh = [buffer for buffer in buffers if buffer not in self._store.blocks]
+        with self._store.holding(signature.operands, buffers) as blocks:
             yield blocks
         rank.fresh = fresh
 
@@ -118,15 +139,19 @@ class Ranks:
         schedule: Schedule,
         computes: bool,
         kernels: Sequence[Kernel],
-        _: Any,
+        buffers: Sequence[int],
         args: Any,
-        __: Any,
+        _: Any,
     ) -> Iterator[Job | None]:
-        rank = self._ranks[args[0]]
-        with self._holding(signature, rank) as held:
+        rank, stored = self._ranks[args[0]], self._store.blocks
+        (actions, fresh), self._midway = self._midway or (schedule.actions, []), None
+        with self._holding(signature, rank, buffers) as held:
             blocks = dict(enumerate(held))
             if schedule.scratch:
-                blocks[SCRATCH] = self._store.blocks[-rank.op.id] = self._backend.allocate(schedule.scratch)
+                blocks[SCRATCH] = stored[-args[0]] = stored.get(-args[0]) or self._backend.allocate(
+                    schedule.scratch
+                )
+        rank.fresh += fresh
         # Once a large one is under way, each chunk follows the last at once.
         patience = 0 if schedule.params["small"] else EAGER_SECONDS
         mover = self._mover(args[0], lambda: patience)
@@ -134,7 +159,7 @@ class Ranks:
             kernels = [
                 each._replace(launch=partial(self._timed, rank.op.site, each.launch)) for each in kernels
             ]
-        yield from mover.run(schedule.actions, schedule.members, blocks, kernels, 0, args[1:])
+        yield from mover.run(actions, schedule.members, blocks, kernels, 0, args[1:])
         self._store.launches += computes
 
     def _timed(self, site: str, launch: Launch, blocks: Sequence[Block], scalars: Sequence[Any]) -> None:
@@ -147,7 +172,7 @@ class Ranks:
         self, signature: Signature, script: Script, programs: Any, buffers: Sequence[int], args: Any, _: Any
     ) -> Generator[Job | None, None, Plain]:
         store, rank, key = self._store, self._ranks[args[0]], buffers[-1]
-        with self._holding(signature, rank) as blocks:
+        with self._holding(signature, rank, buffers) as blocks:
             if key not in store.recordings or store.recordings[key].blocks != blocks:
                 store.unrecord(key)
                 store.recordings[key] = Recording(self._backend, script, programs, blocks)

@@ -11,6 +11,7 @@ from tensorrelay_workers.protocol.region import SCRATCH, Region
 from tensorrelay_workers.protocol.replay import Express, Hop, Recorded, Stretch
 from tensorrelay_workers.protocol.signature import Signature
 from tensorrelay_workers.runtime.costs import cost_of
+from tensorrelay_workers.runtime.legs import by_message
 from tensorrelay_workers.runtime.mover import Kernel
 from tensorrelay_workers.runtime.patterns import schedule_of
 from tensorrelay_workers.runtime.schedule import (
@@ -78,25 +79,6 @@ def _between_kernels(actions: Sequence[Action]) -> Iterator[Compute | list[Actio
         yield from run if computes else [run]
 
 
-def _by_message(actions: Sequence[Action]) -> list[Compute | list[Action]]:
-    """Each send with the packs of its items, and each receive with the lands that follow it."""
-    pieces: list[Any] = []
-    packs: dict[int, Pack] = {}
-    for action in actions:
-        match action:
-            case Pack():
-                packs[action.item] = action
-            case Send():
-                pieces.append([*(packs[item] for item in action.items), action])
-            case Receive():
-                pieces.append([action])
-            case Land():
-                pieces[-1].append(action)
-            case Compute():
-                pieces.append(action)
-    return pieces
-
-
 class Script:
     """One iteration, as runs of kernels with traffic between them."""
 
@@ -147,7 +129,7 @@ class Script:
         # A GPU is waited for once for all that a run of actions packs.
         apart = schedule.params["small"] and not self._backend.asynchronous
         slots, sizes = (*slots, SCRATCH), {}
-        for piece in (_by_message if apart else _between_kernels)(schedule.actions):
+        for piece in (by_message if apart else _between_kernels)(schedule.actions):
             if isinstance(piece, Compute):
                 form, own = schedule.kernels[piece.kernel].pack(), scalars if piece.is_own else ()
                 self._add_kernel(form, [slots[at] for at in piece.slots], own, site)

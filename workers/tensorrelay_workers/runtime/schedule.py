@@ -82,8 +82,7 @@ Action = Pack | Land | Send | Receive | Compute | Routine
 class Schedule:
     def __init__(self, signature: Signature, *, agreed: bool) -> None:
         self.agreed = agreed
-        """Whether all members are known to have started, as within a replay. A small schedule then lands what
-        it receives at once, and sends only what it has packed, so that each message can be handled alone."""
+        """Whether all members are known to have started, as within a replay."""
         self.params = signature.params
         self.members: Sequence[int] = self.params["members"]
         self.rank: int = self.params["rank"]

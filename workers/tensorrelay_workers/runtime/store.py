@@ -5,8 +5,24 @@ from contextlib import contextmanager
 from typing import Any
 
 from tensorrelay_workers.backends.base import Backend, Block
-from tensorrelay_workers.protocol.signature import READ, Operand
+from tensorrelay_workers.engine.op import Run
+from tensorrelay_workers.protocol.signature import READ, Operand, Windows
 from tensorrelay_workers.runtime.recording import Recording
+
+
+class Shifted(list[int]):
+    """An op's buffers, where some of its operands are windows."""
+
+    shifts: Sequence[tuple[int, int]]
+
+
+def shifting(windows: Windows, run: Run) -> Run:
+    def shifted(buffers: Sequence[int], args: Any, externals: Sequence[Any]) -> Any:
+        own, count = Shifted(buffers), len(args) - windows.shifts
+        own.shifts = [(at, args[count + shift]) for at, shift in windows.operands]
+        return run(own, args[:count], externals)
+
+    return shifted
 
 
 class Store:
@@ -35,7 +51,10 @@ class Store:
                     fresh.append(buffer)
                     if not operand.covers:
                         self.backend.clear(block)
-            yield [self.blocks[buffer] for buffer in buffers]
+            blocks = [self.blocks[buffer] for buffer in buffers]
+            for at, shift in buffers.shifts if isinstance(buffers, Shifted) else ():
+                blocks[at] = blocks[at].shifted(shift)
+            yield blocks
         except BaseException:
             for buffer in fresh:
                 self.free(buffer)

@@ -17,18 +17,20 @@ from tensorrelay_workers.protocol.messages import Control, Encoded
 from tensorrelay_workers.protocol.payload import Holds, Plain, Stored, ship
 from tensorrelay_workers.protocol.questions import Question
 from tensorrelay_workers.protocol.signature import Signature
-from tensorrelay_workers.runtime import edges, ops
+from tensorrelay_workers.runtime import legs, ops, signals
 from tensorrelay_workers.runtime.costs import cost_of
 from tensorrelay_workers.runtime.mailbox import Mailbox
-from tensorrelay_workers.runtime.ranks import Ranks
+from tensorrelay_workers.runtime.player import Player
+from tensorrelay_workers.runtime.ranks import Prepared, Ranks
 from tensorrelay_workers.runtime.reporter import Reporter
-from tensorrelay_workers.runtime.store import Store
+from tensorrelay_workers.runtime.store import Store, shifting
 from tensorrelay_workers.runtime.tracer import Tracer
 
 SLOW = 20_000
 """Microseconds, by a step's guess, past which it runs off the loop thread."""
 PATIENCE = 10.0
 """Seconds for which an op waits for memory while no earlier op ends, before it takes what there is."""
+TICK_SECONDS = 0.005
 MAX_STEPS = 8192
 MAX_STEP_BYTES = 16 << 20
 
@@ -47,7 +49,7 @@ class Worker:
             host, channels, index, lost.origin, lambda each: self.ranks.wake(each), self._feed, self._stall
         )
         self.ranks: Ranks = Ranks(host, self.store, self.mailbox, self._wake, self._stall)
-        self.engine = Engine(self, self.ranks)
+        self.engine = Engine(self, self.ranks, Player(host, self.store, self.mailbox, self.ranks, loader))
         self._host = host
         self._backend = backend
         self._loader = loader
@@ -59,6 +61,7 @@ class Worker:
         self._starting: tuple[Op, Job] | None = None
         self._scheduled = False
         self._timing = False
+        self._ticking = False
 
     def exchange(self, message: Encoded, reply: Reply) -> None:
         for batch in self.reporter.receive(message, reply):
@@ -90,8 +93,8 @@ class Worker:
             self._step_bytes = 0
         self._step_bytes += len(packed)
         step = self.steps[packed] = Step(signature, min(cost, SLOW), slow=cost > SLOW)
-        if signature.kind in edges.KINDS:
-            self._provide(step, edges.KINDS[signature.kind](signature, self._host, self.store, self.mailbox))
+        if signature.kind == "signal":
+            self._provide(step, signals.sender(self._host, self._backend, self.mailbox))
             return step
         if signature.kind in self._ops.builtin:
             self._provide(step, partial(self._ops.builtin[signature.kind], signature))
@@ -99,34 +102,51 @@ class Worker:
 
         began = self._host.now()
 
+        def bind(programs: Sequence[Any]) -> None:
+            run = runner(plan.bind(programs))
+            self._provide(step, partial(self._timed, step, run) if step.is_opaque else run)
+            step.lower = lower and partial(lower, dict(zip(plan.kernels, programs, strict=True)))
+
         def loaded(programs: Any, error: BaseException | None) -> None:
             if self.mailbox.tracer is not None:
                 self.mailbox.tracer.beside("load", signature.kind, began)
             if error is None:
-                self._provide(step, runner(plan.bind(programs)))
+                bind(programs)
             else:
                 self.steps.pop(packed, None)  # The next op tries afresh.
             self.engine.loaded(step, error)
             self._advance()
 
-        runner: Callable[[Any], Run]
         try:
-            if step.is_collective:
-                plan, runner = self.ranks.prepare(signature, step, SLOW)
-            else:
-                plan, runner = self._backend.prepare(signature), partial(self._ops.launcher, signature)
+            plan, runner, lower = (
+                self.ranks.prepare(signature, step, SLOW) if step.is_collective else self._kernel(signature)
+            )
             if (programs := self._loader.programs(plan.kernels)) is None:
                 self._loader.load(plan.kernels, loaded)
             else:
-                self._provide(step, runner(plan.bind(programs)))
+                bind(programs)
         except Exception as error:
             self._host.post(partial(loaded, None, error))
         return step
+
+    def _kernel(self, signature: Signature) -> Prepared:
+        plan = self._backend.prepare(signature)
+        return Prepared(
+            plan, partial(self._ops.launcher, signature), partial(legs.of_kernel, signature, plan)
+        )
+
+    def _timed(self, step: Step, run: Run, *operands: Any) -> None:
+        began = self._host.now()
+        run(*operands)
+        step.cost = min((self._host.now() - began) * 1e6 + 3, SLOW)
+        step.note_time(is_brief=step.cost < SLOW)
 
     def _provide(self, step: Step, run: Run) -> None:
         """A trace wraps each step, and so costs an op nothing while it is off. `Ranks` times its own."""
         tracer, engine = self.mailbox.tracer, self.engine
         step.plain = run
+        if step.windows.shifts:
+            run = shifting(step.windows, run)
         if tracer is None or step.is_collective:
             step.provide(run)
         else:
@@ -184,10 +204,6 @@ class Worker:
 
         self._host.fetch(stored.ref, fetched)
 
-    def await_message(self, sender: int) -> tuple[Sequence[tuple[int, int, Any]], float]:
-        began = self._host.now()
-        return self.mailbox.await_resolutions(sender), (self._host.now() - began) * 1e6
-
     def free(self, buffer: int) -> None:
         self.store.free(buffer)
 
@@ -234,6 +250,14 @@ class Worker:
         if engine.admission.parked and not self._timing:
             self._timing = True
             self._host.later(PATIENCE, partial(self._check_parked, engine.admission.progress))
+        if engine.is_pausing and not self._ticking:
+            self._ticking = True
+            self._host.later(TICK_SECONDS, self._tick)
+
+    def _tick(self) -> None:
+        self._ticking = False
+        self.engine.tick()
+        self._advance()
 
     def _check_parked(self, progress: int) -> None:
         self._timing = False

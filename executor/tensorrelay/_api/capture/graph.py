@@ -36,9 +36,9 @@ class _Pin(Handle):
         super().__init__(stream, buffer, Spec.of(Placement.on(0), (OBJECT,)))
         buffer.pins += 1
 
-    def _end(self, by: str) -> None:
+    def __del__(self) -> None:  # type: ignore[override]
         self._buffer.pins -= 1
-        super()._end(by)
+        self._end()
 
 
 class Graph:

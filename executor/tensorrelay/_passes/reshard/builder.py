@@ -15,7 +15,7 @@ from tensorrelay._passes.reshard.exchange import Exchange
 from tensorrelay._passes.reshard.tiles import Tiling
 from tensorrelay_workers.protocol.layout import Shape
 from tensorrelay_workers.protocol.region import Region
-from tensorrelay_workers.protocol.signature import READ, WRITE, Operand, Signature
+from tensorrelay_workers.protocol.signature import READ, WRITE, Operand, Signature, Windows
 
 SMALL_BYTES = 1 << 20
 """Up to here the time of a collective is in the hops rather than the bytes, and a tree has the fewest."""
@@ -75,6 +75,13 @@ class Builder:
         """The slots whose values from before the op are read."""
         self._writes: set[int] = set()
         self._gathered = self._lookups = 0
+        self._shifts: dict[int, Arg] = {}
+        self._own: Scalars = None
+
+    def shift(self, slots: Sequence[int], scalars: int) -> None:
+        """These operands are windows, whose shifts follow so many scalars of the op's own."""
+        self._shifts = {slot: Arg(at) for at, slot in enumerate(slots, scalars)}
+        self._own = [*map(Arg, range(scalars))]
 
     def result(self, spec: Spec) -> Ref:
         """A new tensor of the op's. These come before any temporary."""
@@ -280,6 +287,10 @@ class Builder:
     def _add(
         self, kernels: Mapping[int, Kernel], slots: tuple[int, ...], scalars: Scalars, weight: int
     ) -> None:
+        scalars = self._own if scalars is None else scalars
+        if windows := [slot for slot in dict.fromkeys(slots) if slot in self._shifts]:
+            scalars = (*(scalars or ()), *(self._shifts[slot] for slot in windows))
+            kernels = {worker: _shifted(kernel, windows) for worker, kernel in kernels.items()}
         form = Form(
             {worker: self._signed(worker, kernel) for worker, kernel in kernels.items()}, len(slots), weight
         )
@@ -319,6 +330,8 @@ class Builder:
             writes,
             self._gathered,
             self._lookups,
+            {},
+            bool(self._shifts),
         )
 
 
@@ -327,8 +340,10 @@ def part_of(ref: Ref, worker: int, access: int) -> Use:
     return "tensor", access, Region(ref.slot, ref.spec.layouts[worker])
 
 
-def resolved(scalars: Sequence[Any], given: Sequence[Any]) -> tuple[Any, ...]:
-    return tuple(given[each.position] if type(each) is Arg else each for each in scalars)
+def _shifted(kernel: Kernel, windows: Sequence[int]) -> Kernel:
+    slots = [region.slot for *_, region in kernel.uses]
+    pairs = [(at, windows.index(slot)) for at, slot in enumerate(slots) if slot in windows]
+    return kernel._replace(params=kernel.params | {"windows": Windows(len(windows), pairs)})
 
 
 def _only_moves(primitive: Primitive, inputs: Sequence[Spec], output: Spec) -> bool:

@@ -49,6 +49,12 @@ class HostBlock(Block):
             with contextlib.suppress(AttributeError, OSError):
                 self.mapping.madvise(mmap.MADV_HUGEPAGE, self.start, nbytes)
 
+    def shifted(self, nbytes: int) -> Block:
+        block = object.__new__(HostBlock)
+        block.owner, block.nbytes = self.owner, self.nbytes
+        block.address, block.start = self.address + nbytes, self.start + nbytes
+        return block
+
 
 def view(block: Block, layout: Layout) -> NDArray[Any]:
     assert isinstance(block, HostBlock)

@@ -5,9 +5,8 @@ import itertools
 import os
 import tempfile
 from collections.abc import Callable
-from typing import Any, NamedTuple
 
-from tensorrelay_workers.backends.trace import open_trace
+from tensorrelay_workers.backends.trace import Call, open_trace
 from tensorrelay_workers.protocol.errors import CompileError
 
 Entry = Callable[[bytes], None]
@@ -15,14 +14,6 @@ Entry = Callable[[bytes], None]
 _RELEASING = ctypes.CFUNCTYPE(None, ctypes.c_char_p)
 _HOLDING = ctypes.PYFUNCTYPE(None, ctypes.c_char_p)
 _serials = itertools.count()
-
-
-class Call(NamedTuple):
-    """A kernel as a trace holds it."""
-
-    function: Any
-    arguments: bytes
-    brief: bool
 
 
 class Program:

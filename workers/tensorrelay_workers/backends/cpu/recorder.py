@@ -5,10 +5,11 @@ import struct
 from collections.abc import Sequence
 from typing import Any
 
-from tensorrelay_workers.backends.base import CommandBuffer
+from tensorrelay_workers.backends.base import CommandBuffer, Placed
 from tensorrelay_workers.backends.cpu.express import CpuExpress
-from tensorrelay_workers.backends.cpu.program import Call, Program
+from tensorrelay_workers.backends.cpu.program import Program
 from tensorrelay_workers.backends.recording import NativeRecorder, Reel, Traced
+from tensorrelay_workers.backends.trace import Call
 from tensorrelay_workers.kernels import render
 from tensorrelay_workers.kernels.source import KernelSource
 from tensorrelay_workers.protocol import canonical
@@ -31,7 +32,7 @@ class _Run:
         pairs = [_Pair(ctypes.cast(call.function, ctypes.c_void_p), call.arguments) for call in calls]
         self._table = (_Pair * len(calls))(*pairs)
         self.calls = ctypes.addressof(self._table), len(calls)
-        self._brief_times = _BRIEF_CALLS // len(calls) if all(call.brief for call in calls) else 0
+        self._brief_times = _BRIEF_CALLS // len(calls) if all(call.options for call in calls) else 0
         self._holding, self._releasing = loop.entry(brief=True), loop.entry()
 
     def __call__(self, times: int) -> None:
@@ -58,3 +59,9 @@ class CpuRecorder(NativeRecorder):
             for each in plays
         ]
         return CpuExpress(programs[0].function("_express"), legs, worker, collectives)
+
+    def relocatable(
+        self, programs: Sequence[Any], stages: Sequence[Placed | Hop | None], worker: int
+    ) -> Express:
+        # The loop would start again after the last stage.
+        return CpuExpress(programs[0].function("_express"), [*stages, None], worker, 0)

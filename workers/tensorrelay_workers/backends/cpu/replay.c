@@ -18,9 +18,9 @@ void replay(const struct args *a) {
         for (const struct call *call = first; call < end; call++) call->kernel(call->arguments);
 }
 
-/* Whole iterations: runs of kernels, and small messages to and from neighbours, on Linux.
+/* Iterations of a graph, or a template: runs of kernels, and small messages to and from neighbours, on Linux.
  *
- * It writes and reads the very frames and notices that links/ring.py and links/writer.py do, so neither end
+ * It writes and reads the very frames and notices that comm/ring.py and comm/writer.py do, so neither end
  * knows which the other uses. It takes only the plain case. At anything else it stops before that leg, having
  * done none of it, and leaves it to Python.
  */
@@ -61,16 +61,21 @@ struct leg {
     i64 kind, count;
     const void *table; /* Of calls, or of spans. */
     const struct wire *wire;
-    i64 number, step;
+    i64 offset, number, step;
     i64 spent; /* Nanoseconds. */
 };
 
+struct relocation { i64 *word, block, offset; };
+
 struct journey {
     struct leg *legs;
-    i64 count, collectives, collective, worker, pid, bell;
+    i64 count, collectives, collective, worker, pid, bell, is_wired;
     i64 watch, rest, patience, slice, resting_until; /* Nanoseconds. */
-    i64 end, iteration, at, itemised;
+    i64 end, iteration, at, stop, itemised;
     i64 computed, waited; /* Nanoseconds in kernels, and in receives. */
+    const struct relocation *relocations;
+    i64 relocation_count;
+    const i64 *bases; /* The address of each block, if they have moved. */
     i64 heard; /* The notices that it has read, and not yet used. */
     struct notice notices[NOTICES];
 };
@@ -95,19 +100,21 @@ static i64 frame_length(const struct leg *leg) {
 static i64 tag(const struct journey *j, const struct leg *leg) { return j->iteration * j->collectives + leg->number; }
 
 /* Only the narrow ring is wired. */
-static int fits(const struct leg *leg, i64 length) { return length <= leg->wire->capacity / 4; }
+static int fits(const struct journey *j, const struct leg *leg, i64 length) {
+    return j->is_wired && length <= leg->wire->capacity / 4;
+}
 
 static int send(const struct journey *j, const struct leg *leg) {
     const struct wire *wire = leg->wire;
     const struct span *spans = leg->table;
     i64 length = frame_length(leg);
-    if (!fits(leg, length)) return 0;
+    if (!fits(j, leg, length)) return 0;
     i64 position = aligned(*wire->written), start = position % wire->capacity;
     if (start + length > wire->capacity) position += wire->capacity - start, start = 0;
     if (position + length - __atomic_load_n(wire->taken, __ATOMIC_ACQUIRE) > wire->capacity) return 0;
 
     struct head *head = (struct head *)(wire->data + start);
-    *head = (struct head){j->collective, j->worker, tag(j, leg), leg->step, leg->count};
+    *head = (struct head){j->collective + leg->offset, j->worker, tag(j, leg), leg->step, leg->count};
     for (i64 at = 0, offset = head_length(leg); at < leg->count; offset += spans[at++].payload.size) {
         head->payloads[at] = spans[at].payload;
         offset = aligned(offset);
@@ -145,11 +152,11 @@ static int receive(struct journey *j, const struct leg *leg) {
     const struct wire *wire = leg->wire;
     const struct span *spans = leg->table;
     i64 length = frame_length(leg);
-    struct notice *notice = fits(leg, length) ? await(j, wire->number) : 0;
+    struct notice *notice = fits(j, leg, length) ? await(j, wire->number) : 0;
     if (!notice || notice->length != length || notice->whole != length) return 0;
 
     const struct head *head = (const struct head *)(wire->data + notice->position % wire->capacity);
-    if (head->collective != j->collective || head->tag != tag(j, leg) || head->step != leg->step) return 0;
+    if (head->collective != j->collective + leg->offset || head->tag != tag(j, leg) || head->step != leg->step) return 0;
     if (head->count != leg->count) return 0;
     for (i64 at = 0; at < leg->count; at++)
         if (__builtin_memcmp(&head->payloads[at], &spans[at].payload, sizeof(struct payload))) return 0;
@@ -165,7 +172,10 @@ static int receive(struct journey *j, const struct leg *leg) {
 void replay_express(struct journey *const *argument) {
     struct journey *j = *argument;
     j->heard = j->computed = j->waited = 0;
-    for (i64 time = now(), deadline = time + j->slice; j->iteration < j->end;) {
+    for (i64 at = 0; j->bases && at < j->relocation_count; at++)
+        *j->relocations[at].word = j->bases[j->relocations[at].block] + j->relocations[at].offset;
+    j->bases = 0;
+    for (i64 time = now(), deadline = time + j->slice; j->iteration < j->end && j->at != j->stop;) {
         struct leg *leg = &j->legs[j->at];
         int done = leg->kind == KERNELS;
         if (done) replay(&(struct args){leg->table, leg->count, 1});

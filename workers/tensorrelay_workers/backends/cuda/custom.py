@@ -1,6 +1,5 @@
 """Users' CUDA C."""
 
-import ctypes
 import functools
 import importlib
 import struct
@@ -27,13 +26,12 @@ class CudaC:
     def caller(self, program: Any, kernel: Declaration) -> Call:
         device = self._device
         packers = [struct.Struct(f"<{parameter.code}").pack for parameter in kernel.parameters]
-        pointers = ctypes.c_char_p * len(packers)
 
         def call(values: Sequence[Any], geometry: Sequence[int]) -> None:
             *sizes, shared = geometry
             if not all(sizes):
                 return
-            parameters = pointers(*[pack(value) for pack, value in zip(packers, values, strict=True)])
+            parameters = [pack(value) for pack, value in zip(packers, values, strict=True)]
             device.allow_shared(program, shared)
             device.start(program, geometry, parameters)
 

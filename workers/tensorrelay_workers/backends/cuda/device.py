@@ -2,11 +2,12 @@
 
 import ctypes
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 from tensorrelay_workers.backends.base import DeviceLostError
 from tensorrelay_workers.backends.cuda.toolkit import Toolkit
-from tensorrelay_workers.backends.trace import open_trace
+from tensorrelay_workers.backends.trace import Call, open_trace
 
 MAX_BLOCKS = (1 << 31) - 1
 """The longest grid. Every kernel loops over whatever lies beyond it."""
@@ -46,18 +47,25 @@ class Device:
 
     def launch(self, function: int, blocks: int, threads: int, arguments: bytes) -> None:
         """Starts a kernel whose one parameter is the struct packed in `arguments`."""
-        self.start(function, (min(blocks, MAX_BLOCKS), 1, 1, threads, 1, 1, 0), ctypes.c_char_p(arguments))
+        self.start(function, (min(blocks, MAX_BLOCKS), 1, 1, threads, 1, 1, 0), (arguments,))
 
-    def start(self, function: int, geometry: Sequence[int], parameters: Any) -> None:
-        """`geometry` is the grid, the block and the shared bytes; `parameters` a ctypes run of pointers."""
+    def start(self, function: int, geometry: Sequence[int], values: Sequence[bytes]) -> None:
+        """`geometry` is the grid, the block and the shared bytes."""
         if (trace := open_trace()) is not None:
-            trace.calls.append((function, geometry, parameters))
+            padded = b"".join(value + bytes(-len(value) % 8) for value in values)
+            trace.calls.append(Call(function, padded, (tuple(geometry), [*map(len, values)])))
         else:
             self.activate()
-            self.enqueue(self.stream, function, geometry, parameters)
+            self.enqueue(self.stream, function, geometry, (ctypes.c_char_p * len(values))(*values))
 
     def enqueue(self, stream: Any, function: int, geometry: Sequence[int], parameters: Any) -> None:
+        """`parameters` is a ctypes run of pointers."""
         self._driver.launchKernel(function, *geometry, stream.ptr, ctypes.addressof(parameters), 0)
+
+    @cached_property
+    def library(self) -> Any:
+        """The driver's own, for the calls that CuPy lacks."""
+        return ctypes.CDLL("libcuda.so.1")
 
     def allow_shared(self, function: int, nbytes: int) -> None:
         """With its static shared memory a kernel may pass the 48 KiB that it gets without asking.
@@ -82,6 +90,15 @@ class Device:
         if status not in (_SUCCESS, _NOT_READY):
             raise lost(self.runtime.CUDARuntimeError(status))
         return bool(status == _SUCCESS)
+
+
+def parameters_of(call: Call) -> Any:
+    """What `Device.enqueue` takes, from what a trace holds."""
+    values, start = [], 0
+    for nbytes in call.options[1]:
+        values.append(call.arguments[start : start + nbytes])
+        start += nbytes + -nbytes % 8
+    return (ctypes.c_char_p * len(values))(*values)
 
 
 def lost(error: Exception) -> DeviceLostError:

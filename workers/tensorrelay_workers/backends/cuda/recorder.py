@@ -4,9 +4,11 @@ import contextlib
 from collections.abc import Sequence
 from typing import Any
 
-from tensorrelay_workers.backends.base import Backend, CommandBuffer, noting
-from tensorrelay_workers.backends.cuda.device import Device
+from tensorrelay_workers.backends.base import Backend, CommandBuffer, Placed, noting
+from tensorrelay_workers.backends.cuda.device import Device, parameters_of
+from tensorrelay_workers.backends.cuda.express import CudaExpress
 from tensorrelay_workers.backends.recording import NativeRecorder, Traced
+from tensorrelay_workers.protocol.replay import Express, Hop
 
 UNROLLED_KERNELS = 128
 """Launching a graph costs as much as several small kernels, so a short run is repeated up to this length."""
@@ -33,6 +35,11 @@ class CudaRecorder(NativeRecorder):
 
         return command_buffer
 
+    def relocatable(
+        self, programs: Sequence[Any], stages: Sequence[Placed | Hop | None], worker: int
+    ) -> Express:
+        return CudaExpress(self._device, stages)
+
 
 def _capture(device: Device, kernels: Sequence[Traced]) -> Any:
     """Other threads query the compute stream, wait for events, load modules and free memory meanwhile.
@@ -45,7 +52,7 @@ def _capture(device: Device, kernels: Sequence[Traced]) -> Any:
     try:
         for kernel, site in kernels:
             with noting(site):
-                device.enqueue(stream, *kernel)
+                device.enqueue(stream, kernel.function, kernel.options[0], parameters_of(kernel))
     except BaseException:
         # Ending a capture that has been invalidated raises, but does end it.
         with contextlib.suppress(*device.errors):

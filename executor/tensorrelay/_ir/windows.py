@@ -1,0 +1,138 @@
+"""Views that move through their buffer, as `x[i]` does in a loop.
+
+Such a view is a *window*: the spec of one position, and a shift in bytes. The shift travels among an op's
+scalars, so that all positions share one check, one plan and one template.
+"""
+
+import bisect
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from tensorrelay._ir.spec import CACHED, Spec
+from tensorrelay_workers.protocol.layout import Layout
+
+POSITIONS = 32
+"""A view moves once it has been at more than this many. So a stencil's do not, and share their edges."""
+MAX_BYTES = 1 << 20
+"""The ops on a larger view take longer than planning them does."""
+ALIGNMENT = 16
+"""Of a shift, since a GPU's kernels are chosen by how their operands are aligned."""
+
+_visited: dict[Any, set[int] | Spec | None] = {}
+
+
+class Moving(NamedTuple):
+    """What all positions of a window have in common."""
+
+    kin: Spec
+
+
+class Window(Spec):
+    __slots__ = ("_real", "kin", "shift")
+
+    def __init__(self, kin: Spec, shift: Any) -> None:
+        """While a template is worked out, the shift is an `Arg`."""
+        self.kin, self.shift, self.moving = kin, shift, Moving(kin)
+        self.dtype, self.shape, self.placement = kin.dtype, kin.shape, kin.placement
+        self.mask, self.is_sharded, self.shard_bytes = kin.mask, kin.is_sharded, kin.shard_bytes
+        self._real: Spec | None = None
+
+    @property
+    def real(self) -> Spec:
+        """The ordinary spec of its position."""
+        if self._real is None:
+            self._real = self.kin.mapped(self._moved, self.placement.axis)
+        return self._real
+
+    @property
+    def view(self) -> Layout:  # type: ignore[override]
+        return self.real.view
+
+    @property
+    def layouts(self) -> Mapping[int, Layout]:  # type: ignore[override]
+        return self.real.layouts
+
+    @property
+    def size(self) -> int:
+        return self.kin.size
+
+    @property
+    def nbytes(self) -> int:
+        return self.kin.nbytes
+
+    def then(self, view: Spec) -> Spec:
+        """Takes a view of its kin, and gives that view of the window."""
+        return (
+            Window(view.kin, view.shift + self.shift)
+            if isinstance(view, Window)
+            else Window(view, self.shift)
+        )
+
+    def _moved(self, layout: Layout) -> Layout:
+        return (
+            layout._replace(offset=layout.offset + self.shift // layout.itemsize) if layout.size else layout
+        )
+
+
+def kin_of(spec: Spec | Moving) -> Spec:
+    return spec.kin if isinstance(spec, Moving | Window) else spec
+
+
+def shifts_of(*specs: Spec) -> list[Any]:
+    return [spec.shift for spec in specs if isinstance(spec, Window)]
+
+
+def window(spec: Spec, key: Sequence[Any], view_of: Callable[..., Spec]) -> Window | None:
+    """None unless `spec[key]` moves. In the key, a slice is a tuple of its three fields."""
+    if (found := _anchored(spec, key)) is None:
+        return None
+    anchor, shift = found
+    if len(_visited) > CACHED:
+        _visited.clear()
+    known = _visited.setdefault((spec, anchor), set())
+    if isinstance(known, set):
+        known.add(shift)
+        if len(known) <= POSITIONS:
+            return None
+        kin = view_of(spec, *anchor)
+        known = _visited[spec, anchor] = kin if kin.nbytes <= MAX_BYTES else None
+    return None if known is None else Window(known, shift)
+
+
+def _anchored(spec: Spec, key: Sequence[Any]) -> tuple[tuple[Any, ...], int] | None:
+    """The key of the first position that is aligned alike and in the same shard, and the bytes from there."""
+    shape, strides, placement, itemsize = spec.shape, spec.view.strides, spec.placement, spec.dtype.itemsize
+    anchor, shift, axis = [*key], 0, -1
+    for at, item in enumerate(key):
+        if item is None:
+            continue
+        axis += len(shape) - len(key) + key.count(None) + 1 if item is ... else 1
+        if item is ...:
+            continue
+        if not 0 <= axis < len(shape):
+            return None
+        if type(item) is int:
+            first, length = item + shape[axis] * (item < 0), 1
+        elif item[2] is None and item[0] is not None:
+            first, stop, _ = slice(*item).indices(shape[axis])
+            length = stop - first
+        else:
+            continue
+        if length <= 0 or not 0 <= first < shape[axis]:
+            return None
+        low, step = 0, strides[axis] * itemsize
+        if axis == placement.axis:
+            shard = bisect.bisect(placement.bounds, first)
+            if first + length > placement.bounds[shard]:
+                continue
+            low = placement.bounds[shard - 1]
+        if placement.axis is not None and any(
+            each.strides[axis] != strides[axis] for each in spec.layouts.values()
+        ):
+            continue
+        start = low + (first - low) % (ALIGNMENT // math.gcd(step, ALIGNMENT))
+        anchor[at] = start if type(item) is int else (start, start + length, None)
+        shift += (first - start) * step
+    is_uniform = placement.axis is not None or len(spec.layouts) == 1 or len({*spec.layouts.values()}) == 1
+    return (tuple(anchor), shift) if shift and is_uniform else None

@@ -1,0 +1,147 @@
+"""A checked call, but for its buffers and scalars. A line that runs again gives the same one."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tensorrelay._client.token import GlobalToken, Token
+from tensorrelay._ir.instruction import Plan
+from tensorrelay._ir.program import Loop
+from tensorrelay._ir.spec import Spec
+from tensorrelay._ir.windows import Moving, Window
+from tensorrelay._passes.buffers import Buffer, Node, Source
+from tensorrelay._passes.capture import Capture
+from tensorrelay._passes.fusion import Fusion, Sink
+
+
+class Call:
+    __slots__ = ("buffers", "gathered", "has_windows", "idle", "is_seen", "scalars", "site")
+
+    def __init__(self, site: str, buffers: int, scalars: int) -> None:
+        """The last two are how many it takes."""
+        self.site = site
+        self.buffers = buffers
+        self.scalars = scalars
+        self.gathered = 0
+        """As in a `Plan`."""
+        self.has_windows = False
+        self.is_seen = False
+        self.idle = 0
+        """How many more times it is to open no run."""
+
+    def perform(
+        self, fusion: Fusion, buffers: Sequence[Buffer], scalars: Sequence[Any], capture: Capture | None
+    ) -> list[Token[Any]] | None:
+        raise NotImplementedError
+
+
+class Elementwise(Call):
+    """Its buffers are its tensors', then its result's. The shifts of any windows end its scalars."""
+
+    __slots__ = ("carriers", "loop", "numbers", "operands", "spec")
+
+    def __init__(
+        self,
+        site: str,
+        operands: Sequence[Spec | Moving | None],
+        loop: Loop,
+        spec: Spec,
+        carriers: Sequence[Any],
+        gathered: int,
+    ) -> None:
+        """`operands` has None for a scalar, and `carriers` what turns that into the kernel's number."""
+        self.numbers = operands.count(None)
+        windows = sum(isinstance(each, Moving) for each in operands)
+        super().__init__(site, len(operands) - self.numbers + 1, self.numbers + windows)
+        self.has_windows = windows > 0
+        self.loop = loop
+        self.operands = operands
+        self.spec = spec
+        self.carriers = carriers
+        self.gathered = gathered
+
+    def perform(
+        self, fusion: Fusion, buffers: Sequence[Buffer], scalars: Sequence[Any], capture: Capture | None
+    ) -> None:
+        if fusion.staged:
+            fusion.before(())
+        sources: list[Source] = []
+        tensors, operands = (
+            0,
+            _placed(self.operands, scalars[self.numbers :]) if self.has_windows else self.operands,
+        )
+        for spec in operands:
+            if spec is None:
+                sources.append((None, scalars[len(sources) - tensors]))
+            else:
+                sources.append((buffers[tensors], spec))
+                tensors += 1
+        fusion.defer(Node(self.site, self.loop, sources, buffers[-1], self.spec, capture))
+
+
+class Ending(Call):
+    """An assignment or a reduction, which ends a fused kernel. Its buffers are its source and its output."""
+
+    __slots__ = ("is_update", "loop", "numbers", "output", "sink", "source", "values")
+
+    def __init__(
+        self,
+        site: str,
+        loop: Loop,
+        source: Spec | Moving,
+        values: Spec,
+        sink: Sink,
+        output: Spec | Moving,
+        numbers: int = 0,
+        *,
+        is_update: bool = False,
+    ) -> None:
+        """The kernel runs at the spec `values`. An update's source is a result that nobody else holds."""
+        super().__init__(site, 2, numbers + isinstance(source, Moving) + isinstance(output, Moving))
+        self.has_windows = self.scalars > numbers
+        self.numbers = numbers
+        self.loop = loop
+        self.source: Any = source
+        self.values = values
+        self.sink = sink
+        self.output: Any = output
+        self.is_update = is_update and source is output
+
+    def perform(
+        self, fusion: Fusion, buffers: Sequence[Buffer], scalars: Sequence[Any], capture: Capture | None
+    ) -> None:
+        (source, output), read, written = buffers, self.source, self.output
+        if self.has_windows:
+            read, written = _placed((read, written), scalars[self.numbers :])
+        if fusion.staged or fusion.garbage:
+            fusion.before(())
+        if not (
+            self.is_update
+            and output.node
+            and output.node.spec is written
+            and fusion.supersede(output, source)
+        ):
+            node = Node(self.site, self.loop, ((source, read),), output, self.values, capture)
+            fusion.stage(node, self.sink, written, scalars[: self.numbers])
+
+
+class Planned(Call):
+    """Any other op. Its buffers are its operands, then its results."""
+
+    __slots__ = ("kind", "plan")
+
+    def __init__(self, site: str, plan: Plan, operands: int, scalars: int) -> None:
+        super().__init__(site, operands + len(plan.results), scalars)
+        self.plan = plan
+        last = plan.instructions[-1].form
+        self.kind = GlobalToken if last.is_collective or len(last.workers) > 1 else Token
+        """That of its token."""
+
+    def perform(
+        self, fusion: Fusion, buffers: Sequence[Buffer], scalars: Sequence[Any], capture: Capture | None
+    ) -> list[Token[Any]]:
+        return fusion.run(self.site, self.plan, buffers, scalars, capture)
+
+
+def _placed(specs: Sequence[Any], shifts: Sequence[Any]) -> list[Any]:
+    each_shift = iter(shifts)
+    return [Window(spec.kin, next(each_shift)) if isinstance(spec, Moving) else spec for spec in specs]

@@ -1,0 +1,252 @@
+"""Automatic replay: a loop that repeats gives what its ops would have given one by one."""
+
+import contextlib
+import random
+import threading
+from unittest import mock
+
+import numpy as np
+import pytest
+
+import tensorrelay as tr
+from tensorrelay._client import commands
+from tensorrelay._ir import windows
+from tensorrelay._passes import replay
+from tensorrelay._passes.replay import Replayer
+from tensorrelay_workers.runtime import player, worker
+from tensorrelay_workers.runtime.player import Player
+from tests.faults import invariants
+from tests.faults.simulation import simulated
+from tests.support import loops
+from tests.support.interpreter import interpreted
+
+
+@contextlib.contextmanager
+def looping(seed, workers, **settings):
+    """A simulated executor whose thresholds a short loop crosses."""
+    choose = random.Random(seed).choice
+    limits = {
+        replay: {
+            "LEAST_CALLS": choose([1, 8]),
+            "MOST_CALLS": choose([20, 1024]),
+            "FEWEST_CALLS": choose([0, 4]),
+        },
+        player: {
+            "WARM_OPS": choose([1, 1, 1 << 30]),
+            "LEAST_OPS": choose([1, 3]),
+            "SLICE_SECONDS": choose([0, 1, 1]),
+        },
+        worker: {"TICK_SECONDS": choose([0.005, 1000, 1000])},
+        commands: {"MAX_NAMES": choose([60, 8192, 8192])},
+        windows: {"POSITIONS": choose([0, 2]), "_visited": {}},
+    }
+    with interpreted(seed, workers, limits=limits, **settings) as (ex, network):
+        yield ex, network
+        ex.stats().result()
+        network.run()
+        invariants.check_nothing_is_left(ex._stream, network)
+
+
+@contextlib.contextmanager
+def counting_played():
+    """Gathers how many rows of templates each call of the workers' player ran."""
+    counts, play = [], Player.play
+
+    def counted(self, cursor, *args):
+        played = play(self, cursor, *args)
+        counts.append(played.stop - cursor.at)
+        return played
+
+    with mock.patch.object(Player, "play", counted):
+        yield counts
+
+
+def check_loop(ex, text, pause=lambda: None):
+    dense = len(ex.workers) == 1
+    left = loops.run(
+        text,
+        ex.create_dn_tensor if dense else ex.shard,
+        ex.create_dn_tensor if dense else ex.replicate,
+        pause,
+    )
+    for ours, expected in zip(left, loops.run(text, np.copy, np.copy), strict=True):
+        np.testing.assert_array_equal(ex.read(ours).result(60), expected, text)
+
+
+@pytest.mark.parametrize("workers", [1, 2, 3, 5])
+def test_random_loops_give_numpys_values_whatever_the_workers_and_the_links_do(workers):
+    with counting_played() as played:
+        for seed in range(workers * 100, workers * 100 + 16 // workers):
+            chance = random.Random(seed)
+            with looping(seed, workers) as (ex, network):
+                check_loop(ex, loops.source(seed, 40), lambda: network.run(chance.choice([0, 0, 0, 0, 30])))  # noqa: B023
+    assert sum(played) > 100
+
+
+def test_random_loops_run_natively_give_numpys_values(ex):
+    before = ex.stats().result().live_tensors
+    for seed in range(4):
+        check_loop(ex, loops.source(seed, 240))
+    assert ex.stats().result().live_tensors == before
+
+
+def one_by_one():
+    return mock.patch.object(Replayer, "opens", return_value=False)
+
+
+def test_a_loop_launches_and_sends_what_its_ops_would_one_by_one_and_gives_the_same_bits(ex):
+    def run():
+        host = np.random.default_rng(0).random((64, 8), np.float32)
+        x, w, before = ex.shard(host), ex.replicate(host[0]), ex.stats().result()
+        for step in range(300):
+            p = 1 / (1 + tr.exp(-(x @ w)))
+            w -= (x.T @ (p - 0.5)) / (step + 1.0) * (-0.0 if step % 50 == 0 else 0.0 if step % 25 == 0 else 1)
+            x[1:-1] = (x[2:] + x[:-2]) ** (2 if step % 100 else 1.5) / 5
+        bits, after = [ex.read(each).result(60).tobytes() for each in (x, w)], ex.stats().result()
+        return bits, after.launches - before.launches, after.sent_bytes - before.sent_bytes
+
+    with one_by_one():
+        expected = run()
+    assert run() == expected
+
+
+def outcome(token):
+    try:
+        return token.result()
+    except tr.Error as error:
+        return type(error), str(error).partition("\n")[0]
+
+
+@pytest.mark.parametrize("workers", [1, 3])
+def test_a_failure_or_a_cancellation_in_a_loop_poisons_only_its_dependents(workers):
+    def run(seed):
+        with looping(seed, workers) as (ex, _):
+            x, y, z, one = (ex.shard(np.ones(6, int)) for _ in range(4))
+            tokens, powers = [], ex.shard(np.ones(6, int))
+            for step in range(60):
+                ex.memset(powers, -1 if step == 30 else 1)
+                x = x + x**powers
+                tokens.append(ex.tensor_op("add", y, one, y))
+                if step == 40:
+                    tokens[-1].cancel()
+                if step == 50:
+                    tokens.append(ex.memset(y, 0))
+                z = z * 3 + z.sum()
+            ends = [outcome(ex.read(each)) for each in (x, y, z)]
+            outcome(ex.synchronize())
+            del x, y, z, one, powers
+            return [*map(str, ends), *map(outcome, tokens)]
+
+    for seed in range(2):
+        with one_by_one():
+            expected = run(seed)
+        assert run(seed) == expected
+        assert "negative" in expected[0]
+        assert [each and each[0] for each in expected[3:]] == [None] * 40 + [tr.OpCancelledError] * 11 + [
+            None
+        ] * 10
+
+
+def test_a_failure_in_a_replayed_loop_names_its_line(ex):
+    x, table = ex.create_dn_tensor([0]), ex.create_dn_tensor(np.arange(1, 501))
+    for _ in range(600):
+        x = table[x] + 0
+    with pytest.raises(tr.OpError, match=r"(?s)index 500 is out of range.*indexing at .*test_plain_loops.py"):
+        ex.read(x).result(60)
+
+
+def test_a_worker_that_dies_during_a_loop_fails_its_ops_and_leaves_nothing():
+    for seed in range(12):
+        with looping(seed, 3) as (ex, network):
+            x, chance = ex.shard(np.arange(9)), random.Random(seed)
+            for step in range(50):
+                x[1:] = x[:-1] * 3 + x.sum()
+                network.run(chance.choice([0, 0, 40]))
+                if step == 20 + seed:
+                    network.break_a_worker()
+            assert outcome(ex.read(x))[0] is tr.WorkerLostError
+            outcome(ex.synchronize())
+            del x
+
+
+def test_a_loop_that_fits_the_memory_limit_op_by_op_fits_it_replayed():
+    with looping(1, 1, memory_limit=2400) as (ex, _):
+        x = ex.create_dn_tensor(np.ones(100, int))
+        for _ in range(100):
+            x = x[:99].copy()
+            x = x[:98].copy()
+            x = tr.concat([x, x[:2]])
+        assert ex.read(x).result().tolist() == [1] * 100
+        del x
+
+
+def test_a_late_peer_delays_no_op_that_does_not_need_it():
+    with looping(2, 2) as (ex, network):
+        x, own, (closed, resolve) = ex.shard(np.arange(4)), ex.create_dn_tensor([0]), network.gate()
+        network.is_gated = lambda: True
+        ex.memset(x[3:], 3, after=[closed])
+        for _ in range(30):
+            x[1:] = x[:-1] + 1
+            own += 1
+        assert ex.read(own).result() == [30]
+        resolve(None)
+        assert ex.read(x).result().tolist() == [0, 1, 2, 3]
+        del x, own
+
+
+def test_a_run_that_is_left_open_goes_by_itself(ex):
+    x = ex.create_dn_tensor([0])
+    tokens = [ex.memset(x, step) for step in range(10)]
+    done = threading.Event()
+    while not tokens[-1].done():
+        done.wait(0.001)
+    assert all(token.done() for token in tokens)
+
+
+def test_closing_settles_the_tokens_of_a_run_that_is_open():
+    with simulated(0, 1) as (ex, _):
+        x = ex.create_dn_tensor([0])
+        tokens = [ex.memset(x, step) for step in range(10)]
+    assert all(token.done() for token in tokens)
+
+
+def test_threads_that_loop_at_once_each_get_their_own_values(ex):
+    results = {}
+
+    def loop(number):
+        x = ex.shard(np.full(8, number))
+        for step in range(1500):
+            x = x * 3 + step if number % 2 else x + x[::-1]
+        results[number] = ex.read(x).result(60)[0]
+
+    threads = [threading.Thread(target=loop, args=(number,)) for number in range(1, 4)]
+    for action in "start", "join":
+        for thread in threads:
+            getattr(thread, action)()
+    expected = np.arange(1, 4)
+    for step in range(1500):
+        expected = np.where(np.arange(1, 4) % 2, expected * 3 + step, expected * 2)
+    assert [results[number] for number in range(1, 4)] == expected.tolist()
+
+
+def test_a_steady_loop_needs_few_templates_and_plans_though_its_index_and_its_scalars_change():
+    with interpreted() as (ex, _):
+        table, y = ex.create_dn_tensor(np.arange(12_000).reshape(-1, 4)), ex.create_dn_tensor([0] * 4)
+        for row in np.random.default_rng(0).permutation(3000).tolist():
+            y += table[row] * row
+        assert ex.read(y).result()[0] == sum(4 * row * row for row in range(3000))
+        assert len(ex._stream.replayer._templates) < 10
+        assert len(ex._stream.planner._plans) < 2 * windows.POSITIONS
+
+
+def test_templates_are_bounded_in_a_program_that_never_repeats_a_run():
+    with interpreted(limits={replay: {"KEPT_CALLS": 500, "CREDIT": 1024}}) as (ex, _):
+        chance, expected = random.Random(0), np.arange(8)
+        tensors = [ex.create_dn_tensor([each]) for each in expected]
+        for _ in range(3000):
+            a, b = chance.randrange(8), chance.randrange(8)
+            ex.memcpy(tensors[a], tensors[b])
+            expected[a] = expected[b]
+        assert [ex.read(each).result()[0] for each in tensors] == expected.tolist()
+        assert ex._stream.replayer._kept <= 500 + 2 * replay.MOST_CALLS
+        assert ex._stream.replayer._resting

@@ -1,0 +1,68 @@
+"""The calls on graphs that the back end makes of the driver's library itself."""
+
+import ctypes
+import itertools
+
+from tests.support.cuda.api import INVALID_VALUE, CUDADriverError
+
+
+class LibCuda:
+    """It takes what ctypes would pass on whole: a bare Python integer would be cut to 32 bits."""
+
+    def __init__(self, gpu, driver):
+        self._gpu, self._driver = gpu, driver
+        self._handles = itertools.count(1 << 40)
+        self.graphs, self.executables = {}, {}
+        self.updates = 0
+
+    def _give(self, out, table, value):
+        out._obj.value = next(self._handles)
+        table[out._obj.value] = value
+        return 0
+
+    def _node(self, params):
+        words = (ctypes.c_uint32 * 18).from_buffer(params._obj)
+        function, *_, parameters, extra, kernel, context = (ctypes.c_uint64 * 9).from_buffer(params._obj)
+        assert kernel == context == 0
+        return self._driver._prepare(function, *words[2:9], parameters, extra)
+
+    def cuGraphCreate(self, out, flags):
+        assert flags.value == 0
+        return self._give(out, self.graphs, {})
+
+    def cuGraphAddKernelNode_v2(self, out, graph, dependencies, count, params):
+        nodes = self.graphs[graph.value]
+        assert dependencies[: count.value] == [*nodes][-1:], "nodes without an edge may run in any order"
+        try:
+            return self._give(out, nodes, self._node(params))
+        except CUDADriverError as error:
+            return error.status
+
+    def cuGraphInstantiateWithFlags(self, out, graph, flags):
+        assert flags.value == 0
+        return self._give(out, self.executables, (graph.value, dict(self.graphs[graph.value])))
+
+    def cuGraphExecKernelNodeSetParams_v2(self, executable, node, params):
+        graph, nodes = self.executables[executable.value]
+        if node.value not in self.graphs.get(graph, ()):
+            return INVALID_VALUE
+        nodes[node.value] = self._node(params)
+        self.updates += 1
+        return 0
+
+    def cuGraphLaunch(self, executable, stream):
+        with self._gpu.lock:
+            if status := self._gpu.error or self._gpu.refusal(stream.value, capturable=False):
+                return status
+            self._gpu.graph_launches += 1
+            for work, name in self.executables[executable.value][1].values():
+                self._gpu.submit(stream.value, work, name)
+        return 0
+
+    def cuGraphExecDestroy(self, executable):
+        del self.executables[executable.value]
+        return 0
+
+    def cuGraphDestroy(self, graph):
+        del self.graphs[graph.value]
+        return 0
