@@ -11,7 +11,7 @@ import pytest
 import tensorrelay as tr
 from tensorrelay._client import commands
 from tensorrelay._ir import windows
-from tensorrelay._passes import replay
+from tensorrelay._passes import calls, replay
 from tensorrelay._passes.replay import Replayer
 from tensorrelay_workers.runtime import player, worker
 from tensorrelay_workers.runtime.player import Player
@@ -37,6 +37,7 @@ def looping(seed, workers, **settings):
             "SLICE_SECONDS": choose([0, 1, 1]),
         },
         worker: {"TICK_SECONDS": choose([0.005, 1000, 1000])},
+        calls: {"WARM_UP": 1},
         commands: {"MAX_NAMES": choose([60, 8192, 8192])},
         windows: {"POSITIONS": choose([0, 2]), "_visited": {}},
     }
@@ -196,7 +197,7 @@ def test_a_late_peer_delays_no_op_that_does_not_need_it():
 
 def test_a_run_that_is_left_open_goes_by_itself(ex):
     x = ex.create_dn_tensor([0])
-    tokens = [ex.memset(x, step) for step in range(10)]
+    tokens = [ex.memset(x, step) for step in range(30)]
     done = threading.Event()
     while not tokens[-1].done():
         done.wait(0.001)
@@ -206,7 +207,7 @@ def test_a_run_that_is_left_open_goes_by_itself(ex):
 def test_closing_settles_the_tokens_of_a_run_that_is_open():
     with simulated(0, 1) as (ex, _):
         x = ex.create_dn_tensor([0])
-        tokens = [ex.memset(x, step) for step in range(10)]
+        tokens = [ex.memset(x, step) for step in range(30)]
     assert all(token.done() for token in tokens)
 
 

@@ -101,9 +101,7 @@ class Operators(Tensor):
         """A C-ordered copy in the same placement."""
         return cast(Self, placing.copy(here("copy"), self))
 
-    def __getitem__(self, key: Any) -> Any:
-        """A view; or with an integer for every axis, the element's value; or with integer arrays, a copy."""
-        return indexing.getitem(self, key)
+    __getitem__: Binary = indexing.getitem
 
     def __setitem__(self, key: Any, value: Any) -> None:
         indexing.setitem(here("assignment"), self, key, value)

@@ -4,6 +4,8 @@ import functools
 import math
 from typing import Any
 
+import numpy as np
+
 from tensorrelay._ir import layouts
 from tensorrelay._ir.placement import Kind, Placement
 from tensorrelay._ir.spec import CACHED, Spec
@@ -13,18 +15,23 @@ from tensorrelay_workers.protocol.layout import Shape, resized
 
 ALL = slice(None)
 _BOUNDS = frozenset((int, type(None)))
+_INTEGERS = (int, np.integer)
 
 
 def sliced(spec: Spec, key: Any) -> Spec | None:
-    """`indexed`, remembered for a loop's sake, or None unless the key is made of Python's ints and slices."""
+    """`indexed`, remembered for a loop's sake, or None unless the key is made of integers and slices."""
     spelt: list[Any] = []
     for item in key if type(key) is tuple else (key,):
         if type(item) is slice:
             item = start, stop, step = item.start, item.stop, item.step
             if type(start) not in _BOUNDS or type(stop) not in _BOUNDS or type(step) not in _BOUNDS:
-                return None
+                if not all(each is None or isinstance(each, _INTEGERS) for each in item):
+                    return None
+                item = tuple(each if each is None else int(each) for each in item)
         elif type(item) not in _BOUNDS and item is not ...:
-            return None
+            if not isinstance(item, np.integer):
+                return None
+            item = int(item)
         spelt.append(item)
     return _visited(spec, *spelt)
 

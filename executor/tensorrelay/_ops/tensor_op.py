@@ -100,9 +100,7 @@ def tensor_op(
 
 def _submit(stream: Stream, site: str, output: Tensor, checked: Checked, after: Any) -> Token[None]:
     primitive, inputs, scalars = checked
-    return bind(site, primitive, *inputs, out=(output,), scalars=scalars, after=after, stream=stream).tokens[
-        -1
-    ]
+    return bind(site, primitive, *inputs, out=(output,), scalars=scalars, after=after, stream=stream).token
 
 
 def _check(op: Any, input_1: Any, input_2: Any, output: Any, given: tuple[Any, Any, Any]) -> Checked:
@@ -114,15 +112,19 @@ def _check(op: Any, input_1: Any, input_2: Any, output: Any, given: tuple[Any, A
         if input_2 is not None:
             raise UsageError(f"tensor_op: {op!r} uses input_1 alone. Pass None as input_2")
         inputs, given = (input_1,), (given[0], 0, given[2])
-    for role, handle in zip((*roles, "output"), (*inputs, output), strict=True):
-        if not isinstance(handle, Tensor):
+    if not (isinstance(input_1, Tensor) and isinstance(inputs[-1], Tensor) and isinstance(output, Tensor)):
+        for role, handle in zip((*roles, "output"), (*inputs, output), strict=True):
             checks.tensor("tensor_op", role, handle)
     dtype, scalars = output._spec.dtype, []
-    for role, value in zip(_SCALARS, given, strict=True):
+    for value in given:
+        if dtype.is_float and (type(value) is float or (type(value) is int and 0 <= value <= 1)):
+            scalars.append(float(value))
+            continue
+        role = _SCALARS[len(scalars)]
         if isinstance(value, Tensor):
             roles, inputs, value = (*roles, role), (*inputs, value), 0
         scalars.append(checks.scalar("tensor_op", role, value, dtype))
-    return TensorOp(op, roles, dtype, "beta" in roles or scalars[2] != 0), inputs, tuple(scalars)
+    return TensorOp(op, roles, dtype, scalars[2] != 0 or "beta" in roles), inputs, tuple(scalars)
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,9 +12,12 @@ from tensorrelay._passes.buffers import Buffer, Node, Source
 from tensorrelay._passes.capture import Capture
 from tensorrelay._passes.fusion import Fusion, Sink
 
+WARM_UP = 16
+"""How often a call goes by itself before it may join a run. One on ever new sizes never does."""
+
 
 class Call:
-    __slots__ = ("buffers", "gathered", "has_windows", "idle", "is_seen", "scalars", "site")
+    __slots__ = ("buffers", "gathered", "has_windows", "idle", "scalars", "site", "warming")
 
     def __init__(self, site: str, buffers: int, scalars: int) -> None:
         """The last two are how many it takes."""
@@ -24,7 +27,7 @@ class Call:
         self.gathered = 0
         """As in a `Plan`."""
         self.has_windows = False
-        self.is_seen = False
+        self.warming = WARM_UP
         self.idle = 0
         """How many more times it is to open no run."""
 

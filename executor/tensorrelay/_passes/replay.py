@@ -35,6 +35,8 @@ MOST_PENDING = 128
 KEPT_CALLS = 1 << 15
 """In all templates together."""
 PAUSE_SECONDS = 0.001
+LOOPING_SECONDS = 0.01
+"""A run that stays open for the first is sent; or for the second, if the last one ended by coming round."""
 CREDIT = 4096
 """Working out a template costs about as much as its calls would have. Each call that is replayed earns credit
 for one that is not, up to this much. Once that is spent, REST times as many calls go one by one."""
@@ -78,7 +80,7 @@ class Replayer:
         self._credit = CREDIT
         self._resting = 0
         self._runs = 0
-        self._is_timing = False
+        self._is_timing = self._is_looping = False
         self._anchor: Call | None = None
         """Where the loop's runs begin, while the open one has begun elsewhere, as after a pause."""
         self._sending: _Sending | None = None
@@ -91,9 +93,9 @@ class Replayer:
             return False
         if call is self._anchor or (call is calls[0] and len(calls) >= 2 * LEAST_CALLS):
             self.send()
-            self._anchor = call
+            self._anchor, self._is_looping = call, True
             return False
-        if not call.is_seen or len(calls) >= 2 * MOST_CALLS:
+        if call.warming or len(calls) >= 2 * MOST_CALLS:
             self.send()
             return False
         calls += call, len(self._garbage)
@@ -107,8 +109,8 @@ class Replayer:
     ) -> bool:
         """As `takes`, but starts a run. The executor must be open, with no capture."""
         self.send()
-        if not call.is_seen or call.idle or self._resting:
-            call.is_seen, call.idle = True, call.idle and call.idle - 1
+        if call.warming or call.idle or self._resting:
+            call.warming, call.idle = call.warming and call.warming - 1, call.idle and call.idle - 1
             self._resting = self._resting and self._resting - 1
             return False
         fusion, client = self.fusion, self._client
@@ -144,22 +146,26 @@ class Replayer:
             self.fusion.collect_garbage()
         elif not self._is_timing:
             self._is_timing, loop = True, self._client.loop
-            loop.host.later(PAUSE_SECONDS, loop.locked(partial(self._look, self._runs, len(self.calls))))
+            seconds = LOOPING_SECONDS if self._is_looping else PAUSE_SECONDS
+            loop.host.later(seconds, loop.locked(partial(self._look, self._runs, len(self.calls))))
 
     def _look(self, runs: int, length: int) -> None:
         self._is_timing = False
-        # A caller that keeps adding to one run, with work of its own in between, is not waited for either.
-        if self.calls and self._runs == runs and (len(self.calls) - length < 2 * LEAST_CALLS):
-            anchor = self._anchor or self.calls[0]
+        if not self.calls or self._runs != runs:
+            return
+        anchor = self._anchor or self.calls[0]
+        # A caller that is only slow may finish its iteration, as each other cut would need a new template.
+        if len(self.calls) == length or self._anchor is not None:
             self.send(is_followed=False)
-            self._anchor = anchor
+        self._anchor = anchor
 
     # Sending
 
     def send(self, *, is_followed: bool = True) -> None:
         """Brings the stream up to date. `is_followed` says that an op comes next."""
         if self.calls:
-            self._sending, self.calls, self._anchor = self._prepare(is_followed), [], None
+            self._sending, self.calls = self._prepare(is_followed), []
+            self._anchor, self._is_looping = None, False
         if (sending := self._sending) is not None:
             try:
                 self._finish(sending)

@@ -44,7 +44,7 @@ class Engine(Held):
 
     @property
     def runnable(self) -> bool:
-        has_next = (self._queue or self._expanded or self._cursor) and not self.is_pausing
+        has_next = (self._queue or self._expanded or self._cursor) and not self.lookahead.is_pausing
         return self.running is None and bool(self._ready or self._garbage or has_next)
 
     @property
@@ -268,6 +268,7 @@ class Engine(Held):
         if step.is_collective:
             buffers = [buffers[at] for at in step.slots]
         op = self._held[op_id] = Op(op_id, step, buffers, args, externals, self._names[site])
+        self.lookahead.allowance -= 1
         op.lacking += 1  # Until all of its dependencies are counted.
         self._tracker.enter(op)
         self.admission.reserve(op)

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from tensorrelay_workers.engine.admission import MemoryAdmission
+from tensorrelay_workers.engine.lookahead import Lookahead
 from tensorrelay_workers.engine.op import Job, Op, Step
 from tensorrelay_workers.engine.outcomes import Outcomes
 from tensorrelay_workers.engine.roles import Actions, Ranks
@@ -36,10 +37,7 @@ class Held:
         self._aborting: deque[tuple[Op, Failure]] = deque()
         self._wanted: set[int] = set()
         self._garbage: list[int] = []
-        self._prompt: dict[int, bool] = {}
-        """Ranks of small collectives that are expected to end soon, and whether each has seen a `tick`."""
-        self._overdue: set[int] = set()
-        """Those that have not."""
+        self.lookahead = Lookahead()
 
     def loaded(self, step: Step, error: BaseException | None) -> None:
         waiting, step.waiting = step.waiting, []
@@ -55,17 +53,6 @@ class Held:
         if self._under_way.get(op.id) is False:
             self._under_way[op.id] = True
             heapq.heappush(self._ready, op.id)
-
-    @property
-    def is_pausing(self) -> bool:
-        """Whether it admits nothing for now. What follows a small collective mostly depends on it, and
-        tracking all of that costs more than the ops do."""
-        return bool(self._prompt) and not self._overdue
-
-    def tick(self) -> None:
-        """While it pauses. A rank that sees two of these is overdue, and holds up unrelated ops no longer."""
-        self._overdue.update(op_id for op_id, is_old in self._prompt.items() if is_old)
-        self._prompt = {op_id: True for op_id, is_old in self._prompt.items() if not is_old}
 
     def _apply(self, op: Op, kind: int, external: int, value: Any) -> None:
         if kind == Control.WANT:
@@ -127,7 +114,7 @@ class Held:
         op.started = True
         if op.step.is_collective:
             if op.step.legs is not None:
-                self._prompt[op.id] = False
+                self.lookahead.started(op.id)
             if op.failure or op.polled:
                 self.outcomes.stalled.append((op.collective, op.failure))
             return self._proceed(op)
@@ -171,8 +158,7 @@ class Held:
         if op.step.is_collective:
             self._under_way.pop(op.id, None)
             self._garbage += self._ranks.end(op, failed=failure is not None)
-            self._prompt.pop(op.id, None)
-            self._overdue.discard(op.id)
+            self.lookahead.ended(op.id)
         if failure is not None:
             self._failed[op.id] = failure
             if self._doomed.pop(op.id, None) is None:

@@ -79,7 +79,7 @@ class Player:
 
     def play(self, cursor: Cursor, limit: int, step_of: Callable[[int], Step]) -> Played:
         template, at = cursor.template, cursor.at
-        if template.runs < 2 or self._mailbox.tracer is not None:
+        if template.runs < 3 or self._mailbox.tracer is not None:
             return Played(at, 0, len(template.rows) - at)
         compiled = template.compiled
         if compiled is None or (
@@ -194,7 +194,7 @@ class Player:
 
     def _run_natively(self, segment: Segment, express: Express, way: Stretch, end: int) -> None:
         way.stop, mailbox, start = end, self._mailbox, way.at
-        if not segment.has_hops:
+        if not segment.meets_hop[start]:
             express.run(way, None)
             return
         # It sees only the messages that are still in a ring.
@@ -209,7 +209,11 @@ class Player:
         self, segment: Segment, way: Stretch, blocks: Sequence[Block], values: Callable[[], Sequence[Any]]
     ) -> bool:
         leg, backend, mailbox = segment.legs[way.at], self._backend, self._mailbox
-        work, own = leg.work, [segment.block(place, blocks, values) for place in leg.places]
+        work, count = leg.work, len(blocks)
+        own = [
+            blocks[place] if place < count else segment.window(place, blocks, values())
+            for place in leg.places
+        ]
         if not isinstance(work, Passing):
             scalars = [*map(values().__getitem__, leg.args)] if work.is_own else ()
             try:

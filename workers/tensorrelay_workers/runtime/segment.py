@@ -60,6 +60,8 @@ class Segment:
         self.steps = {step for step in steps if step is not None}
         self.legs: list[Leg] = []
         self.express: Express | None = None
+        self.meets_hop: Sequence[bool] = ()
+        """For each leg, whether the native loop comes to a message from there."""
         self.is_recorded = False
         self.uses = 0
         self._keys: list[bytes] = []
@@ -123,6 +125,10 @@ class Segment:
                 legs.append(Placed(recorded, [*(leg.places[operand] for operand in work.operands), arena]))
             else:
                 legs.append(None)
+        meets_hop = False
+        self.meets_hop = [
+            meets_hop := each is not None and (meets_hop or type(each) is Hop) for each in legs[::-1]
+        ][::-1]
         self.express = backend.recorder().relocatable(programs, legs, worker)
 
     def rebind(self, packed: bytes | None, values: Callable[[], Sequence[Any]]) -> None:
@@ -154,11 +160,9 @@ class Segment:
             addresses += [addresses[place] + given[shift] for place, shift in self._windows]
         return addresses
 
-    def block(self, place: int, blocks: Sequence[Block], values: Callable[[], Sequence[Any]]) -> Block:
-        if place < len(blocks):
-            return blocks[place]
+    def window(self, place: int, blocks: Sequence[Block], values: Sequence[Any]) -> Block:
         place, shift = self._windows[place - len(blocks)]
-        return blocks[place].shifted(values()[shift])
+        return blocks[place].shifted(values[shift])
 
     def take(self, store: Store, ids: Sequence[int], first: int, row: int) -> "Memory | None":
         """The blocks for the rows from this one on. None if the ops should find out by themselves why not."""

@@ -250,13 +250,13 @@ class Worker:
         if engine.admission.parked and not self._timing:
             self._timing = True
             self._host.later(PATIENCE, partial(self._check_parked, engine.admission.progress))
-        if engine.is_pausing and not self._ticking:
+        if engine.lookahead.is_pausing and not self._ticking:
             self._ticking = True
             self._host.later(TICK_SECONDS, self._tick)
 
     def _tick(self) -> None:
         self._ticking = False
-        self.engine.tick()
+        self.engine.lookahead.tick()
         self._advance()
 
     def _check_parked(self, progress: int) -> None:

@@ -1,5 +1,6 @@
 """Dense float32 and float64 products, by the BLAS that NumPy carries."""
 
+import contextvars
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -8,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorrelay_workers.backends.base import Backend, Block, Plan
-from tensorrelay_workers.backends.cpu.memory import view
+from tensorrelay_workers.backends.cpu.memory import view, viewer
 from tensorrelay_workers.backends.cpu.product import Matrix, Product
 from tensorrelay_workers.protocol.layout import Layout
 
@@ -37,11 +38,19 @@ def prepare(backend: Backend, product: Product) -> Plan:
     shape = product.out.layout.shape
     tile = Layout.dense(product.out.layout.dtype, _tile_shape(shape))
 
+    viewers = [(position, viewer(layout)) for position, layout in matrices]
+    # Entering `np.errstate` takes longer than a small product does.
+    quiet = contextvars.Context()
+    quiet.run(np.seterr, all="ignore")
+
     def launch(blocks: Sequence[Block], scalars: Sequence[Any]) -> None:
-        lhs, rhs, out, *scales = [view(blocks[position], layout) for position, layout in matrices]
+        lhs, rhs, out, *scales = [of(blocks[position]) for position, of in viewers]
         alpha, beta = scalars
+        if beta == 0:
+            quiet.run(_scaled_product, lhs, rhs, out, scales, alpha)
+            return
         with np.errstate(all="ignore"):
-            if beta == 0 or out.dtype.type(beta) == 0:
+            if out.dtype.type(beta) == 0:
                 _scaled_product(lhs, rhs, out, scales, alpha)
                 return
             with backend.scratch(tile.nbytes) as block:

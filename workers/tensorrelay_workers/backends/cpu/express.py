@@ -53,13 +53,13 @@ class CpuExpress:
 
     def run(self, stretch: Stretch, wiring: Wiring | None) -> bytes:
         journey = self._journey
-        if wiring is not self._wiring:
-            self._wiring, journey.is_wired = wiring, wiring is not None
-            if wiring is not None:
-                journey.pid, journey.bell = wiring.pid, wiring.bell
-                journey.watch, journey.rest = int(wiring.watch * 1e9), wiring.rest
-                for (sends, peer), wire in self._wires.items():
-                    wire[:] = array("q", (wiring.outgoing if sends else wiring.incoming).get(peer, _NO_WIRE))
+        journey.is_wired = wiring is not None
+        if wiring is not None and wiring is not self._wiring:
+            self._wiring = wiring
+            journey.pid, journey.bell = wiring.pid, wiring.bell
+            journey.watch, journey.rest = int(wiring.watch * 1e9), wiring.rest
+            for (sends, peer), wire in self._wires.items():
+                wire[:] = array("q", (wiring.outgoing if sends else wiring.incoming).get(peer, _NO_WIRE))
         journey.collective, journey.itemised = stretch.collective, stretch.itemised
         journey.iteration, journey.end = stretch.iteration, stretch.end
         journey.at, journey.stop = stretch.at, stretch.stop

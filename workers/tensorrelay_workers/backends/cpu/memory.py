@@ -3,7 +3,7 @@
 import contextlib
 import ctypes
 import mmap
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -64,6 +64,13 @@ def view(block: Block, layout: Layout) -> NDArray[Any]:
     size = dtype.itemsize
     strides = [stride * size for stride in layout.strides]
     return np.ndarray(layout.shape, dtype, block.owner, block.start + layout.offset * size, strides)
+
+
+def viewer(layout: Layout) -> Callable[[Any], NDArray[Any]]:
+    """`view`, for many blocks and a layout that is not empty."""
+    shape, dtype, start = layout.shape, DTYPES[layout.dtype], layout.byte_offset
+    strides = [stride * dtype.itemsize for stride in layout.strides]
+    return lambda block: np.ndarray(shape, dtype, block.owner, block.start + start, strides)
 
 
 def available(root: Path = Path("/")) -> int:
