@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import tensorrelay as tr
+from tensorrelay._passes.reshard import tiles
 from tensorrelay_workers.protocol.fused import REDUCTIONS
 from tests.support.array_programs import unevenly
 from tests.support.values import assert_close, awkward, examples
@@ -134,6 +135,16 @@ def test_matmul_takes_scales_and_beta_on_any_split(many, left, right, out):
     many.matmul(lhs, rhs, result, lhs_scale=lhs_scale, rhs_scale=rhs_scale, alpha=2, beta=3).result()
     assert_close(np.asarray(result), 2 * (a * by_row) @ (b * by_column) + 3)
     assert_close(np.asarray(lhs @ rhs), a.astype(np.int32) @ b)
+
+
+@pytest.mark.parametrize("out", [0, 1])
+@pytest.mark.parametrize("axes", [(0, 0), (0, 1), (1, 0), (1, 1)])
+def test_a_product_in_panels_may_overwrite_an_operand(many, axes, out, monkeypatch):
+    monkeypatch.setattr(tiles, "LEAST_TILE_BYTES", 64)
+    hosts = np.random.default_rng(0).integers(-9, 9, (2, 10, 10)).astype(float)
+    operands = [*map(many.shard, hosts, axes)]
+    many.matmul(*operands, operands[out], beta=1)
+    assert_close(np.asarray(operands[out]), hosts[0] @ hosts[1] + hosts[out])
 
 
 def test_a_k_means_step_gathers_and_scatters_by_sharded_labels(many):

@@ -5,10 +5,12 @@ import warnings
 
 import numpy as np
 import pytest
+import scipy.sparse
 
 import tensorrelay as tr
 from tensorrelay._ops import bind, gathers
 from tensorrelay._passes.reshard import tiles
+from tensorrelay_workers.backends.cpu import blas
 from tests.sharded.test_expressions import NUMPY, put
 from tests.support.interpreter import interpreted
 
@@ -16,7 +18,11 @@ WORKERS, ROWS, COLUMNS = 4, 256, 64
 HOST = np.random.default_rng(0).integers(-99, 99, (ROWS, COLUMNS)).astype(float)
 ROW, SHARD = HOST[0].nbytes, HOST.nbytes // WORKERS
 SHUFFLE = np.random.default_rng(1).permutation(ROWS)
-LIMITS = {tiles: {"LEAST_TILE_BYTES": SHARD // 8}, gathers: {"MOST_ROUND_BYTES": SHARD // 8}}
+LIMITS = {
+    tiles: {"LEAST_TILE_BYTES": SHARD // 8},
+    gathers: {"MOST_ROUND_BYTES": SHARD // 8},
+    blas: {"_TILE": ROWS},
+}
 
 
 @pytest.fixture
@@ -98,6 +104,24 @@ def test_an_index_moves_each_row_at_most_once_and_leaves_the_result_split(four, 
     assert sent <= rows * ROW + 16 * ROWS
 
 
+def test_a_small_table_travels_in_place_of_its_many_rows(four):
+    labels, table = np.arange(ROWS) % WORKERS, HOST[:WORKERS]
+    x, at, small = four.shard(HOST), four.shard(labels), four.shard(table)
+    rows, sent, _ = sent_by(four, lambda: small[at])
+    np.testing.assert_array_equal(np.asarray(rows), table[labels])
+    assert sent == EDGES * table.nbytes
+    assert sent_by(four, lambda: tr.scatter_add(small, at, x))[1] == 2 * EDGES * table.nbytes
+    np.testing.assert_array_equal(np.asarray(small), NUMPY.scatter_add(table.copy(), labels, HOST))
+
+
+def test_a_few_rows_travel_in_place_of_a_large_replicated_table(four):
+    table, at, rows = four.replicate(HOST), four.shard(SHUFFLE[:WORKERS]), four.shard(HOST[:WORKERS])
+    assert sent_by(four, lambda: tr.scatter_add(table, at, rows))[1] == EDGES * WORKERS * (ROW + 8)
+    expected = NUMPY.scatter_add(HOST.copy(), SHUFFLE[:WORKERS], HOST[:WORKERS])
+    for copy in table.shards:
+        np.testing.assert_array_equal(np.asarray(copy), expected)
+
+
 @pytest.mark.parametrize("distinct", [1, 2, 10**6])
 @pytest.mark.parametrize("op", ["sort", "argsort"])
 def test_a_sort_gives_each_worker_its_share_however_many_keys_are_equal(op, distinct):
@@ -121,6 +145,10 @@ LEAN = {
     "a few rows": (lambda xp, x: put(x, [0, 9, -1], 1), 1),
     "stencil": (lambda xp, x: x[2:] + x[:-2], 2),
     "square": (lambda xp, x: x.reshape(128, 128) @ x.reshape(128, 128), 2),
+    "square of the transpose": (lambda xp, x: x.reshape(128, 128).T @ x.reshape(128, 128).T, 2),
+    "lagged product": (lambda xp, x: x.reshape(-1)[1:] @ x.reshape(-1)[:-1], 1),
+    "reversed product": (lambda xp, x: x.reshape(-1) @ x.reshape(-1)[::-1], 1),
+    "vecdot with a host array": (lambda xp, x: xp.vecdot(HOST, x, axis=0), 2),
     "sum with the transpose": (lambda xp, x: x.reshape(128, 128) + x.reshape(128, 128).T, 2),
 }
 
@@ -135,6 +163,23 @@ def test_an_op_needs_the_shards_of_its_operands_and_result_and_little_more(name)
         ex.synchronize().result()
 
 
+def test_a_product_with_a_large_host_array_splits_it(monkeypatch):
+    monkeypatch.setattr(bind, "LARGE_BYTES", SHARD)
+    square = HOST.reshape(128, 128)
+    with interpreted(0, WORKERS, limits=LIMITS, memory_limit=3 * SHARD + SHARD // 2) as (ex, _):
+        x = ex.shard(square)
+        np.testing.assert_array_equal(np.asarray(x @ square), square @ square)
+        np.testing.assert_array_equal(np.asarray(square @ x), square @ square)
+        np.testing.assert_array_equal(np.asarray(tr.vecdot(x, square)), np.vecdot(square, square))
+
+
+def test_a_dense_operand_does_not_enlarge_the_tiles_of_other_workers():
+    with interpreted(0, WORKERS, limits=LIMITS, memory_limit=6 * SHARD + SHARD // 4) as (ex, _):
+        x, whole, ballast = ex.shard(HOST), ex.create_dn_tensor(HOST), ex.zeros(HOST.shape, on=1)
+        np.testing.assert_array_equal(np.asarray(x + whole), 2 * HOST)
+        assert not np.asarray(ballast).any()
+
+
 def test_a_result_that_nobody_holds_does_not_fail_after_the_answer():
     with interpreted(0, WORKERS, memory_limit=2 * SHARD + SHARD // 2) as (ex, _):
         x = ex.shard(HOST)
@@ -147,6 +192,13 @@ GATHERING = {
     "operator": lambda ex, x: x[:, None, :] + ex.create_dn_tensor(HOST[:8]),
     "assignment": lambda ex, x: put(ex.replicate(HOST), ..., x),
     "tensor_op": lambda ex, x: ex.tensor_op("add", x, x, ex.create_dn_tensor(HOST)),
+    "reduction": lambda ex, x: x.reshape(WORKERS, -1).sum(axis=0),
+    "softmax": lambda ex, x: tr.softmax(x.reshape(WORKERS, -1), 0),
+    "cumulative sum": lambda ex, x: tr.cumulative_sum(x.reshape(WORKERS, -1), axis=0),
+    "product": lambda ex, x: x.T @ x,
+    "topk": lambda ex, x: ex.topk(x, 8, axis=0),
+    "bincount": lambda ex, x: tr.bincount(ex.shard(SHUFFLE), minlength=HOST.size),
+    "sparse product": lambda ex, x: ex.shard(scipy.sparse.csr_array(np.ones((WORKERS, ROWS)))) @ x,
 }
 
 

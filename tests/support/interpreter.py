@@ -61,7 +61,8 @@ def _plan(backend, signature):
                     signature.params["op"],
                     values.reshape(*out.shape, math.prod(values.shape[out.ndim :])),
                 )
-                values = getattr(np, op)(lines, -1, *[out.dtype] * (op in ("sum", "prod")))
+                options = {"ddof": lines.shape[-1] - scalars[-1]} if op in ("var", "std") else {}
+                values = getattr(np, op)(lines, -1, *[out.dtype] * (op in ("sum", "prod")), **options)
             out[...] = np.array(values).astype(out.dtype)
 
     return Plan((), lambda _: launch)

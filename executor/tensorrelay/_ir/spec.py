@@ -1,11 +1,12 @@
 """All that is known of a tensor but its values and which buffer they are in."""
 
+import bisect
 import functools
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
-from tensorrelay._ir.placement import Kind, Placement, common, extents, mask_of, volume, within
+from tensorrelay._ir.placement import Kind, Placement, extents, mask_of
 from tensorrelay_workers.protocol.dtypes import DType
 from tensorrelay_workers.protocol.layout import Box, Layout, Shape
 
@@ -101,12 +102,14 @@ class Spec:
         if self.placement.axis is None:
             source = worker if worker in self.layouts else workers[worker % len(workers)]
             return [Piece(box, source, self.layouts[source].cut(box))]
-        found = ((source, held, common(box, held)) for source, held in self.boxes.items())
-        return [
-            Piece(part, source, self.layouts[source].cut(within(part, held)))
-            for source, held, part in found
-            if volume(part)
-        ]
+        axis, bounds, pieces = self.placement.axis, self.placement.bounds, []
+        before, (start, stop), behind = box[:axis], box[axis], box[axis + 1 :]
+        for at in range(bisect.bisect(bounds, start) - 1, bisect.bisect_left(bounds, stop)):
+            origin, low, high = bounds[at], max(start, bounds[at]), min(stop, bounds[at + 1])
+            if low < high:
+                own = self.layouts[workers[at]].cut((*before, (low - origin, high - origin), *behind))
+                pieces.append(Piece((*before, (low, high), *behind), workers[at], own))
+        return pieces
 
     def __repr__(self) -> str:
         return f"<Spec {self.dtype} {self.shape} {self.placement}>"

@@ -113,6 +113,12 @@ class _Indexed(Composite):
         plan.collective("route", ranks, 0, route=route, small=False)
 
 
+def _is_small(table: Spec, rows_bytes: int, rows: Placement) -> bool:
+    """Whether a whole table for each worker moves less than routing the rows would, and fits a tile."""
+    share = rows_bytes // len(rows.workers)
+    return table.nbytes < min(share, tiles.budget(share))
+
+
 def _to_front(layout: Layout, axis: int, count: int) -> Layout:
     rank = len(layout.shape)
     return layout.permute((*range(axis, axis + count), *range(axis), *range(axis + count, rank)))
@@ -163,7 +169,9 @@ class Gather(_Indexed):
         )
         if self.is_own:
             plan.local(self, *inputs, out)
-        elif self._is_indexed(source.axis) or is_remote:
+        elif is_remote or (
+            self._is_indexed(source.axis) and not _is_small(table.spec, out.spec.nbytes, placement)
+        ):
             own = [
                 self._aligned(plan, x, self._index_axes(x.spec), placement, out.spec.shape) for x in indices
             ]
@@ -210,9 +218,14 @@ class Scatter(_Indexed):
             if spec.placement.axis is not None and self._is_picked(at := own[spec.placement.axis])
             if adds or at == even.axis
         ]
-        if not (
-            self._is_indexed(target.axis) or (given and (target.is_dense or (adds and target.axis is None)))
-        ):
+        rows_bytes = math.prod(shape) * table.spec.dtype.itemsize
+        if target.kind is Kind.REPLICATED:
+            # A few rows are cheaper to send to every copy than a sum of the table's size.
+            is_sum = is_shared_out = bool(adds and given) and rows_bytes > table.spec.nbytes
+        else:
+            is_shared_out = self._is_indexed(target.axis) or (bool(given) and target.is_dense)
+            is_sum = bool(adds and given) and _is_small(table.spec, rows_bytes // 2, given[0])
+        if not is_shared_out:
             plan.by_rule(self, inputs, outputs)
             return
         choices = [*given, even if even.axis is not None else Placement.on(target.workers[0])]
@@ -221,17 +234,17 @@ class Scatter(_Indexed):
         own = [
             self._aligned(plan, ref, each, placement, shape) for ref, each in zip(inputs, axes, strict=True)
         ]
-        if target.kind is Kind.REPLICATED:
+        if is_sum:
             self._add_sums(plan, own, table, placement)
         else:
-            values, *indices = (_apart(plan, ref, table) for ref in own)
+            values, *indices = (plan.apart(ref, table) for ref in own)
             if values.spec.dtype != table.spec.dtype:
                 cast = plan.new(table.spec.dtype, values.spec.shape, values.spec.placement)
                 values = plan.map(Expr(casting(table.spec.dtype), values), cast)
             self._route(plan, self.function, table, values, indices, placement)
 
     def _add_sums(self, plan: Builder, inputs: Sequence[Ref], table: Ref, placement: Placement) -> None:
-        """Each worker sums its own rows, and every copy of the table gains the total."""
+        """Each worker sums its own rows, and the table gains the total."""
         dtype = table.spec.dtype
         sums = plan.new(dtype, table.spec.shape, Placement.partial(placement.workers))
         plan.local(
@@ -239,14 +252,6 @@ class Scatter(_Indexed):
         )  # It changes no bit.
         plan.local(self, *inputs, sums)
         plan.map(Expr.of("add", dtype, table, plan.all_reduce(sums, "sum")), table)
-
-
-def _apart(plan: Builder, ref: Ref, written: Ref) -> Ref:
-    """The tensor, or a copy of it if it shares a buffer with one that is written while it is read."""
-    workers = ref.spec.layouts.keys() & written.spec.layouts.keys()
-    if any(plan.alias(ref.slot, worker) == plan.alias(written.slot, worker) for worker in workers):
-        return plan.copied(ref, ref.spec.placement)
-    return ref
 
 
 class TakeAlong(Primitive):

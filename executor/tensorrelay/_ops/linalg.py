@@ -1,11 +1,15 @@
 """Products that make a new tensor, and the quantisation that `Executor.matmul` takes."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
+from tensorrelay._ir.placement import Placement
 from tensorrelay._ir.site import here
+from tensorrelay._ops import bind as binding
 from tensorrelay._ops import checks, elementwise, manipulation, reductions, transfer
 from tensorrelay._ops import functions as fn
 from tensorrelay._ops.bind import bind
@@ -20,22 +24,37 @@ _QUANTISED = {"int8": 127.0, "float8_e4m3fn": 448.0}
 """The greatest value of each."""
 
 
-def _tensors(site: str, op: str, *operands: Any) -> list[Tensor]:
-    """With a host array uploaded whole to each worker of the other."""
-    if all(isinstance(each, Tensor) for each in operands):
-        return [*operands]
-    lead = elementwise.lead_of(op, operands)
-    stream, placement = lead._stream, lead._spec.placement.along(None)
-    return [
-        each if each is lead else transfer.uploaded(stream, site, checks.host_array(op, each), placement)
-        for each in operands
-    ]
+def _tensors(site: str, op: str, x1: Any, x2: Any, inner: Callable[[int, int], int]) -> list[Tensor]:
+    """Uploads a host array beside the other operand. `inner` takes an operand's position and rank, and gives
+    the axis that the product sums over."""
+    if isinstance(x1, Tensor) and isinstance(x2, Tensor):
+        return [x1, x2]
+    lead = elementwise.lead_of(op, (x1, x2))
+    at, placement = int(lead is x1), lead._spec.placement
+    host = checks.host_array(op, (x1, x2)[at])
+    if placement.axis is not None:
+        placement = _beside(lead, inner(1 - at, lead.ndim), host, inner(at, host.ndim))
+    other = transfer.uploaded(lead._stream, site, host, placement)
+    return [lead, other] if at else [other, lead]
+
+
+def _beside(lead: Tensor, lead_inner: int, host: NDArray[Any], inner: int) -> Placement:
+    """Split like `lead` along the inner axis; else whole on each worker, unless it is too large for that."""
+    placement = lead._spec.placement
+    if placement.axis == lead_inner and inner >= 0 and host.shape[inner:][:1] == (lead.shape[lead_inner],):
+        return placement.along(inner)
+    if host.nbytes <= binding.LARGE_BYTES:
+        return placement.along(None)
+    if host.shape == lead.shape:
+        return placement
+    axis = int(np.argmax(host.shape))
+    return Placement.even(placement.workers, axis, host.shape[axis])
 
 
 def matmul(x1: Any, x2: Any, /) -> Any:
     """`x1 @ x2`, as in NumPy, but int8 by int8 gives int32."""
     site = here("matmul")
-    lhs, rhs = _tensors(site, "matmul", x1, x2)
+    lhs, rhs = _tensors(site, "matmul", x1, x2, lambda at, rank: max(rank - 1 - at, 0))
     given = lhs._spec.dtype, rhs._spec.dtype
     dtype = product_dtype(*given)
     if dtype == "bool":
@@ -60,8 +79,9 @@ def product_dtype(lhs: DType, rhs: DType) -> DType:
 
 def vecdot(x1: Any, x2: Any, /, *, axis: int = -1) -> Any:
     """The sum of products along an axis, which each operand counts among its own. The others broadcast."""
-    site = here("vecdot")
-    lhs, rhs = (_to_last(each, axis) for each in _tensors(site, "vecdot", x1, x2))
+    site, axis = here("vecdot"), checks.integer("vecdot", "axis", axis)
+    operands = _tensors(site, "vecdot", x1, x2, lambda _, rank: axis + rank * (axis < 0))
+    lhs, rhs = (_to_last(each, axis) for each in operands)
     if lhs.shape[-1] != rhs.shape[-1]:
         raise UsageError(f"vecdot: the operands have {lhs.shape[-1]} and {rhs.shape[-1]} along axis {axis}")
     dtype = checks.dtype("vecdot", np.vecdot.resolve_dtypes((lhs.dtype, rhs.dtype, None))[-1])

@@ -7,12 +7,13 @@ it comes round the ring of workers in panels, of which a worker holds one at a t
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tensorrelay._client.token import Token
 from tensorrelay._ir import layouts, strategy
-from tensorrelay._ir.placement import Placement
+from tensorrelay._ir.basics import Fill
+from tensorrelay._ir.placement import Kind, Placement
 from tensorrelay._ir.primitive import Kernel, Outline, Rounding, Use
 from tensorrelay._ir.program import Arg, Expr, Ref, casting
 from tensorrelay._ir.spec import Spec
@@ -20,7 +21,9 @@ from tensorrelay._ir.strategy import Rule
 from tensorrelay._ops import bind as binding
 from tensorrelay._ops import checks
 from tensorrelay._ops.bind import bind
+from tensorrelay._passes.reshard import tiles
 from tensorrelay._passes.reshard.builder import Builder, Composite
+from tensorrelay._passes.reshard.tiles import Tiling
 from tensorrelay._passes.stream import Stream
 from tensorrelay_workers.protocol.dtypes import DType
 from tensorrelay_workers.protocol.errors import UsageError
@@ -117,7 +120,7 @@ class MatMul(Composite):
 
     def _by_inner_axis(self, inputs: Sequence[Spec], out: Spec) -> list[Placement] | None:
         """The inputs' placements for a sum of partial products, if that moves the fewest bytes."""
-        inner = (len(inputs[0].shape) - 1, max(len(inputs[1].shape) - 2, 0))
+        inner = _inner_axes(inputs)
         best, least = None, strategy.cost(inputs, self.rule(inputs, out.shape), out.placement) + 1
         for spec, axis in zip(inputs, inner, strict=False):
             if spec.placement.axis == axis:
@@ -133,21 +136,57 @@ class MatMul(Composite):
     def distribute(self, plan: Builder, inputs: Sequence[Ref], outputs: Sequence[Ref]) -> None:
         (out,), specs = outputs, [ref.spec for ref in inputs]
         dtype, wanted = out.spec.dtype, self._by_inner_axis(specs, out.spec)
+        budget = tiles.budget_of([*specs, out.spec])
         if wanted is None:
-            plan.by_rule(self, inputs, outputs, None)
+            self._by_parts(plan, inputs, out, budget)
             return
         wide = dtype.accumulator if dtype.is_float else dtype
         in_place = self.dtype == wide and out.spec.placement == wanted[0].along(None)
         terms = out if in_place else plan.new(wide, out.spec.shape, Placement.partial(wanted[0].workers))
-        plan.local(
-            MatMul(self.scales),
-            *map(plan.aligned, inputs, wanted),
-            terms,
-            scalars=(Arg(0), 0.0 if wide.is_float else 0),
-        )
+        if any(
+            strategy.local_view(spec, to) is None and spec.nbytes > budget * len(to.workers)
+            for spec, to in zip(specs, wanted, strict=True)
+        ):
+            self._in_panels(plan, inputs, terms, wanted[0].spans)
+        else:
+            aligned = map(plan.aligned, inputs, wanted)
+            plan.local(MatMul(self.scales), *aligned, terms, scalars=(Arg(0), 0.0 if wide.is_float else 0))
         total = plan.all_reduce(terms, "sum")
         if not in_place:
             plan.map(accumulated(total, out, Arg(1) if self.reads_out else None), out)
+
+    def _by_parts(self, plan: Builder, inputs: Sequence[Ref], out: Ref, budget: int) -> None:
+        """Each worker computes its own part of the output."""
+        spec, specs, workers = out.spec, [ref.spec for ref in inputs], out.spec.placement.workers
+        if strategy.cost(specs, self.rule(specs, spec.shape), spec.placement) > budget * len(workers):
+            # A user's output must keep its values unless the op runs, and a narrow one would round each term.
+            can_add = self.dtype == spec.dtype.accumulator and spec.placement.kind is not Kind.REPLICATED
+            if can_add and any(
+                x.placement.axis == at for x, at in zip(specs, _inner_axes(specs), strict=True)
+            ):
+                self._in_panels(plan, inputs, out, dict.fromkeys(workers, (0, specs[0].shape[-1])))
+                return
+            # An early tile would overwrite what later ones need.
+            inputs = [plan.apart(ref, out) for ref in inputs]
+        plan.by_rule(self, inputs, [out], None)
+
+    def _in_panels(
+        self, plan: Builder, inputs: Sequence[Ref], out: Ref, spans: Mapping[int, tuple[int, int]]
+    ) -> None:
+        """Each worker adds up the products of panels of its span of the inner axis. A panel has one owner."""
+        specs = [ref.spec for ref in inputs]
+        axes = [*map(list, self.rule(specs, out.spec.shape).inputs)]
+        for row, inner in zip(axes, _inner_axes(specs), strict=False):
+            row[inner] = len(out.spec.shape)
+        tiling = Tiling(
+            MatMul(self.scales, True), inputs, [out], Rule((*map(tuple, axes),)), plan.alias, spans
+        )
+        plan.local(Fill(), out, scalars=(0,))
+        plan.exchange(tiling.exchange, (Arg(0), 1.0 if out.spec.dtype.is_float else 1))
+
+
+def _inner_axes(inputs: Sequence[Spec]) -> tuple[int, int]:
+    return len(inputs[0].shape) - 1, max(len(inputs[1].shape) - 2, 0)
 
 
 def accumulated(total: Ref, out: Ref, beta: Arg | None) -> Expr:

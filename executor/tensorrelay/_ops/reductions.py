@@ -21,6 +21,7 @@ from tensorrelay._ir.program import Arg, Expr, Loop, Program, Ref, casting
 from tensorrelay._ir.site import here
 from tensorrelay._ir.spec import CACHED, Spec
 from tensorrelay._ir.strategy import Rule
+from tensorrelay._ops import bind as binding
 from tensorrelay._ops import checks, elementwise
 from tensorrelay._ops.handle import Tensor, blank
 from tensorrelay._passes.fusion import Sink
@@ -199,6 +200,8 @@ class _Checked(NamedTuple):
     loop: Loop
     sink: Sink
     output: Spec
+    merged: int
+    """The bytes that an all-reduce leaves on every worker."""
 
 
 def reduce(
@@ -215,11 +218,13 @@ def reduce(
     stream, spec = checks.tensor(op, "x", x)._stream, x._spec
     axes = tuple(sorted(checks.axes(op, axis, spec.shape)))
     name = None if dtype is None else checks.dtype(op, dtype)
-    loop, sink, output = _check(op, spec, axes, bool(keepdims), name, result or name)
+    loop, sink, output, merged = _check(op, spec, axes, bool(keepdims), name, result or name)
     count = math.prod(spec.shape[axis] for axis in axes)
     divisor = () if correction is None else (builtins.max(count - float(correction), 0.0),)
     with stream.lock:
         elementwise.admit(stream, site, (x,))
+        if merged > binding.LARGE_BYTES:
+            binding.warn_of_gather(stream, site, merged)
         out = blank(stream, output)
         stream.fusion.stage(site, loop, x._value, spec, sink, out._value, stream.capture(), *divisor)
     return out
@@ -244,7 +249,9 @@ def _check(
     name = result or result_dtype(op, spec.dtype)
     layouts.require_sane(op, shape, name)
     sink = functools.partial(Reduction, op, axes, spec)
-    return _Checked(casting(dtype or spec.dtype), sink, Spec.fresh(name, shape, placement))
+    output, is_across = Spec.fresh(name, shape, placement), spec.placement.axis in axes
+    lines = math.prod(reduced_shape(spec.shape, axes, False)) * (is_across and len(spec.layouts) > 1)
+    return _Checked(casting(dtype or spec.dtype), sink, output, lines * output.dtype.itemsize)
 
 
 def reduced_shape(shape: Shape, axes: Shape, keepdims: bool) -> Shape:

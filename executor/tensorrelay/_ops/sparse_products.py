@@ -99,6 +99,7 @@ class Product(Composite):
         if not exchange.scratch:
             plan.local(kernel, *refs, scalars=None, workers=self.rows.workers)
             return
+        plan.note_gathered(max(exchange.scratch.values()))
         for worker, (_, lines, halo) in found.items():
             regions = [
                 lines if at == 3 else Region(slot, spec.layouts[worker])
@@ -164,6 +165,7 @@ class TransposedProduct(Composite):
                 at: ([part_of(terms, at, READ), part_of(total, at, WRITE)], dict[str, int]())
                 for at in workers
             }
+            plan.note_gathered(terms.spec.nbytes)
             plan.collective(
                 "reduce_scatter",
                 ranks,

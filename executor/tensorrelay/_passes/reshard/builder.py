@@ -139,7 +139,7 @@ class Builder:
             tiling = Tiling(primitive, inputs, outputs, rule, self.alias)
             self.exchange(tiling.exchange, scalars)
             gathered = 0 if primitive.streams and tiling.count > 1 else gathered
-        self._gathered = max(self._gathered, gathered)
+        self.note_gathered(gathered)
         for output in outputs:
             self.agree(output, primitive.rounding(output.spec))
 
@@ -166,18 +166,29 @@ class Builder:
 
     # Moving
 
+    def note_gathered(self, nbytes: int) -> None:
+        """A worker gets a tensor of this size whole, which the user did not ask for."""
+        self._gathered = max(self._gathered, nbytes)
+
     def aligned(self, ref: Ref, placement: Placement) -> Ref:
         """The tensor in that placement: a view if nothing has to move, and otherwise a copy."""
         if (view := strategy.local_view(ref.spec, placement)) is not None:
             return ref.viewed(view)
-        if placement.axis is None:
-            self._gathered = max(self._gathered, ref.spec.nbytes)
         return self.copied(ref, placement)
 
     def copied(self, ref: Ref, placement: Placement) -> Ref:
+        if placement.axis is None and strategy.missing(ref.spec, placement):
+            self.note_gathered(ref.spec.nbytes)
         copy = self.new(ref.spec.dtype, ref.spec.shape, placement)
         self.by_rule(Copy(), [ref], [copy])
         return copy
+
+    def apart(self, ref: Ref, written: Ref) -> Ref:
+        """The tensor, or a copy of it if it shares a buffer with one that is written while it is read."""
+        workers = ref.spec.layouts.keys() & written.spec.layouts.keys()
+        if any(self.alias(ref.slot, worker) == self.alias(written.slot, worker) for worker in workers):
+            return self.copied(ref, ref.spec.placement)
+        return ref
 
     def move(self, output: Ref, parts: Sequence[tuple[Spec, Ref]]) -> None:
         """Copies each tensor to its view of the output. The views make up the whole output."""
@@ -215,6 +226,7 @@ class Builder:
         if len(spec.layouts) > 1 and spec.size:
             ranks: Ranks = {worker: ([part_of(terms, worker, READ | WRITE)], {}) for worker in spec.layouts}
             self.collective("all_reduce", ranks, spec.nbytes, op=op, **params)
+            self.note_gathered(spec.nbytes)
         return terms.viewed(Spec.of(Placement.replicated(spec.layouts), spec.layouts.values()))
 
     def broadcast(self, copies: Ref, root: int) -> None:

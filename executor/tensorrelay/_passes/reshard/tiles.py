@@ -9,15 +9,16 @@ turn.
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from tensorrelay._ir import strategy
 from tensorrelay._ir.placement import extents, volume, within
 from tensorrelay._ir.primitive import Primitive
 from tensorrelay._ir.program import Ref
-from tensorrelay._ir.spec import Piece
-from tensorrelay._ir.strategy import Rule
+from tensorrelay._ir.spec import Piece, Spec
+from tensorrelay._ir.strategy import Axes, Rule
 from tensorrelay._passes.reshard.exchange import Exchange
 from tensorrelay_workers.protocol.layout import Box, Layout, Shape
 from tensorrelay_workers.protocol.region import SCRATCH, Region, Scratch
@@ -34,6 +35,24 @@ def budget(shard_bytes: int) -> int:
     return min(max(shard_bytes // 8, LEAST_TILE_BYTES), MOST_TILE_BYTES)
 
 
+def budget_of(specs: Sequence[Spec]) -> int:
+    """For an op on these. A whole tensor on one worker says nothing of the room on the others."""
+    split = [spec for spec in specs if spec.placement.axis is not None]
+    return budget(max(spec.shard_bytes for spec in split or specs))
+
+
+class _Demand(NamedTuple):
+    """The most that any worker needs of one input."""
+
+    axes: Axes
+    split: int | None
+    """The output's axis along which the input is split."""
+    needed: int
+    fetched: int
+    """The bytes of those needed that go through scratch memory."""
+    pieces: int
+
+
 class Tiling:
     def __init__(
         self,
@@ -42,8 +61,17 @@ class Tiling:
         outputs: Sequence[Ref],
         rule: Rule,
         alias: Callable[[int, int], Hashable],
+        summed: Mapping[int, tuple[int, int]] | None = None,
     ) -> None:
-        """`alias` takes a slot and a worker, and gives equal answers for one buffer."""
+        """`alias` takes a slot and a worker, and gives equal answers for one buffer.
+
+        A kernel that adds to its output may also be cut along the axis that it sums over, which the rule
+        numbers after the output's axes. `summed` is then each worker's span of that axis.
+        """
+        boxes = {
+            worker: (*box, summed[worker]) if summed else box for worker, box in outputs[0].spec.boxes.items()
+        }
+        self._boxes = {worker: box for worker, box in boxes.items() if volume(box)}
         self.exchange = Exchange(inputs, outputs)
         self._primitive, self._inputs, self._outputs, self._rule, self._alias = (
             primitive,
@@ -52,51 +80,59 @@ class Tiling:
             rule,
             alias,
         )
-        self._overwritten = {at for at, ref in enumerate(inputs) if self._is_overwritten(ref)}
+        self._overwritten = {at for at in range(len(inputs)) if self._is_overwritten(at)}
         # A later tile would fetch what an earlier one has overwritten.
         self._axis, self.count = (0, 1) if self._overwritten else self._cut()
-        for worker, box in outputs[0].spec.boxes.items():
-            if volume(box):
-                self._plan(worker, box)
+        # Each worker starts at another tile, so that they do not all ask one owner at once.
+        for rank, (worker, box) in enumerate(self._boxes.items()):
+            self._plan(worker, box, rank * self.count // len(self._boxes))
 
-    def _is_overwritten(self, ref: Ref) -> bool:
-        """Whether the op writes some of an input's elements at other positions than it reads them."""
+    def _is_overwritten(self, at: int) -> bool:
+        """Whether one part of the output may lie on elements of an input that another part needs."""
+        ref, rule = self._inputs[at], self._rule
+        is_aligned = all(
+            along == axis for axis, along in enumerate(rule.inputs[at]) if axis not in rule.whole
+        )
         return any(
             self._alias(ref.slot, worker) == self._alias(out.slot, worker)
             and Region(0, layout).overlaps(Region(0, ref.spec.layouts[worker]))
             for out in self._outputs
             for worker, layout in out.spec.layouts.items()
-            if ref.spec is not out.spec and worker in ref.spec.layouts
+            if not (is_aligned and ref.spec is out.spec) and worker in ref.spec.layouts
         )
 
     def _cut(self) -> tuple[int, int]:
-        """The output's axis along which tiles need the least scratch memory, and how many there are."""
-        out, rule = self._outputs[0].spec, self._rule
-        boxes = [(worker, box) for worker, box in out.boxes.items() if volume(box)]
-        fetched = [
-            max((self._fetched_bytes(at, worker, box) for worker, box in boxes), default=0)
-            for at in range(len(self._inputs))
-        ]
-        shard = max(ref.spec.shard_bytes for ref in (*self._inputs, *self._outputs))
-        most = budget(shard)
-        choices = [(sum(fetched), 0, 1)]
-        for axis in range(len(out.shape) if sum(fetched) > most else 0):
-            varying = sum(nbytes for nbytes, axes in zip(fetched, rule.inputs, strict=True) if axis in axes)
-            count = min(-(-varying // most), max(extents(box)[axis] for _, box in boxes))
+        """The axis along which tiles need the least scratch memory, then the fewest moves; and how many."""
+        most = budget_of([ref.spec for ref in (*self._inputs, *self._outputs)])
+        demands = [self._demand(at) for at in range(len(self._inputs))]
+        fetched = sum(each.fetched for each in demands)
+        choices = [(fetched, 0, 0, 1)]
+        for axis, spans in enumerate(zip(*self._boxes.values(), strict=True) if fetched > most else ()):
+            varying = [each for each in demands if each.fetched and axis in each.axes]
+            # Along its split axis, one tile of an input may be all remote although others are local.
+            nbytes = sum(each.needed if each.split == axis else each.fetched for each in varying)
+            count = min(-(-nbytes // most), max(stop - start for start, stop in spans))
             if count > 1:
-                choices.append((sum(fetched) - varying + max(varying // count, most), axis, count))
-        return min(choices)[1:]
+                steady = fetched - sum(each.fetched for each in varying)
+                moves = count * sum(1 if each.split == axis else each.pieces for each in varying)
+                choices.append((steady + max(nbytes // count, most), moves, axis, count))
+        return min(choices)[2:]
 
-    def _fetched_bytes(self, at: int, worker: int, box: Box) -> int:
+    def _demand(self, at: int) -> _Demand:
         spec, axes = self._inputs[at].spec, self._rule.inputs[at]
-        pieces = spec.pieces(strategy.needed(spec, axes, box), worker)
-        is_joined = len(pieces) > 1 and spec.placement.axis is not None and axes[spec.placement.axis] is None
-        return sum(each.layout.nbytes for each in pieces if is_joined or each.worker != worker)
+        split = None if spec.placement.axis is None else axes[spec.placement.axis]
+        found = [(0, 0, 0)]
+        for worker, box in self._boxes.items():
+            pieces = spec.pieces(strategy.needed(spec, axes, box), worker) if spec.size else []
+            is_joined = len(pieces) > 1 and split is None
+            sizes = [each.layout.nbytes for each in pieces if is_joined or each.worker != worker]
+            found.append((sum(each.layout.nbytes for each in pieces), sum(sizes), len(sizes)))
+        return _Demand(axes, split, *map(max, zip(*found, strict=True)))
 
-    def _plan(self, worker: int, box: Box) -> None:
+    def _plan(self, worker: int, box: Box, first: int) -> None:
         scratch, lasting, kept_bytes = Scratch(), dict[_Need, tuple[Region, bool]](), 0
         for number in range(self.count):
-            tile = _tile(box, self._axis, number, self.count)
+            tile = _tile(box, self._axis, (first + number) % self.count, self.count)
             # The largest goes first, and it alone reads in place what the op overwrites.
             segments = sorted(self._segments(tile), key=volume, reverse=True) if volume(tile) else []
             needs = [
@@ -126,7 +162,7 @@ class Tiling:
 
     def _part(self, output: Ref, worker: int, box: Box) -> Region:
         layout = output.spec.layouts[worker]
-        own = tuple((0, layout.shape[at]) if at in self._rule.whole else span for at, span in enumerate(box))
+        own = tuple((0, size) if at in self._rule.whole else box[at] for at, size in enumerate(layout.shape))
         return Region(output.slot, layout.cut(own))
 
     def _segments(self, tile: Box) -> list[Box]:
