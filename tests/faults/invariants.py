@@ -1,5 +1,7 @@
 """What holds between any two events of a simulation, and once it is over."""
 
+from collections import defaultdict
+
 from tensorrelay._client import credits
 from tensorrelay._client import queue as command_queue
 from tensorrelay_workers.protocol.signature import READ
@@ -7,21 +9,24 @@ from tensorrelay_workers.protocol.signature import READ
 
 def check_client(client):
     table, budget = client.table, client.pool.credits
+    weights = defaultdict(int)
+    for token in table.unsettled.values():
+        queues = token._waits_on()
+        assert queues or not token._done
+        for each in queues:
+            assert not each.lost
+            weights[each] += token._weight
     for each in client.pool.queues:
-        mine = [token for token in table.unsettled.values() if each in token._waits_on()]
-        assert each.submitted - each.settled == sum(token._weight for token in mine)
+        assert each.submitted - each.settled == weights[each]
         assert each._seq - each._acked <= 2
         assert len(each._marks) <= 1 or each._marks[-2][1] - each.admitted < command_queue.WINDOW
-    for token in table.unsettled.values():
-        assert not token.done() or token._waits_on()
-        assert not any(each.lost for each in token._waits_on())
     assert all(token._id in table.unsettled for token in table.outside)
 
     granted = {id(transfer): transfer for transfer in budget._halves.values() if transfer.granted}
     for route, in_flight in budget._in_flight.items():
         sizes = [transfer.nbytes for transfer in granted.values() if transfer.route == route]
         assert in_flight == sum(sizes)
-        assert in_flight <= credits.BUDGET or len(sizes) == 1
+        assert in_flight <= credits.BUDGET or max(sizes) == in_flight
 
 
 def check_worker(process):
@@ -31,8 +36,9 @@ def check_worker(process):
     assert process.backend.used >= stored if store.recordings else process.backend.used == stored
     assert process.backend.used <= (process.backend.memory_limit or float("inf"))
     assert not engine._aborting
+    followers = [follower.id for op in held.values() for follower in op.followers]
     for op in held.values():
-        followed = sum(other.followers.count(op) for other in held.values())
+        followed = followers.count(op.id)
         phases = sum(phase is not queues[phase.buffer].first for phase in op.phases)
         assert op.lacking == len(op.unresolved) + followed + phases + (op in op.step.waiting)
         to_ask = op.step.metered and op.unresolved == {0} and op.lacking == 1 and not op.asked

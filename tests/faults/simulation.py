@@ -27,7 +27,7 @@ SIDE = 6
 TENSOR_BYTES = SIDE * SIDE * 4
 
 
-def _small_limits(choose):
+def small_limits(choose):
     """Shrinks every threshold until a program of tens of tiny ops crosses it."""
     batch, inline = choose([1, 4, 64]), choose([0, 64, 1 << 18])
     return {
@@ -81,7 +81,7 @@ def run_schedule(seed, most_workers=3, favourite=None):
     chance = random.Random(f"schedule {seed}")
     memory_limit = chance.choice([None, None, 3 * TENSOR_BYTES])
     deaths, pace = chance.choice([0, 0, 0.02, 0.08]), chance.choice([1, 6, 40])
-    limits = _small_limits(chance.choice)
+    limits = small_limits(chance.choice)
     logging.disable(logging.ERROR)
     try:
         workers = chance.randint(1, most_workers)

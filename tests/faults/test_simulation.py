@@ -2,6 +2,8 @@
 
 import pytest
 
+import tensorrelay as tr
+from tests.faults import resharding
 from tests.faults.simulation import run_schedule
 
 
@@ -15,3 +17,8 @@ def test_a_schedule_ends_with_numpys_values_or_a_documented_error_and_leaks_noth
 @pytest.mark.parametrize("seed", range(5))
 def test_a_seed_gives_the_same_trace_each_time(seed):
     assert run_schedule(seed) == run_schedule(seed) != run_schedule(seed + 1)
+
+
+def test_ops_that_move_split_tensors_give_numpys_values_or_an_error_with_a_cause_and_leak_nothing():
+    errors = {error for seed in range(40) for error in resharding.run_schedule(seed)[1]}
+    assert errors == {None, tr.OpError, tr.OpCancelledError, tr.WorkerLostError, tr.OutOfMemoryError}

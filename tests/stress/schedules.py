@@ -1,9 +1,9 @@
-"""Runs simulated schedules on every core."""
+"""Runs simulated schedules on every core. Every fifth is of ops that move split tensors."""
 
 import multiprocessing
 import traceback
 
-from tests.faults.simulation import run_schedule
+from tests.faults import resharding, simulation
 
 PATIENCE = 300
 
@@ -17,7 +17,7 @@ def run(count, seed):
             try:
                 length, fault = outcomes.next(PATIENCE)
             except multiprocessing.TimeoutError:
-                return events, [*faults, f"run_schedule({number}) hangs or crashes"]
+                return events, [*faults, f"the schedule of seed {number} hangs or crashes"]
             events += length
             faults += filter(None, [fault])
     return events, faults
@@ -25,6 +25,6 @@ def run(count, seed):
 
 def _one(seed):
     try:
-        return len(run_schedule(seed)[0]), None
+        return len((simulation if seed % 5 else resharding).run_schedule(seed)[0]), None
     except Exception:
         return 0, traceback.format_exc()

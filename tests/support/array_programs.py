@@ -45,10 +45,6 @@ class ArrayProgram:
         if len(self.values) > 6:
             self.check(self.values.pop(self.random.randrange(len(self.values))))
 
-    def reads(self):
-        """A token and its expected result for each value."""
-        return [(self.ex.read(tensor), twin.copy()) for tensor, twin in self.values]
-
     def check(self, value):
         np.testing.assert_array_equal(np.asarray(value[0]), value[1], str(self.log), strict=True)
 
@@ -168,7 +164,15 @@ class ArrayProgram:
         batch = self.shape(1) * (self.random.random() < 0.2)
         a, x = self.operand(self.random.choice([(inner,), (*batch, rows, inner), (*batch, rows, inner)]))
         b, y = self.operand(self.random.choice([(inner,), (inner, columns), (*batch, inner, columns)]))
-        return (a @ b) % 11, (x @ y) % 11
+        product = self.random.choice([lambda: a @ b] * 4 + [lambda: a @ y.copy(), lambda: x.copy() @ b])
+        return product() % 11, (x @ y) % 11
+
+    def do_matmul_into(self):
+        pairs = [self.operand(shape) for shape in [self.shape(1) * 2] * 3]
+        (a, x), (b, y), (c, z) = *pairs[:2], self.random.choice(pairs)
+        self.ex.matmul(a, b, c, beta=(beta := self.random.randint(0, 1)))
+        z[...] = (x @ y + beta * z) % 11
+        c %= 11
 
     def do_reduce(self):
         a, x = self.operand()
@@ -253,5 +257,6 @@ class ArrayProgram:
         b, y = self.operand(x.shape)
         with self.ex.capture() as graph:
             a[...] = (tr.roll(a, 1, 0) + b) % 5 + a.sum() % 3
-        for _ in range(graph.replay(self.random.randint(1, 3)).result()):
+        graph.replay(times := self.random.randint(1, 3))
+        for _ in range(times):
             x[...] = (np.roll(x, 1, 0) + y) % 5 + x.sum() % 3
