@@ -13,7 +13,7 @@ import pytest
 import tensorrelay as tr
 from tensorrelay._passes import fusion
 from tests.faults import invariants
-from tests.faults.test_interrupts import LIMITS, interrupt
+from tests.faults.test_interrupts import LIMITS, every_point, interrupt
 from tests.support.interpreter import interpreted
 
 HOST = np.arange(12, dtype=np.float32).reshape(3, 4)
@@ -329,10 +329,11 @@ def test_random_expressions_writes_views_and_failures_mean_what_they_do_in_numpy
             invariants.check_nothing_is_left(ex._stream, network)
 
 
-def test_ctrl_c_anywhere_loses_no_earlier_op_and_applies_none_twice():
+@every_point
+def test_ctrl_c_anywhere_loses_no_earlier_op_and_applies_none_twice(stride):
     with interpreted(limits=LIMITS) as (ex, network):
         network.flakiness = 0
-        for at in itertools.count():
+        for at in itertools.count(0, stride):
             x = ex.create_dn_tensor([1])
             kept = x * 2
             other = (kept + 1) * 2

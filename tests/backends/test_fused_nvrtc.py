@@ -13,6 +13,7 @@ from tests.backends.test_fused import exact_ops, longest, mixed
 from tests.backends.test_math import every_function
 from tests.support.cuda.rig import opened, real_cupy
 from tests.support.fused_kernels import stacked
+from tests.support.kernels import compiled
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -27,7 +28,7 @@ def source_of(program):
 
 def assert_compiles(program, target, *options):
     source = source_of(program)
-    cubin = Nvrtc(real_cupy(), target).compile(source._replace(options=(*source.options, *options)))
+    cubin = compiled(Nvrtc(real_cupy(), target), source._replace(options=(*source.options, *options)))
     assert b".text.fused\0" in cubin
 
 

@@ -23,13 +23,16 @@ LIMITS = {
     payload: {"INLINE_BYTES": 0},
 }
 
+# A call has hundreds of points, so the quick run takes a sample of them.
+every_point = pytest.mark.parametrize("stride", [7, pytest.param(1, marks=pytest.mark.slow)])
+
 GRAPHS = []
 # Each leaves `x` as 1 if it does not happen and as 2 if it does.
 CALLS = {
     "tensor_op": lambda ex, x, one, far: ex.tensor_op("add", x, one, x),
     "after": lambda ex, x, one, far: ex.tensor_op("add", x, one, x, after=[far.token]),
     "copy": lambda ex, x, one, far: ex.memcpy(x, far),
-    "collective": lambda ex, x, one, far: ex.broadcast([x, far], 1, after=[one.token]),
+    "collective": lambda ex, x, one, far: ex.broadcast([x, far], 1, after=[x.token]),
     "replay": lambda ex, x, one, far: GRAPHS[-1].replay(2),
     "upload": lambda ex, x, one, far: ex.memcpy(x, np.array([2])),
     "joins": lambda ex, x, one, far: (
@@ -72,11 +75,13 @@ def interrupt(call, at):
 
 @pytest.mark.parametrize("name", CALLS)
 @pytest.mark.parametrize("is_idle", [False, True])
-def test_an_interrupted_call_leaves_the_executor_sound(name, is_idle):
+@every_point
+def test_an_interrupted_call_leaves_the_executor_sound(name, is_idle, stride):
     with simulated(0, 2, limits=LIMITS) as (ex, network):
         network.flakiness = 0
-        for at in itertools.count():
-            x, one, far = ex.create_dn_tensor([1]), ex.create_dn_tensor([1]), ex.create_dn_tensor([2], on=1)
+        one = ex.create_dn_tensor([1])
+        for at in itertools.count(0, stride):
+            x, far = ex.create_dn_tensor([1]), ex.create_dn_tensor([2], on=1)
             if name == "replay":
                 with ex.capture() as graph:
                     ex.memcpy(x, far)
@@ -113,3 +118,33 @@ def test_an_interrupted_write_reaches_every_shard_or_none_or_poisons_the_tensor(
             if not interrupted:
                 break
         assert at > 20
+
+
+def shift(x):
+    x[1:] += x[:-1]
+
+
+def permute(x):
+    x[[0, 2, 1]] = x
+
+
+def centre(x):
+    x -= x.max()
+
+
+@pytest.mark.parametrize("write", [shift, permute, centre])
+@every_point
+def test_an_interrupted_op_that_moves_data_happens_on_every_worker_or_none(write, stride):
+    before = np.arange(1, 4)
+    write(after := before.copy())
+    with interpreted(0, 2) as (ex, network):
+        network.flakiness = 0
+        write(ex.shard(before))  # Planning changes nothing, and has most of the points.
+        for at in itertools.count(0, stride):
+            x = ex.shard(before)
+            interrupted = interrupt(lambda: (write(x), x.token), at)  # noqa: B023
+            assert np.asarray(x).tolist() in [after.tolist(), *[before.tolist()] * interrupted]
+            if not interrupted:
+                break
+        assert at > 20
+        ex.synchronize().result()

@@ -45,9 +45,11 @@ class Sabotage(NamedTuple):
 SABOTAGE = {}
 
 
-def breaks(owner, method, noticed_as, *, favourite=None, workers=3, run=None):
+def breaks(owner, method, noticed_as, *, favourite=None, workers=3, run=None, first=0):
+    """`first` is the seed at which to start looking, for a fault that few schedules meet."""
+
     def register(broken):
-        schedule = run or (lambda seed: run_schedule(seed, workers, favourite))
+        schedule = run or (lambda seed: run_schedule(first + seed, workers, favourite))
         SABOTAGE[broken.__name__] = Sabotage(owner, method, broken, noticed_as, schedule)
 
     return register
@@ -131,7 +133,7 @@ def a_death_fails_no_token(fail_worker, table, queue, failure):
         fail_worker(table, queue, failure)
 
 
-@breaks(TokenTable, "settle", "waits for nothing", favourite="copy")
+@breaks(TokenTable, "settle", "waits for nothing", favourite="copy", first=385)
 def a_copy_misses_its_sends_failure(settle, table, token, outcome):
     if token is not None:
         token._feeds = 0

@@ -41,15 +41,14 @@ values = st.recursive(
 )
 
 
-@st.composite
-def damaged(draw, data):
-    for _ in range(draw(st.integers(1, 3))):
-        at = draw(st.integers(0, len(data)))
-        data = (
-            data[:at]
-            + draw(st.binary(max_size=2) | values.map(msgpack.packb))
-            + data[at + draw(st.integers(0, 2)) :]
-        )
+# Where, what goes in, and how many bytes go out.
+edits = st.tuples(st.integers(0, 255), st.binary(max_size=2) | values.map(msgpack.packb), st.integers(0, 2))
+
+
+def damaged(data, edits):
+    for position, inserted, removed in edits:
+        at = position % (len(data) + 1)
+        data = data[:at] + inserted + data[at + removed :]
     return data
 
 
@@ -62,15 +61,14 @@ def test_messages_survive_the_round_trip_with_their_attachments():
     )
 
 
-@pytest.mark.parametrize("name", DECODERS)
 @settings(max_examples=400, derandomize=True, deadline=None)
-@given(data=st.data())
-def test_damaged_input_is_refused_or_sound(name, data):
-    decode, sample = DECODERS[name]
-    with contextlib.suppress(UsageError):
-        value = decode(data.draw(damaged(sample) | st.binary(max_size=40) | values.map(msgpack.packb)))
-        if name == "signature":
-            for operand in value.operands:
+@given(st.lists(edits, min_size=1, max_size=3) | st.binary(max_size=40) | values.map(msgpack.packb))
+def test_damaged_input_is_refused_or_sound(damage):
+    # Drawing takes far longer than decoding, so each example serves every decoder.
+    for name, (decode, sample) in DECODERS.items():
+        with contextlib.suppress(UsageError):
+            value = decode(damaged(sample, damage) if isinstance(damage, list) else damage)
+            for operand in value.operands if name == "signature" else ():
                 low, high = operand.layout.span
                 assert operand.layout.size == 0 or 0 <= low < high <= operand.layout.capacity
 

@@ -13,6 +13,7 @@ from tensorrelay_workers.kernels.source import KernelSource
 from tensorrelay_workers.protocol.signature import READ, WRITE
 from tests.support.cuda.rig import real_cupy
 from tests.support.device import describe
+from tests.support.kernels import compiled
 
 CALLS = " + ".join(f"{name}({', '.join('xy'[:arity])})" for name, arity in ir.MATH.items())
 ON_FLOATS = f"lambda x, y: {CALLS} + abs(-x) / y ** 2 + x ** y - min(x, inf) * pi + sqrt(x) * (0 < x <= y)"
@@ -178,4 +179,4 @@ class TestNvrtc:
         (kernel,) = planner.prepare(
             describe("expression", tensors, source=source, numbers=[False] * 2)
         ).kernels
-        assert planner.compiler.compile(kernel)
+        assert compiled(planner.compiler, kernel)

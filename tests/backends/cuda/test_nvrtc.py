@@ -17,6 +17,7 @@ from tensorrelay_workers.protocol.fused import TOTAL_WORDS
 from tensorrelay_workers.protocol.signature import READ, WRITE
 from tests.support.cuda.rig import opened, real_cupy
 from tests.support.device import describe
+from tests.support.kernels import compiled
 
 TARGETS = ("sm_80", "sm_90")
 
@@ -132,7 +133,7 @@ def test_every_kernel_compiles_to_a_cubin_that_uses_no_local_memory(case, target
     assert sources()[case]
     for source in sources()[case]:
         strict = (f"--ptxas-options=--{each}" for each in ("warn-on-local-memory-usage", "warning-as-error"))
-        cubin = compiler.compile(source._replace(options=(*source.options, *strict)))
+        cubin = compiled(compiler, source._replace(options=(*source.options, *strict)))
         assert cubin.startswith(b"\x7fELF")
         assert f".text.{source.name}\0".encode() in cubin
 
