@@ -45,9 +45,11 @@ class Sabotage(NamedTuple):
 SABOTAGE = {}
 
 
-def breaks(owner, method, noticed_as, *, favourite=None, workers=3, run=None):
+def breaks(owner, method, noticed_as, *, favourite=None, workers=3, run=None, first=0):
+    """`first` is the seed at which to start looking, for a fault that few schedules meet."""
+
     def register(broken):
-        schedule = run or (lambda seed: run_schedule(seed, workers, favourite))
+        schedule = run or (lambda seed: run_schedule(first + seed, workers, favourite))
         SABOTAGE[broken.__name__] = Sabotage(owner, method, broken, noticed_as, schedule)
 
     return register

@@ -259,6 +259,8 @@ def _check(
         Spec.fresh(name, shape, placement),
         op in ("var", "std"),
     )
+    if spec.placement.axis in axes and len(spec.layouts) > 1:  # An all-reduce leaves this on every worker.
+        call.gathered = math.prod(reduced_shape(spec.shape, axes, False)) * call.output.dtype.itemsize
     return call, math.prod(spec.shape[axis] for axis in axes)
 
 
