@@ -13,8 +13,8 @@ from tensorrelay._client.client import Client
 from tensorrelay._client.credits import Credits
 from tensorrelay._client.table import TokenTable
 from tensorrelay._ops import transfer
+from tensorrelay._ops.handle import Tensor
 from tensorrelay._passes import lowering
-from tensorrelay._passes.fusion import Fusion
 from tensorrelay_workers.engine.engine import Engine
 from tensorrelay_workers.engine.op import COVER, Op
 from tensorrelay_workers.engine.session import Session
@@ -44,9 +44,11 @@ class Sabotage(NamedTuple):
 SABOTAGE = {}
 
 
-def breaks(owner, method, noticed_as, *, favourite=None, workers=3, run=None):
+def breaks(owner, method, noticed_as, *, favourite=None, workers=3, run=None, first=0):
+    """`first` is the seed at which to start looking, for a fault that few schedules meet."""
+
     def register(broken):
-        schedule = run or (lambda seed: run_schedule(seed, workers, favourite))
+        schedule = run or (lambda seed: run_schedule(first + seed, workers, favourite))
         SABOTAGE[broken.__name__] = Sabotage(owner, method, broken, noticed_as, schedule)
 
     return register
@@ -103,11 +105,11 @@ def a_buffer_with_held_ops_is_never_freed(advance, tracker, buffer):
         advance(tracker, buffer)
 
 
-@breaks(Fusion, "collect_garbage", "has been freed")
-def a_view_does_not_keep_its_buffer(collect, fusion):
-    for buffer in [*fusion.garbage]:
-        fusion._abandon(buffer)
-    collect(fusion)
+@breaks(Tensor, "_view", "has been freed")
+def a_view_does_not_keep_its_buffer(view, tensor, *args):
+    made = view(tensor, *args)
+    tensor._buffer.handles -= 1
+    return made
 
 
 # Failures
@@ -128,13 +130,6 @@ def a_death_fails_no_token(fail_worker, table, queue, failure):
     settle = table.settle
     with mock.patch.object(table, "settle", lambda token, end: token._queue is queue or settle(token, end)):
         fail_worker(table, queue, failure)
-
-
-@breaks(TokenTable, "settle", "waits for nothing", favourite="copy")
-def a_copy_misses_its_sends_failure(settle, table, token, outcome):
-    if token is not None:
-        token._feeds = 0
-    settle(table, token, outcome)
 
 
 # Flow control

@@ -4,28 +4,43 @@ import functools
 import math
 from typing import Any
 
+import numpy as np
+
 from tensorrelay._ir import layouts
 from tensorrelay._ir.placement import Kind, Placement
 from tensorrelay._ir.spec import CACHED, Spec
+from tensorrelay._ir.windows import Window, window
 from tensorrelay_workers.protocol.errors import UsageError
 from tensorrelay_workers.protocol.layout import Shape, resized
 
 ALL = slice(None)
 _BOUNDS = frozenset((int, type(None)))
+_INTEGERS = (int, np.integer)
 
 
 def sliced(spec: Spec, key: Any) -> Spec | None:
-    """`indexed`, remembered for a loop's sake, or None unless the key is made of Python's ints and slices."""
+    """`indexed`, remembered for a loop's sake, or None unless the key is made of integers and slices."""
     spelt: list[Any] = []
     for item in key if type(key) is tuple else (key,):
         if type(item) is slice:
             item = start, stop, step = item.start, item.stop, item.step
             if type(start) not in _BOUNDS or type(stop) not in _BOUNDS or type(step) not in _BOUNDS:
-                return None
+                if not all(each is None or isinstance(each, _INTEGERS) for each in item):
+                    return None
+                item = tuple(each if each is None else int(each) for each in item)
         elif type(item) not in _BOUNDS and item is not ...:
-            return None
+            if not isinstance(item, np.integer):
+                return None
+            item = int(item)
         spelt.append(item)
-    return _sliced(spec, *spelt)
+    return _visited(spec, *spelt)
+
+
+@functools.lru_cache(CACHED)
+def _visited(spec: Spec, *spelt: Any) -> Spec:
+    if isinstance(spec, Window):
+        return spec.then(_visited(spec.kin, *spelt))
+    return window(spec, spelt, _sliced) or _sliced(spec, *spelt)
 
 
 @functools.lru_cache(CACHED)
@@ -74,6 +89,8 @@ def along(spec: Spec, axis: int, start: int, stop: int) -> Spec:
 
 @functools.lru_cache(CACHED)
 def permuted(spec: Spec, order: Shape) -> Spec:
+    if isinstance(spec, Window):
+        return spec.then(permuted(spec.kin, order))
     axis = spec.placement.axis
     return spec.mapped(lambda layout: layout.permute(order), None if axis is None else order.index(axis))
 
@@ -95,6 +112,8 @@ def broadcast(spec: Spec, shape: Shape) -> Spec:
 @functools.lru_cache(CACHED)
 def reshaped(op: str, spec: Spec, shape: Shape) -> Spec | None:
     """Raises where even one worker would need a copy. Gives None where only the placement is in the way."""
+    if isinstance(spec, Window):
+        return (kin := reshaped(op, spec.kin, shape)) and spec.then(kin)
     view, placement = layouts.reshaped(op, spec.view, shape), spec.placement
     shapes = [shape] * len(spec.layouts)
     if placement.axis is not None:

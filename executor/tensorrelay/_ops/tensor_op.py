@@ -1,6 +1,6 @@
 """cuDNN's OpTensor: `output = op(alpha_1·input_1, alpha_2·input_2) + beta·output`."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
@@ -26,7 +26,6 @@ Scalar = float | Tensor
 _INPUTS: dict[str, tuple[str, ...]] = dict.fromkeys(("add", "mul", "min", "max"), ("input_1", "input_2"))
 _INPUTS |= dict.fromkeys(("sqrt", "not"), ("input_1",))
 _SCALARS = ("alpha_1", "alpha_2", "beta")
-_PLAIN = frozenset((int, float))
 
 
 class TensorOp(Elementwise):
@@ -94,30 +93,14 @@ def tensor_op(
     beta: Any,
     after: Any,
 ) -> Token[None]:
-    key = None
-    if type(after) is tuple and not after:
-        try:
-            second = None if input_2 is None else input_2._identity
-            key = (site, op, input_1._identity, second, output._identity, alpha_1, alpha_2, beta)
-            token = stream.repeat(output._buffer, key, site)
-            if token is not None:
-                return token
-        except (AttributeError, TypeError):
-            pass  # Not a tensor, or not hashable. The check says which.
-    given = (alpha_1, alpha_2, beta)
-    # Only Python numbers are safe in a key, and of those -0.0 would pass for 0.0.
-    if not (_PLAIN.issuperset(map(type, given)) and alpha_1 and alpha_2):
-        key = None
-    return _submit(stream, site, output, _check(op, input_1, input_2, output, given), after, key)
+    return _submit(
+        stream, site, output, _check(op, input_1, input_2, output, (alpha_1, alpha_2, beta)), after
+    )
 
 
-def _submit(
-    stream: Stream, site: str, output: Tensor, checked: Checked, after: Any, key: Hashable
-) -> Token[None]:
+def _submit(stream: Stream, site: str, output: Tensor, checked: Checked, after: Any) -> Token[None]:
     primitive, inputs, scalars = checked
-    return bind(
-        site, primitive, *inputs, out=(output,), scalars=scalars, after=after, stream=stream, key=key
-    ).token
+    return bind(site, primitive, *inputs, out=(output,), scalars=scalars, after=after, stream=stream).token
 
 
 def _check(op: Any, input_1: Any, input_2: Any, output: Any, given: tuple[Any, Any, Any]) -> Checked:
@@ -129,15 +112,19 @@ def _check(op: Any, input_1: Any, input_2: Any, output: Any, given: tuple[Any, A
         if input_2 is not None:
             raise UsageError(f"tensor_op: {op!r} uses input_1 alone. Pass None as input_2")
         inputs, given = (input_1,), (given[0], 0, given[2])
-    for role, handle in zip((*roles, "output"), (*inputs, output), strict=True):
-        if not isinstance(handle, Tensor):
+    if not (isinstance(input_1, Tensor) and isinstance(inputs[-1], Tensor) and isinstance(output, Tensor)):
+        for role, handle in zip((*roles, "output"), (*inputs, output), strict=True):
             checks.tensor("tensor_op", role, handle)
     dtype, scalars = output._spec.dtype, []
-    for role, value in zip(_SCALARS, given, strict=True):
+    for value in given:
+        if dtype.is_float and (type(value) is float or (type(value) is int and 0 <= value <= 1)):
+            scalars.append(float(value))
+            continue
+        role = _SCALARS[len(scalars)]
         if isinstance(value, Tensor):
             roles, inputs, value = (*roles, role), (*inputs, value), 0
         scalars.append(checks.scalar("tensor_op", role, value, dtype))
-    return TensorOp(op, roles, dtype, "beta" in roles or scalars[2] != 0), inputs, tuple(scalars)
+    return TensorOp(op, roles, dtype, scalars[2] != 0 or "beta" in roles), inputs, tuple(scalars)
 
 
 @dataclass(frozen=True, eq=False)
@@ -153,7 +140,6 @@ class TensorOpArgs:
     alpha_2: Scalar = 1
     beta: Scalar = 0
     _checked: Checked = field(init=False, repr=False, compare=False)
-    _identity: object = field(init=False, repr=False, compare=False, default_factory=object)
 
     def __post_init__(self) -> None:
         given = (self.alpha_1, self.alpha_2, self.beta)
@@ -181,7 +167,4 @@ class TensorOpArgs:
         return tuple((id(each),) if isinstance(each, Tensor) else each for each in given)
 
     def run(self, ex: Any, *, after: Any = ()) -> Token[None]:
-        stream, site, output = ex._stream, here("tensor_op"), self.output
-        key = (site, self._identity) if type(after) is tuple and not after else None
-        repeated = stream.repeat(output._buffer, key, site)
-        return repeated or _submit(stream, site, output, self._checked, after, key)
+        return _submit(ex._stream, here("tensor_op"), self.output, self._checked, after)

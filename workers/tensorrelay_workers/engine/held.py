@@ -37,7 +37,7 @@ class Held:
         self._aborting: deque[tuple[Op, Failure]] = deque()
         self._wanted: set[int] = set()
         self._garbage: list[int] = []
-        self._lookahead = Lookahead()
+        self.lookahead = Lookahead()
 
     def loaded(self, step: Step, error: BaseException | None) -> None:
         waiting, step.waiting = step.waiting, []
@@ -113,6 +113,8 @@ class Held:
             return 1
         op.started = True
         if op.step.is_collective:
+            if op.step.legs is not None:
+                self.lookahead.started(op.id)
             if op.failure or op.polled:
                 self.outcomes.stalled.append((op.collective, op.failure))
             return self._proceed(op)
@@ -156,8 +158,7 @@ class Held:
         if op.step.is_collective:
             self._under_way.pop(op.id, None)
             self._garbage += self._ranks.end(op, failed=failure is not None)
-        elif op.step.messaged:
-            self._lookahead.receives.pop(op.id, None)
+            self.lookahead.ended(op.id)
         if failure is not None:
             self._failed[op.id] = failure
             if self._doomed.pop(op.id, None) is None:

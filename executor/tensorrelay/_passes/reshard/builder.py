@@ -15,7 +15,7 @@ from tensorrelay._passes.reshard.exchange import Exchange
 from tensorrelay._passes.reshard.tiles import Tiling
 from tensorrelay_workers.protocol.layout import Shape
 from tensorrelay_workers.protocol.region import Region
-from tensorrelay_workers.protocol.signature import READ, WRITE, Operand, Signature
+from tensorrelay_workers.protocol.signature import READ, WRITE, Operand, Signature, Windows
 
 SMALL_BYTES = 1 << 20
 """Up to here the time of a collective is in the hops rather than the bytes, and a tree has the fewest."""
@@ -75,6 +75,13 @@ class Builder:
         """The slots whose values from before the op are read."""
         self._writes: set[int] = set()
         self._gathered = self._lookups = 0
+        self._shifts: dict[int, Arg] = {}
+        self._own: Scalars = None
+
+    def shift(self, slots: Sequence[int], scalars: int) -> None:
+        """These operands are windows, whose shifts follow so many scalars of the op's own."""
+        self._shifts = {slot: Arg(at) for at, slot in enumerate(slots, scalars)}
+        self._own = [*map(Arg, range(scalars))]
 
     def result(self, spec: Spec) -> Ref:
         """A new tensor of the op's. These come before any temporary."""
@@ -139,7 +146,7 @@ class Builder:
             tiling = Tiling(primitive, inputs, outputs, rule, self.alias)
             self.exchange(tiling.exchange, scalars)
             gathered = 0 if primitive.streams and tiling.count > 1 else gathered
-        self._gathered = max(self._gathered, gathered)
+        self.note_gathered(gathered)
         for output in outputs:
             self.agree(output, primitive.rounding(output.spec))
 
@@ -166,18 +173,29 @@ class Builder:
 
     # Moving
 
+    def note_gathered(self, nbytes: int) -> None:
+        """A worker gets a tensor of this size whole, which the user did not ask for."""
+        self._gathered = max(self._gathered, nbytes)
+
     def aligned(self, ref: Ref, placement: Placement) -> Ref:
         """The tensor in that placement: a view if nothing has to move, and otherwise a copy."""
         if (view := strategy.local_view(ref.spec, placement)) is not None:
             return ref.viewed(view)
-        if placement.axis is None:
-            self._gathered = max(self._gathered, ref.spec.nbytes)
         return self.copied(ref, placement)
 
     def copied(self, ref: Ref, placement: Placement) -> Ref:
+        if placement.axis is None and strategy.missing(ref.spec, placement):
+            self.note_gathered(ref.spec.nbytes)
         copy = self.new(ref.spec.dtype, ref.spec.shape, placement)
         self.by_rule(Copy(), [ref], [copy])
         return copy
+
+    def apart(self, ref: Ref, written: Ref) -> Ref:
+        """The tensor, or a copy of it if it shares a buffer with one that is written while it is read."""
+        workers = ref.spec.layouts.keys() & written.spec.layouts.keys()
+        if any(self.alias(ref.slot, worker) == self.alias(written.slot, worker) for worker in workers):
+            return self.copied(ref, ref.spec.placement)
+        return ref
 
     def move(self, output: Ref, parts: Sequence[tuple[Spec, Ref]]) -> None:
         """Copies each tensor to its view of the output. The views make up the whole output."""
@@ -215,6 +233,7 @@ class Builder:
         if len(spec.layouts) > 1 and spec.size:
             ranks: Ranks = {worker: ([part_of(terms, worker, READ | WRITE)], {}) for worker in spec.layouts}
             self.collective("all_reduce", ranks, spec.nbytes, op=op, **params)
+            self.note_gathered(spec.nbytes)
         return terms.viewed(Spec.of(Placement.replicated(spec.layouts), spec.layouts.values()))
 
     def broadcast(self, copies: Ref, root: int) -> None:
@@ -280,6 +299,10 @@ class Builder:
     def _add(
         self, kernels: Mapping[int, Kernel], slots: tuple[int, ...], scalars: Scalars, weight: int
     ) -> None:
+        scalars = self._own if scalars is None else scalars
+        if windows := [slot for slot in dict.fromkeys(slots) if slot in self._shifts]:
+            scalars = (*(scalars or ()), *(self._shifts[slot] for slot in windows))
+            kernels = {worker: _shifted(kernel, windows) for worker, kernel in kernels.items()}
         form = Form(
             {worker: self._signed(worker, kernel) for worker, kernel in kernels.items()}, len(slots), weight
         )
@@ -319,6 +342,8 @@ class Builder:
             writes,
             self._gathered,
             self._lookups,
+            {},
+            bool(self._shifts),
         )
 
 
@@ -327,8 +352,10 @@ def part_of(ref: Ref, worker: int, access: int) -> Use:
     return "tensor", access, Region(ref.slot, ref.spec.layouts[worker])
 
 
-def resolved(scalars: Sequence[Any], given: Sequence[Any]) -> tuple[Any, ...]:
-    return tuple(given[each.position] if type(each) is Arg else each for each in scalars)
+def _shifted(kernel: Kernel, windows: Sequence[int]) -> Kernel:
+    slots = [region.slot for *_, region in kernel.uses]
+    pairs = [(at, windows.index(slot)) for at, slot in enumerate(slots) if slot in windows]
+    return kernel._replace(params=kernel.params | {"windows": Windows(len(windows), pairs)})
 
 
 def _only_moves(primitive: Primitive, inputs: Sequence[Spec], output: Spec) -> bool:
