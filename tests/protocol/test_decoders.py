@@ -17,7 +17,7 @@ SIGNATURE = Signature(
     "copy", (Operand("src", READ, 0, Layout("int8", (2, 3), (-3, 1), 3, 6)),), {"op": "add"}
 )
 INSTRUCTION = (1, (2, 3), (1.5,), (), 0, 4)
-BATCH = messages.encode_batch(Batch(1, 0, False, [(0, 5, 0, None)], [5], [msgpack.packb(INSTRUCTION)]), [])
+BATCH = messages.encode_batch(Batch(False, [(0, 5, 0, None)], [5], [msgpack.packb(INSTRUCTION)]), [])
 REPORT = messages.encode(Report(3, [1, 2], [], [], [4]))
 DECODERS = {
     "signature": (Signature.unpack, SIGNATURE.pack()),
@@ -54,7 +54,7 @@ def damaged(data, edits):
 
 def test_messages_survive_the_round_trip_with_their_attachments():
     assert Signature.unpack(SIGNATURE.pack()) == SIGNATURE
-    assert messages.decode(Batch, BATCH) == (1, 0, False, ((0, 5, 0, None),), (5,), (INSTRUCTION,))
+    assert messages.decode(Batch, BATCH) == (False, ((0, 5, 0, None),), (5,), (INSTRUCTION,))
     payload = object()
     assert messages.decode(Report, messages.encode(Report(0, [], [(1, payload)], [], []))).results == (
         (1, payload),

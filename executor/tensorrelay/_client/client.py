@@ -188,7 +188,7 @@ class Client:
         is_all = self.pool.skim_reports()
         while is_all and barriers and self._is_barrier_due():
             first = barriers[0]._id
-            if is_all := table.unseen.before(first) is None and table.skim(None, [(first, None)]):
+            if is_all := table.unseen.before(first) is None and table.skim(None, (first,)):
                 del barriers[0]
         table.wake_waiters()
         self.collect_garbage()

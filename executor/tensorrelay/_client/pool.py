@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Callable
 from functools import partial
-from itertools import chain, repeat
 
 from tensorrelay._client.credits import Credits
 from tensorrelay._client.downlink import Downlink
@@ -15,7 +14,7 @@ from tensorrelay._client.table import TokenTable
 from tensorrelay._client.transport import FIRST_LOSS, Peer, Transport, loss
 from tensorrelay_workers.protocol import messages
 from tensorrelay_workers.protocol.messages import Control, Note, Report
-from tensorrelay_workers.protocol.payload import Stored
+from tensorrelay_workers.protocol.payload import ArrayPayload, Stored
 
 logger = logging.getLogger("tensorrelay")
 
@@ -97,7 +96,7 @@ class WorkerPool:
                 admitted, done, results, failed, asking, stalled = messages.decode(Report, message)
                 if failed or asking or stalled:
                     return False
-                if not self._table.skim(queue, chain(zip(done, repeat(None)), results)):
+                if not self._table.skim(queue, done, results):
                     return False
                 queue.admit(admitted)
                 link.session.advance()
@@ -119,7 +118,7 @@ class WorkerPool:
             if isinstance(payload, Stored) and token is not None and not token._done:
                 self.results.collect(token, payload)
             else:
-                table.settle(token, payload)
+                table.settle(token, ArrayPayload(*payload) if isinstance(payload, tuple) else payload)
         for op_id in report.asking:
             self.credits.ask(table.find(op_id, queue))
         for op_id, reason in report.stalled:

@@ -7,7 +7,8 @@ breaks them at once. No rank completes before all have started, so a cancellatio
 """
 
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
+from itertools import chain, repeat
 from typing import Any
 
 from tensorrelay._client import unseen
@@ -16,7 +17,7 @@ from tensorrelay._client.queue import CommandQueue
 from tensorrelay._client.token import GlobalToken, Listener, Token
 from tensorrelay_workers.protocol.failure import Failure, earliest
 from tensorrelay_workers.protocol.messages import Control
-from tensorrelay_workers.protocol.payload import Payload, Stored
+from tensorrelay_workers.protocol.payload import ArrayPayload, Payload, Stored
 
 
 class TokenTable:
@@ -165,7 +166,7 @@ class TokenTable:
             else:
                 self.settle(token._on(queue.index), None)
 
-    def skim(self, queue: CommandQueue | None, ended: Iterable[tuple[int, Payload | None]]) -> bool:
+    def skim(self, queue: CommandQueue | None, done: Sequence[int], results: Sequence[tuple[int, Any]] = ()) -> bool:
         """Settles ops of a worker or of the driver, for as long as that only wakes waiters. Says whether that
         was all of them.
 
@@ -173,8 +174,10 @@ class TokenTable:
         same ops can be settled again from the first.
         """
         unsettled = self.unsettled
-        for op_id, result in ended:
-            if op_id < 0 or type(result) is Stored:
+        for op_id, result in chain(zip(done, repeat(None)), results):
+            if type(result) is tuple:
+                result = ArrayPayload(*result)
+            elif op_id < 0 or type(result) is Stored:
                 return False
             if (token := unsettled.get(op_id)) is None:
                 continue

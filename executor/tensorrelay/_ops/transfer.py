@@ -68,6 +68,9 @@ class MeteredCopy(Composite):
         plan.exchange(exchange, metered=True)
 
 
+_EXPORT = End("export", False, False)
+
+
 def _weight(nbytes: int) -> int:
     return nbytes // BYTES_A_UNIT if nbytes <= INLINE_BYTES else 0
 
@@ -187,6 +190,11 @@ def adopt(site: str, dst: Tensor, ref: Any, after: Any) -> Token[None]:
 
 
 def read(stream: Stream, site: str, src: Tensor, after: Any = ()) -> Token[NDArray[Any]]:
+    spec = src._spec
+    if spec.shard_bytes < BYTES_A_UNIT and not (spec.is_sharded or src._buffer.is_element):
+        stream.wait_for_capacity(spec.layouts)
+        return bind(site, _EXPORT, src, after=after, stream=stream, may_wait=False).token
+
     def submit() -> Token[NDArray[Any]]:
         with stream.client.withdrawing():
             ranks, axis = exports(stream, site, _in_place(src), after), src._spec.placement.axis

@@ -45,7 +45,7 @@ def unpack_flat(
     data: bytes, what: str, *, max_bytes: int, ext_hook: Callable[[int, bytes], Any] = msgpack.ExtType
 ) -> Any:
     """`unpack` without the walk, for hot paths: msgpack itself refuses nesting past 1,024 levels."""
-    if not isinstance(data, bytes | bytearray | memoryview):
+    if not isinstance(data, (bytes, bytearray, memoryview)):
         raise UsageError(f"{what}: expected bytes, got {type(data).__name__}")
     if len(data) > max_bytes:
         raise UsageError(f"{what}: {len(data):,} bytes is over the limit of {max_bytes:,}")

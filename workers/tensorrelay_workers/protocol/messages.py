@@ -13,6 +13,7 @@ import msgpack
 from tensorrelay_workers.protocol import canonical
 from tensorrelay_workers.protocol.errors import UsageError
 from tensorrelay_workers.protocol.failure import Failure
+from tensorrelay_workers.protocol.layout import Shape
 from tensorrelay_workers.protocol.payload import Payload
 
 MAX_MESSAGE_BYTES = 256 << 20
@@ -76,7 +77,8 @@ class Report(NamedTuple):
     admitted: int
     """How many instructions the worker has run or set aside, since it started."""
     done: Sequence[int]
-    results: Sequence[tuple[int, Payload]]
+    results: Sequence[tuple[int, Payload | tuple[str, Shape, bytes]]]
+    """A small array comes as the fields of its `ArrayPayload`, which need no attachment."""
     failed: Sequence[tuple[int, Failure]]
     asking: Sequence[int]
     """Metered ops that lack only credit."""
@@ -94,10 +96,10 @@ class Message(NamedTuple):
 
 
 _Kind = TypeVar("_Kind", Batch, Report, Message)
-_FIELDS: dict[type, tuple[type, ...]] = {
-    Batch: (bool, tuple, tuple, tuple),
-    Report: (int, tuple, tuple, tuple, tuple, tuple),
-    Message: (int, int, tuple, tuple, tuple),
+_FIELDS: dict[type, tuple[str, list[type]]] = {
+    Batch: ("batch", [bool, tuple, tuple, tuple]),
+    Report: ("report", [int, tuple, tuple, tuple, tuple, tuple]),
+    Message: ("message", [int, int, tuple, tuple, tuple]),
 }
 
 
@@ -118,9 +120,10 @@ def packer(attachments: list[Any]) -> Callable[[Any], bytes]:
 
 def encode_batch(batch: Batch, attachments: list[Any]) -> Encoded:
     """`attachments` are those of its instructions, and gains those of its controls."""
+    wants_progress, controls, op_ids, instructions = batch
     # An empty array is one byte, the last; the packed instructions go in its place.
-    head = packer(attachments)(batch._replace(instructions=()))[:-1]
-    data = b"".join((head, b"\xdd", len(batch.instructions).to_bytes(4), *batch.instructions))
+    head = packer(attachments)((wants_progress, controls, op_ids, ()))[:-1]
+    data = b"".join((head, b"\xdd", len(instructions).to_bytes(4), *instructions))
     return (data, attachments) if attachments else data
 
 
@@ -131,11 +134,18 @@ def encode(fields: Report | Message) -> Encoded:
 
 
 def decode(kind: type[_Kind], message: Encoded) -> _Kind:
-    data, attachments = message if isinstance(message, tuple) else (message, [])
-    what = kind.__name__.lower()
-    fields = canonical.unpack_flat(
-        data, what, max_bytes=MAX_MESSAGE_BYTES, ext_hook=lambda _, index: attachments[int.from_bytes(index)]
-    )
-    if not isinstance(fields, tuple) or tuple(map(type, fields)) != _FIELDS[kind]:
+    what, types = _FIELDS[kind]
+    if isinstance(message, tuple):
+        data, attachments = message
+        fields = canonical.unpack_flat(
+            data, what, max_bytes=MAX_MESSAGE_BYTES, ext_hook=lambda _, at: attachments[int.from_bytes(at)]
+        )
+    else:
+        fields = canonical.unpack_flat(message, what, max_bytes=MAX_MESSAGE_BYTES, ext_hook=_no_attachment)
+    if type(fields) is not tuple or [*map(type, fields)] != types:
         raise UsageError(f"{what}: expected the fields {', '.join(kind._fields)}")
-    return kind(*fields)
+    return tuple.__new__(kind, fields)
+
+
+def _no_attachment(*_: object) -> None:
+    raise LookupError("it has no attachment")

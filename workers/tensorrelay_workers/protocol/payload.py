@@ -62,6 +62,8 @@ class ArrayPayload:
         return np.frombuffer(self.data, np.uint8).view(DTYPES[self.dtype]).reshape(self.shape)
 
     def open(self) -> NDArray[Any]:
+        if type(self.data) is bytes:
+            return np.ndarray(self.shape, DTYPES[self.dtype], self.data).copy()
         return writable(self.data, DTYPES[self.dtype], self.shape)
 
 

@@ -1,10 +1,12 @@
 """What each kind of op does on a worker, apart from the kernels that a back end prepares."""
 
+import ctypes
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from tensorrelay_workers.backends.base import Launch
+from tensorrelay_workers.engine.op import Run
 from tensorrelay_workers.files.tensors import Tensor
 from tensorrelay_workers.protocol.copies import unshared
 from tensorrelay_workers.protocol.errors import UsageError
@@ -14,6 +16,8 @@ from tensorrelay_workers.protocol.pickling import pickled
 from tensorrelay_workers.protocol.signature import WRITE, Operand, Signature
 from tensorrelay_workers.runtime import batches
 from tensorrelay_workers.runtime.store import Shifted, Store
+
+SMALL_BYTES = 32 << 10
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,7 +46,6 @@ class Ops:
             "recover": self._recover,
             "import": self._import,
             "arrive": self._arrive,
-            "export": self._export,
             "file": self._file,
             "call": self._call,
             "object": self._object,
@@ -63,6 +66,20 @@ class Ops:
             else:
                 launch(blocks, scalars)
             store.launches += 1
+
+        return run
+
+    def exporter(self, signature: Signature) -> Run:
+        """A caller waits for a read, so a small one is copied straight out of its block."""
+        layout, blocks, export = signature.operands[0].layout, self._store.blocks, self._export
+        dtype, shape, start, nbytes = layout.dtype, layout.shape, layout.byte_offset, layout.nbytes
+        is_direct = 0 < nbytes <= SMALL_BYTES and layout.is_contiguous
+
+        def run(buffers: Sequence[int], *_: Any) -> Any:
+            block = blocks.get(buffers[0])
+            if not is_direct or block is None or type(buffers) is Shifted or self._backend.asynchronous:
+                return export(signature, buffers)
+            return dtype, shape, ctypes.string_at(block.address + start, nbytes)
 
         return run
 
@@ -92,7 +109,7 @@ class Ops:
             self._backend.upload(block, layout, host)
         return Plain((layout.dtype, layout.shape))
 
-    def _export(self, signature: Signature, buffers: Sequence[int], *_: Any) -> Any:
+    def _export(self, signature: Signature, buffers: Sequence[int]) -> Any:
         with self._store.holding(signature.operands, buffers) as (block,):
             host = self._backend.download(block, signature.operands[0].layout)
         result = Unfinished(lambda: self._ship(ArrayPayload.of(host)))

@@ -96,6 +96,9 @@ class Worker:
         if signature.kind == "signal":
             self._provide(step, signals.sender(self._host, self._backend, self.mailbox))
             return step
+        if signature.kind == "export":
+            self._provide(step, self._ops.exporter(signature))
+            return step
         if signature.kind in self._ops.builtin:
             self._provide(step, partial(self._ops.builtin[signature.kind], signature))
             return step
