@@ -1,7 +1,7 @@
 """Two nodes in network namespaces, with and without TLS, whose link is cut and comes back."""
 
+import os
 import time
-from pathlib import Path
 
 import numpy as np
 import psutil
@@ -31,15 +31,17 @@ def child(request):
     if not namespaces.are_available():
         pytest.skip("needs network namespaces, and the commands ip, unshare and nsenter")
     with Sandbox() as sandbox:
-        child = sandbox.child(*namespaces.UNSHARE)
+        secured = (
+            tls_environment(sandbox.folder, ["127.0.0.1", HEAD, SECOND]) if request.param == "tls" else {}
+        )
+        child = sandbox.child(*namespaces.launcher(TENSORRELAY_PORTS=f"{PORTS[0]}-{PORTS[-1]}", **secured))
         child.run(start, request.param)
         yield child
 
 
 def start(channel):
     global nodes, kind
-    secured = tls_environment(Path.cwd(), ["127.0.0.1", HEAD, SECOND]) if channel == "tls" else {}
-    nodes, kind = namespaces.LinkedNodes(TENSORRELAY_PORTS=f"{PORTS[0]}-{PORTS[-1]}", **secured), channel
+    nodes, kind = namespaces.LinkedNodes(), channel
 
 
 def across():
@@ -53,7 +55,7 @@ def across():
 
 def shown():
     """By `status`: each worker's channel to the driver, and the peers that it reaches through Ray."""
-    (seen,) = Survey(nodes.address).executors()
+    (seen,) = Survey(namespaces.ADDRESS).executors()
     return [(each["channel"], each["peers_by_ray"]) for each in seen["workers"]]
 
 
@@ -143,6 +145,7 @@ def test_with_its_ports_taken_a_node_is_reached_through_ray_and_status_and_docto
         assert ex.read(moved).result(120).tolist() == [1, 2]
         expected = {near: ("unix", [{"index": far, "why": why}]), far: ("ray", [])}
         eventually(lambda: dict(enumerate(shown())) == expected)
+        os.environ["RAY_ADDRESS"] = namespaces.ADDRESS
         verdict, text, *_ = CHECKS["cluster"]()
         assert verdict == "warn"
         assert f"The driver reaches worker {far} through Ray: {why}" in text

@@ -76,7 +76,7 @@ def test_a_connection_that_breaks_again_and_again_loses_no_op_and_repeats_none(e
             ex.tensor_op("add", total, one, total)
         read = ex.read(total)
         with ex._stream.lock:
-            ex._stream.client.waits.advance()
+            ex._stream.client.waits.send()
             broken = link.connection
             broken._socket.shutdown([socket.SHUT_RD, socket.SHUT_RDWR][cuts % 2])
         assert read.result(60).tolist() == [300 * cuts]

@@ -102,7 +102,8 @@ def run_schedule(seed, most_workers=3, favourite=None):
                     network.wires.cut()
                 if chance.random() < 0.2:
                     with ex._stream.lock:  # As a caller that waits does.
-                        ex._stream.client.waits.advance(reads=True)
+                        ex._stream.client.waits.send()
+                        ex._stream.client.waits.read()
                 if chance.random() < 0.05:
                     network.run()
                     oracle.check_nothing_is_stranded(program)

@@ -46,7 +46,7 @@ class Client:
         with self.lock:
             self.pool = WorkerPool(self.loop, transport, self.table, peers)
             self.commands = Commands(self, self.loop, self.table, self.pool)
-            self.waits = Waits(self.loop, transport, self.table, self._skim)
+            self.waits = Waits(self.loop, transport, self.table, self)
             self.pool.on_loss.append(self._replace)
 
     def require_open(self, site: str) -> None:
@@ -182,8 +182,13 @@ class Client:
         self._capacity.notify_all()
         return self.pool.flush()
 
-    def _skim(self) -> bool:
-        """The part of the pump's work that Ctrl-C may stop at any call. Says whether no other part is due."""
+    # The parts of the pump's work that Ctrl-C may stop at any call. Each says whether no other part is due.
+
+    def send(self) -> bool:
+        self.collect_garbage()
+        return self.pool.send() and (not self.barriers or self.skim())
+
+    def skim(self) -> bool:
         table, barriers = self.table, self.barriers
         is_all = self.pool.skim_reports()
         while is_all and barriers and self._is_barrier_due():
@@ -191,8 +196,7 @@ class Client:
             if is_all := table.unseen.before(first) is None and table.skim(None, (first,)):
                 del barriers[0]
         table.wake_waiters()
-        self.collect_garbage()
-        return self.pool.send() and is_all and not (self.wanting_capacity or self.commands.is_congested)
+        return is_all and not (self.wanting_capacity or self.commands.is_congested)
 
     def _is_barrier_due(self) -> bool:
         barriers = self.barriers

@@ -33,10 +33,6 @@ class Downlink(Link):
         self._collect()
         self._dialler.dial()
 
-    @property
-    def needs_tending(self) -> bool:
-        return bool(self.fault or (self.by_call and self._open_calls < OPEN_CALLS))
-
     def describe(self) -> tuple[str, str]:
         """What carries the batches, and if that is Ray, why. It needs no lock."""
         connection = self.connection

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable
 from functools import partial
 
+from tensorrelay._client import queue as command_queue
 from tensorrelay._client.credits import Credits
 from tensorrelay._client.downlink import Downlink
 from tensorrelay._client.loop import Loop
@@ -64,6 +65,7 @@ class WorkerPool:
         for queue in self.queues:
             if (link := queue.link) is not None:
                 has_sent |= _send_due(queue, link)
+                link.acknowledge()
                 link.tend()
             elif queue.submitted > queue.settled:
                 self._start(queue)
@@ -84,23 +86,29 @@ class WorkerPool:
         for queue in self.queues:
             if (link := queue.link) is not None:
                 _send_due(queue, link)
-                is_all &= not link.needs_tending
+                if link.fault or link.by_call:
+                    is_all = False
             elif queue.submitted > queue.settled and not queue.starting:
                 is_all = False
         return is_all
 
     def skim_reports(self) -> bool:
         """Takes in those that only end ops."""
+        is_all = True
         for queue in self.queues:
-            while (link := queue.link) is not None and (message := link.session.peek()) is not None:
+            if (link := queue.link) is None:
+                continue
+            session, was_full = link.session, queue.submitted - queue.admitted >= command_queue.WINDOW
+            while (message := session.peek()) is not None:
                 admitted, done, results, failed, asking, stalled = messages.decode(Report, message)
-                if failed or asking or stalled:
-                    return False
-                if not self._table.skim(queue, done, results):
+                if failed or asking or stalled or not self._table.skim(queue, done, results):
                     return False
                 queue.admit(admitted)
-                link.session.advance()
-        return True
+                session.advance()
+            link.acknowledge()
+            if was_full or link.fault:
+                is_all = False
+        return is_all
 
     def _take(self, queue: CommandQueue, report: Report) -> None:
         table = self._table
@@ -180,5 +188,4 @@ def _send_due(queue: CommandQueue, link: Downlink) -> bool:
     while batch := queue.unsent or queue.next_batch():
         link.send(*batch)
         queue.unsent, has_sent = None, True
-    link.acknowledge()
     return has_sent

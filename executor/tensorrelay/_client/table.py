@@ -121,7 +121,8 @@ class TokenTable:
 
     def begin_wait(self, token: Token[Any], listener: Listener) -> None:
         """`listener` may hear twice, and on any thread."""
-        if not (token._listeners or token._abandoned):
+        # A token has no id while its op is only written down for automatic replay.
+        if token._id and not (token._listeners or token._abandoned):
             self.hurry(token)
         if token._source and not (token._done or token._source._done or token._source in token._behind):
             token._behind = (*token._behind, token._source)
@@ -166,7 +167,9 @@ class TokenTable:
             else:
                 self.settle(token._on(queue.index), None)
 
-    def skim(self, queue: CommandQueue | None, done: Sequence[int], results: Sequence[tuple[int, Any]] = ()) -> bool:
+    def skim(
+        self, queue: CommandQueue | None, done: Sequence[int], results: Sequence[tuple[int, Any]] = ()
+    ) -> bool:
         """Settles ops of a worker or of the driver, for as long as that only wakes waiters. Says whether that
         was all of them.
 

@@ -13,7 +13,7 @@ import time
 import weakref
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 from tensorrelay._client.loop import TICK_SECONDS, Loop
 from tensorrelay._client.table import TokenTable
@@ -23,7 +23,7 @@ from tensorrelay_workers.comm.reactor import READ, Reactor
 
 READ_SECONDS = 2 * TICK_SECONDS
 """For how long a blocked thread reads. Beside a longer wait, a hand-over between threads costs nothing."""
-GATHER = 8
+GATHER = 16
 """Tasks whose ops share a batch, if they begin to wait in one round of their event loop."""
 
 
@@ -38,12 +38,23 @@ class _Watch:
         self.unsent = 0
 
 
+class Pump(Protocol):
+    """What a caller does in the loop's place. False says that the loop has more to do."""
+
+    catch_up: Callable[[], None]
+    """Puts in the command queues the ops that automatic replay has only written down."""
+
+    def send(self) -> bool: ...
+
+    def skim(self) -> bool:
+        """Takes in the reports that have been read."""
+
+
 class Waits:
-    def __init__(self, loop: Loop, transport: Transport, table: TokenTable, skim: Callable[[], bool]) -> None:
-        """`skim` does the pump's work as far as is safe on a caller's thread, and says if that was all."""
+    def __init__(self, loop: Loop, transport: Transport, table: TokenTable, pump: Pump) -> None:
         self._loop = loop
         self._table = table
-        self._skim = skim
+        self._pump = pump
         self._reactor, self._links = transport.reactor, transport.links
         self._is_lent = True
         self._reader: Listener | None = None
@@ -59,21 +70,30 @@ class Waits:
             self._let_host_watch(READ)
             self._is_lent = False
 
-    def advance(self, *, reads: bool = False) -> None:
-        """Under the lock, on a caller's thread. The loop goes on from wherever Ctrl-C stops it."""
-        is_all_done = False
-        try:
-            if reads and self._links is not None and not self._loop.closed:
-                self._links.attend()
-            is_all_done = bool(self._loop.closed) or self._skim()
-        finally:
-            if not is_all_done:
-                self._loop.hand_over()
-
     def close(self) -> None:
         for event_loop in list(self._watches):
             with contextlib.suppress(RuntimeError):  # It has been closed.
                 event_loop.call_soon_threadsafe(self._stop_watching, event_loop)
+
+    # Under the lock, on a caller's thread. The loop goes on from wherever Ctrl-C stops them.
+
+    def send(self) -> None:
+        is_all = False
+        try:
+            is_all = bool(self._loop.closed) or self._pump.send()
+        finally:
+            if not is_all:
+                self._loop.hand_over()
+
+    def read(self) -> None:
+        is_all = False
+        try:
+            is_all = (
+                bool(self._loop.closed) or not (self._links and self._links.attend()) or self._pump.skim()
+            )
+        finally:
+            if not is_all:
+                self._loop.hand_over()
 
     # Threads
 
@@ -92,12 +112,12 @@ class Waits:
             with lock:
                 if self._begin(token, wake, may_read=self._reader is None and seconds != 0):
                     self._reader = wake
-                self.advance()
+                self.send()
             if self._reader is wake and links is not None:
                 began, most = time.monotonic(), READ_SECONDS if seconds < 0 else min(seconds, READ_SECONDS)
                 while not token._done and (left := began + most - time.monotonic()) > 0 and links.wait(left):
                     with lock:
-                        self.advance(reads=True)
+                        self.read()
                 self._reader = None
                 if not token._done:
                     seconds = seconds if seconds < 0 else max(began + seconds - time.monotonic(), 0)
@@ -126,17 +146,20 @@ class Waits:
             event_loop, (wait, wake) = None, loop_event()
         try:
             with self._loop.lock:
+                known = event_loop and self._watches.get(event_loop)
+                if not (known and known.waiting):
+                    self._pump.catch_up()
                 if self._begin(token, wake, may_read=event_loop is not None) and event_loop is not None:
-                    watch = self._watches.get(event_loop) or self._start_watching(event_loop, wake)
+                    watch = known or self._start_watching(event_loop, wake)
                 if watch is None or event_loop is None:
-                    self.advance()
+                    self.send()
                 else:
                     watch.waiting += 1
                     watch.unsent += 1
                     if watch.waiting == 1 or watch.unsent >= GATHER:
-                        self._send(watch)
+                        self._send_gathered(watch)
                     elif watch.unsent == 1:
-                        event_loop.call_soon(self._send, watch)
+                        event_loop.call_soon(self._send_gathered, watch)
             await (wait() if event_loop is None else wait)
         except BaseException:
             with self._loop.lock:
@@ -147,16 +170,17 @@ class Waits:
             if watch is not None:
                 watch.waiting -= 1
 
-    def _send(self, watch: _Watch) -> None:
+    def _send_gathered(self, watch: _Watch) -> None:
         if watch.unsent:
             watch.unsent = 0
             with self._loop.lock:
-                self.advance()
+                self._pump.catch_up()
+                self.send()
 
-    def _read(self, watch: _Watch) -> None:
+    def _read_for(self, watch: _Watch) -> None:
         if watch.waiting:
             with self._loop.lock:
-                self.advance(reads=True)
+                self.read()
         else:
             self._stop_watching(asyncio.get_running_loop())
 
@@ -164,7 +188,7 @@ class Waits:
         assert self._links is not None
         try:
             watch = _Watch(self._links)
-            event_loop.add_reader(watch.descriptor, self._read, watch)
+            event_loop.add_reader(watch.descriptor, self._read_for, watch)
         except (OSError, NotImplementedError):
             self._sleep(wake)
             return None

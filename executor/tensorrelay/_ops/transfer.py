@@ -192,8 +192,7 @@ def adopt(site: str, dst: Tensor, ref: Any, after: Any) -> Token[None]:
 def read(stream: Stream, site: str, src: Tensor, after: Any = ()) -> Token[NDArray[Any]]:
     spec = src._spec
     if spec.shard_bytes < BYTES_A_UNIT and not (spec.is_sharded or src._buffer.is_element):
-        stream.wait_for_capacity(spec.layouts)
-        return bind(site, _EXPORT, src, after=after, stream=stream, may_wait=False).token
+        return bind(site, _EXPORT, src, after=after, stream=stream).token
 
     def submit() -> Token[NDArray[Any]]:
         with stream.client.withdrawing():

@@ -10,7 +10,7 @@ is.
 
 import itertools
 import operator
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -280,6 +280,10 @@ class Promises:
         token: Any = object.__new__(kind)
         token._owner, token._id, token._queue, token._site, token._done = self, 0, None, site, False
         return token  # type: ignore[no-any-return]
+
+    def wait(self, token: Token[Any]) -> Awaitable[None]:
+        """Tasks that wait together share a run, so it is the wait that sends it."""
+        return self._client.wait(token)
 
     def __getattr__(self, name: str) -> Any:
         with self._client.lock:

@@ -34,7 +34,7 @@ class SocketEnd:
         self._listener.settimeout(_PATIENCE_SECONDS)
         return address, self._listener.getsockname()[1]
 
-    def receive(self, word: bytes, copies: int) -> None:
+    def accept(self, word: bytes, copies: int) -> None:
         with self._listener, self._listener.accept()[0] as stream:
             stream.settimeout(_PATIENCE_SECONDS)
             if stream.recv(len(word)) != word:
@@ -68,6 +68,6 @@ def copy_seconds(ends: Sequence[Any], host: NDArray[Any], copies: int) -> float:
     (sender, receiver), word = ends, secrets.token_bytes(16)
     ray.get([sender.hold.remote(host), receiver.hold.remote(np.zeros_like(host))])
     sent = sender.send.remote(receiver.listen.remote(), word, copies)
-    taken, _ = ray.get([sent, receiver.receive.remote(word, copies)])
+    taken, _ = ray.get([sent, receiver.accept.remote(word, copies)])
     check(np.array_equal(ray.get(receiver.held.remote()), host), "The bare socket")
     return float(taken)

@@ -40,8 +40,8 @@ class _Server:
 def rows(ex: tr.Executor, host: NDArray[np.float32], waits: int, repeats: int) -> list[Row]:
     """`host` holds small whole numbers."""
     # Recording each call for the dashboard would slow Ray.
-    remote: Any = ray.remote(num_cpus=0, enable_task_events=False)
-    actor, local = remote(_Server).remote(host), _Server(host)
+    server: Any = ray.remote(_Server)
+    actor, local = server.options(num_cpus=0, enable_task_events=False).remote(host), _Server(host)
     x, bias = ex.create_dn_tensor(host), ex.create_dn_tensor(-host[::-1])
     few = max(waits // _SLOWER, 1)
 

@@ -24,7 +24,9 @@ def is_local(host):
         if host in (None, "localhost"):
             return True
         address = ipaddress.ip_address(host.removeprefix("::ffff:"))
-        return address.is_loopback or (_OWN_NETWORK and address in ipaddress.ip_network(_OWN_NETWORK))
+        if _OWN_NETWORK and (address.is_unspecified or address in ipaddress.ip_network(_OWN_NETWORK)):
+            return True
+        return address.is_loopback
     except ValueError:
         return False
 

@@ -135,6 +135,7 @@ def encode(fields: Report | Message) -> Encoded:
 
 def decode(kind: type[_Kind], message: Encoded) -> _Kind:
     what, types = _FIELDS[kind]
+    fields: Any
     if isinstance(message, tuple):
         data, attachments = message
         fields = canonical.unpack_flat(
@@ -144,7 +145,7 @@ def decode(kind: type[_Kind], message: Encoded) -> _Kind:
         fields = canonical.unpack_flat(message, what, max_bytes=MAX_MESSAGE_BYTES, ext_hook=_no_attachment)
     if type(fields) is not tuple or [*map(type, fields)] != types:
         raise UsageError(f"{what}: expected the fields {', '.join(kind._fields)}")
-    return tuple.__new__(kind, fields)
+    return kind._make(fields)
 
 
 def _no_attachment(*_: object) -> None:
