@@ -71,11 +71,11 @@ def test_a_message_waits_for_a_collective_that_has_yet_to_open_and_is_dropped_fo
 
 def test_a_message_resolves_a_dependency_only_of_the_incarnation_that_it_is_for(trio):
     a, b, _ = trio
-    a.do(a.mailbox.resolve, (b.index, b.origin + 5, 11, 0), [b"stale"])
-    a.do(a.mailbox.resolve, (b.index, b.origin, 12, 0), [b"fresh"])
-    a.do(a.mailbox.resolve, (b.index, b.origin, 13, 2), [])
+    a.do(a.mailbox.resolve, (b.index, b.origin + 5, 11, 0))
+    a.do(a.mailbox.resolve, (b.index, b.origin, 12, 0))
+    a.do(a.mailbox.resolve, (b.index, b.origin, 13, 2))
     assert [b.news.get(timeout=20) for _ in range(2)] == [
-        ("opened", 12, 0, b"fresh"),
+        ("opened", 12, 0, None),
         ("opened", 13, 2, None),
     ]
 
@@ -105,4 +105,3 @@ def test_a_wait_for_a_message_that_does_not_come_ends(trio):
     a.send(b, 0)
     b.receive(a, 0)
     assert b.do(b.mailbox.wait, COLLECTIVE, a.index, (0, 1)) is None
-    assert b.do(b.mailbox.await_resolutions, a.index) == []

@@ -148,12 +148,12 @@ def test_a_wait_takes_its_message_on_the_loop_and_tells_of_others_only_afterward
     b.send(a, 0)
 
     def wait():
-        a.do(a.mailbox.resolve, (b.index, b.origin, 12, 0), [b"other"])
+        a.do(a.mailbox.resolve, (b.index, b.origin, 12, 0))
         a.host.later(0.01, lambda: a.mailbox.send(COLLECTIVE, b.index, (0, 0), (0,), [b"mine"]))
         return b.mailbox.wait(COLLECTIVE, a.index, (0, 0), patience=20).payloads, b.news.empty()
 
     assert b.do(wait) == ([b"mine"], True)
-    assert b.news.get(timeout=20) == ("opened", 12, 0, b"other")
+    assert b.news.get(timeout=20) == ("opened", 12, 0, None)
 
 
 NEIGHBOUR = """

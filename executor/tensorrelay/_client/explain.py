@@ -127,8 +127,6 @@ class Explainer:
         return _ROOTS[lack], None
 
     def _at_external(self, token: Token[Any], number: int) -> _Reason:
-        if number == 0 and token._source is not None and not token._source._done:
-            return "waits for the data of", token._source
         source = token._sources[number] if number < len(token._sources) else None
         if isinstance(source, str):
             return f"waits for {source}", None

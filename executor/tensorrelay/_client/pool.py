@@ -125,8 +125,6 @@ class WorkerPool:
         for op_id, reason in report.stalled:
             if collective := table.collectives.get(op_id):
                 table.hear(collective, queue, reason)
-            elif (token := table.unsettled.get(op_id)) and token._source and token._source._queue is queue:
-                table.resolve(token, 0, reason)
 
     def _note_new_address(self, index: int) -> None:
         self._changes += 1

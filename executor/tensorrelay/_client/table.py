@@ -57,12 +57,6 @@ class TokenTable:
             self._borrowed.setdefault(token, []).append((external, value.lost.origin))
         self.control(token, Control.RESOLVE, external, value)
 
-    def join(self, send: Token[Any], receive: Token[Any]) -> None:
-        """The send's message resolves the receive's first dependency. A failure comes by here instead."""
-        send._feeds, receive._source = receive._id, send
-        if send._failure:
-            self.resolve(receive, 0, send._failure)
-
     def abort(self, token: Token[Any], failure: Failure) -> None:
         if (whole := token._whole) is not None and whole._is_collective:
             token = whole
@@ -122,8 +116,6 @@ class TokenTable:
         """`listener` may hear twice, and on any thread."""
         if not (token._listeners or token._abandoned):
             self.hurry(token)
-        if token._source and not (token._done or token._source._done or token._source in token._behind):
-            token._behind = (*token._behind, token._source)
         # No call between these two, as `skim` compares them.
         token._waiters += 1
         if token._done:
@@ -234,8 +226,6 @@ class TokenTable:
     def _record(self, token: Token[Any], outcome: Payload | Failure | None) -> None:
         if isinstance(outcome, Failure):
             token._failure = outcome
-            if token._feeds in self.unsettled:
-                self.resolve(self.unsettled[token._feeds], 0, outcome)
             # A mistake that several workers meet counts once.
             op, is_own = token._whole or token, outcome.origin == token._id
             if not (is_own and op._is_counted):
@@ -321,9 +311,6 @@ class TokenTable:
         """Fails all that depends on a worker that is lost."""
         for token in [token for token in self.unsettled.values() if queue in token._waits_on()]:
             self.settle(token._on(queue.index), failure)
-        for token in [token for token in self.unsettled.values() if token._source]:
-            if token._source and token._source._queue is queue:
-                self.resolve(token, 0, failure)
         # Even if its rank is done, its messages may not have arrived.
         for collective in [each for each in self.collectives.values() if queue in each._queues.values()]:
             self._conclude(collective, failure)

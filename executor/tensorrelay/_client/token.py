@@ -63,10 +63,6 @@ class Token(Generic[T_co]):
     _is_collective = False
     _is_counted = False
     """Whether a failure of its own has been counted among the unseen."""
-    _feeds = 0
-    """For the send of a copy, the id of its receive."""
-    _source: "Token[Any] | None" = None
-    """For the receive of a copy, its send."""
     _behind: "Sequence[Token[Any]]" = ()
     """Ops that it comes after, whose workers tell its own directly, and which may yet be reported later."""
     _parts: "Sequence[Token[Any]]" = ()

@@ -1,13 +1,13 @@
 """The collectives that users call themselves, on a dense tensor of each worker."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from tensorrelay._client.token import Token
 from tensorrelay._ir import views
 from tensorrelay._ir.program import Ref
 from tensorrelay._ir.site import op_of
-from tensorrelay._ir.spec import Spec
+from tensorrelay._ir.spec import CACHED, Spec
 from tensorrelay._ops import checks
 from tensorrelay._ops.bind import bind
 from tensorrelay._ops.handle import Tensor
@@ -68,38 +68,49 @@ class AllToAll(Composite):
 
 
 def all_reduce(stream: Stream, site: str, tensors: Any, op: Any, after: Any) -> Token[None]:
-    name = op_of(site)
-    tensors = _one_a_worker(name, "tensors", tensors)
-    op = _reduction(name, op, _alike(name, "tensors", tensors))
-    return _equalising(stream, site, (), tensors, after, op=op)
+    def check(name: str) -> dict[str, Any]:
+        return {"op": _reduction(name, op, _alike(name, "tensors", _one_a_worker(name, "tensors", tensors)))}
+
+    return _equalising(stream, site, _checked(site, check, (op,), tensors), (), tensors, after)
 
 
 def broadcast(stream: Stream, site: str, tensors: Any, root: Any, after: Any) -> Token[None]:
-    name = op_of(site)
-    tensors, root = _one_a_worker(name, "tensors", tensors), checks.integer(name, "root", root)
-    _alike(name, "tensors", tensors)
-    if not 0 <= root < len(tensors):
-        raise UsageError(f"{name}: root is a position in the list, from 0 to {len(tensors) - 1}, got {root}")
-    return _equalising(stream, site, (), tensors, after, root=root)
+    def check(name: str) -> dict[str, Any]:
+        _alike(name, "tensors", _one_a_worker(name, "tensors", tensors))
+        if not 0 <= (at := checks.integer(name, "root", root)) < len(tensors):
+            raise UsageError(
+                f"{name}: root is a position in the list, from 0 to {len(tensors) - 1}, got {at}"
+            )
+        return {"root": at}
+
+    return _equalising(stream, site, _checked(site, check, (root,), tensors), (), tensors, after, root)
 
 
 def all_gather(stream: Stream, site: str, outputs: Any, inputs: Any, axis: Any, after: Any) -> Token[None]:
-    name = op_of(site)
-    outputs, inputs = _paired(name, outputs, inputs)
-    axis, extents = _cuts(name, "inputs", inputs, "outputs", _alike(name, "outputs", outputs), axis)
-    return _equalising(stream, site, inputs, outputs, after, axis=axis, extents=extents)
+    def check(name: str) -> dict[str, Any]:
+        _paired(name, outputs, inputs)
+        at, extents = _cuts(name, "inputs", inputs, "outputs", _alike(name, "outputs", outputs), axis)
+        return {"axis": at, "extents": extents}
+
+    return _equalising(stream, site, _checked(site, check, (axis,), outputs, inputs), inputs, outputs, after)
 
 
 def _equalising(
-    stream: Stream, site: str, inputs: Sequence[Tensor], outputs: Sequence[Tensor], after: Any, **params: Any
+    stream: Stream,
+    site: str,
+    primitive: Collective,
+    inputs: Sequence[Tensor],
+    outputs: Sequence[Tensor],
+    after: Any,
+    root: int | None = None,
 ) -> Token[None]:
     """A collective that leaves its outputs equal."""
-    primitive = Collective(op_of(site), tuple(params.items()))
     with stream.lock:
         token = bind(site, primitive, *inputs, out=outputs, after=after, stream=stream).token
         if outputs[0]._buffer.on(outputs[0]._worker).replicas:
-            for tensor in outputs if "root" in params else ():
-                replicas.copied(stream, site, outputs[params["root"]]._value, tensor._value)
+            if root is not None:
+                for tensor in outputs:
+                    replicas.copied(stream, site, outputs[root]._value, tensor._value)
             replicas.overwritten(stream, replicas.views(*(tensor._value for tensor in outputs)))
     return token
 
@@ -107,12 +118,35 @@ def _equalising(
 def reduce_scatter(
     stream: Stream, site: str, outputs: Any, inputs: Any, op: Any, axis: Any, after: Any
 ) -> Token[None]:
-    name = op_of(site)
-    outputs, inputs = _paired(name, outputs, inputs)
-    whole = _alike(name, "inputs", inputs)
-    axis, extents = _cuts(name, "outputs", outputs, "inputs", whole, axis)
-    primitive = Collective(name, (("op", _reduction(name, op, whole)), ("axis", axis), ("extents", extents)))
+    def check(name: str) -> dict[str, Any]:
+        _paired(name, outputs, inputs)
+        at, extents = _cuts(name, "outputs", outputs, "inputs", whole := _alike(name, "inputs", inputs), axis)
+        return {"op": _reduction(name, op, whole), "axis": at, "extents": extents}
+
+    primitive = _checked(site, check, (op, axis), outputs, inputs)
     return bind(site, primitive, *inputs, out=outputs, after=after, stream=stream).token
+
+
+_passed: dict[tuple[Any, ...], Collective] = {}
+
+
+def _checked(
+    site: str, check: Callable[[str], dict[str, Any]], options: tuple[Any, ...], *lists: Any
+) -> Collective:
+    """`check` gives the params. It looks only at the options and the specs, so a loop needs it once."""
+    key: list[Any] = [site, *options]
+    is_usual = all(type(option) in (str, int) for option in options)
+    for each in lists:
+        is_usual = is_usual and type(each) in (list, tuple)
+        key += [x._spec if isinstance(x, Tensor) else None for x in (*each, None)] if is_usual else ()
+    if is_usual and (known := _passed.get((*key,))):
+        return known
+    primitive = Collective(op_of(site), tuple(check(op_of(site)).items()))
+    if len(_passed) >= CACHED:
+        _passed.clear()
+    if is_usual:
+        _passed[(*key,)] = primitive
+    return primitive
 
 
 def all_to_all(stream: Stream, site: str, outputs: Any, inputs: Any, after: Any) -> Token[None]:

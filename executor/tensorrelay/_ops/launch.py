@@ -1,11 +1,12 @@
 """Users' kernels: C, CUDA C and portable expressions."""
 
+import functools
 import itertools
 import math
 import numbers
 import struct
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from tensorrelay._client.token import Token
 from tensorrelay._ir import layouts
 from tensorrelay._ir.primitive import Kernel, Primitive, Use
 from tensorrelay._ir.program import Ref
+from tensorrelay._ir.spec import CACHED
 from tensorrelay._ops import checks
 from tensorrelay._ops.bind import bind
 from tensorrelay._ops.handle import Tensor
@@ -22,7 +24,7 @@ from tensorrelay._passes.stream import Stream
 from tensorrelay_workers.kernels import expression
 from tensorrelay_workers.kernels.builtins import BUILTINS
 from tensorrelay_workers.kernels.declaration import Parameter
-from tensorrelay_workers.kernels.registry import KernelDescriptor
+from tensorrelay_workers.kernels.registry import KernelDescriptor, KernelPrecision
 from tensorrelay_workers.protocol.dtypes import FLOATS, INTEGERS
 from tensorrelay_workers.protocol.errors import UsageError
 from tensorrelay_workers.protocol.region import Region
@@ -123,7 +125,7 @@ def launch(
     geometry: tuple[Any, Any, Any],
     after: Any,
 ) -> Token[None]:
-    tensors = [checks.dense("launch", "each tensor", arg) for arg in args if isinstance(arg, Tensor)]
+    tensors = [arg for arg in args if isinstance(arg, Tensor)]
     if not tensors:
         hint = ". Upload arrays with ex.create_dn_tensor" if np.ndarray in map(type, args) else ""
         raise UsageError(
@@ -132,42 +134,73 @@ def launch(
     worker = tensors[0]._worker
     # The lock is kept from the choice of the kernel on, as another thread may register one.
     with stream.lock:
-        stream.wait_for_capacity([worker])
-        checks.require_on(stream, site, worker, tensors)
+        if stream.commands.is_congested:
+            stream.wait_for_capacity([worker])
+        for each in tensors:
+            if each._spec.is_sharded or each._spec.mask != 1 << worker or each._stream is not stream:
+                checks.require_on(
+                    stream, site, worker, [checks.dense("launch", "each tensor", x) for x in tensors]
+                )
         descriptor, code = _find(stream, kernel, tensors, stream.client.pool.infos[worker].device)
-        op = f"launch of {descriptor.name!r:.80}"
+        op, primitive, given, outputs, refused = _call(
+            descriptor.name, code, descriptor.precision, *map(type, args)
+        )
         # A name may stand for CUDA C on one worker and for C on another, so that one call suits both.
         if code.language != "cuda" and _has_geometry(*geometry) and not isinstance(kernel, str):
             raise UsageError(f"{op}: grid, block and shared_memory are for CUDA C. Leave them out")
-        primitive, scalars, written = _call(op, code, descriptor.precision.value, args, geometry)
+        for role, at in refused:
+            checks.dense(op, role, args[at])
+        scalars: list[Any] = [
+            None if dtype is None else _scalar(op, role, args[at], dtype) for at, role, dtype in given
+        ]
+        if code.declaration is not None:
+            scalars.insert(0, _geometry(op, *geometry) if code.language == "cuda" else ())
         if writes is not None:
-            _check_writes(op, writes, written)
+            _check_writes(op, writes, {role: args[at] for role, at in outputs})
         return bind(site, primitive, *tensors, scalars=tuple(scalars), after=after).token
 
 
-def _call(
-    op: str, code: Code, dtype: str, args: tuple[Any, ...], geometry: tuple[Any, Any, Any]
-) -> tuple[Primitive, list[Any], dict[str, Tensor]]:
-    """The primitive, its scalars, and what it writes by name."""
+class _Call(NamedTuple):
+    op: str
+    primitive: Primitive
+    scalars: Sequence[tuple[int, str | Parameter, str | None]]
+    """The position, the role and the dtype of each. The worker fills in a pointer, which has no dtype."""
+    outputs: Sequence[tuple[str, int]]
+    """The name and the position of what it writes."""
+    refused: Sequence[tuple[str, int]]
+    """The same for the arguments that should be tensors and are not."""
+
+
+@functools.lru_cache(CACHED)
+def _call(name: str, code: Code, precision: KernelPrecision, *kinds: type) -> _Call:
+    """Takes the type of each argument."""
+    op, dtype, are_tensors = (
+        f"launch of {name!r:.80}",
+        precision.value,
+        [issubclass(kind, Tensor) for kind in kinds],
+    )
+    scalars: list[tuple[int, str | Parameter, str | None]]
     if code.declaration is None:
         names = expression.parse(code.source).parameters
-        _count(op, (*names, "output"), args)
-        written = {"the output": checks.dense(op, "the output, which comes last,", args[-1])}
-        scalars: list[Any] = [
-            _scalar(op, name, arg, "float64" if dtype in FLOATS else dtype)
-            for name, arg in zip(names, args, strict=False)
-            if not isinstance(arg, Tensor)
-        ]
-        return (
-            Expression(op, code, dtype, tuple(not isinstance(x, Tensor) for x in args[:-1])),
+        _count(op, (*names, "output"), kinds)
+        carried = "float64" if dtype in FLOATS else dtype
+        scalars = [(at, each, carried) for at, each in enumerate(names) if not are_tensors[at]]
+        primitive = Expression(op, code, dtype, tuple(not each for each in are_tensors[:-1]))
+        return _Call(
+            op,
+            primitive,
             scalars,
-            written,
+            [("the output", -1)],
+            [("the output, which comes last,", -1)] * (not are_tensors[-1]),
         )
-    _count(op, code.declaration.parameters, args)
-    pairs = list(zip(code.declaration.parameters, args, strict=True))
-    scalars = [_geometry(op, *geometry) if code.language == "cuda" else ()]
-    scalars += [_argument(op, parameter, arg) for parameter, arg in pairs]
-    return Native(op, code), scalars, {f"`{parameter}`": arg for parameter, arg in pairs if parameter.written}
+    parameters = [*enumerate(code.declaration.parameters)]
+    _count(op, code.declaration.parameters, kinds)
+    scalars = [(at, each, None if each.pointer else each.dtype) for at, each in parameters]
+    pointers = [(f"`{each}`", at) for at, each in parameters if each.pointer]
+    outputs = [(f"`{each}`", at) for at, each in parameters if each.written]
+    return _Call(
+        op, Native(op, code), scalars, outputs, [pair for pair in pointers if not are_tensors[pair[1]]]
+    )
 
 
 def _find(stream: Stream, kernel: Any, tensors: list[Tensor], device: str) -> tuple[KernelDescriptor, Code]:
@@ -201,14 +234,6 @@ def _count(op: str, parameters: Sequence[object], args: Sequence[Any]) -> None:
         raise UsageError(
             f"{op}: takes {len(parameters)} arguments ({', '.join(map(str, parameters))}), got {len(args)}"
         )
-
-
-def _argument(op: str, parameter: Parameter, value: Any) -> Any:
-    """What travels in a parameter's place. The worker fills in a pointer."""
-    if parameter.pointer:
-        checks.dense(op, f"`{parameter}`", value)
-        return None
-    return _scalar(op, parameter, value, parameter.dtype)
 
 
 def _scalar(op: str, role: str | Parameter, value: Any, dtype: str) -> int | float:

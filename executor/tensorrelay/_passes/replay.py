@@ -140,14 +140,15 @@ class Replayer:
     # Pauses
 
     def tend(self) -> None:
-        """On the loop thread: gives back the memory of ended handles, and sends a run that is left open."""
+        """Between ops: gives back the memory of ended handles, and sends a run that is left open."""
         if not self.calls:
             self.send()
             self.fusion.collect_garbage()
         elif not self._is_timing:
-            self._is_timing, loop = True, self._client.loop
+            loop = self._client.loop
             seconds = LOOPING_SECONDS if self._is_looping else PAUSE_SECONDS
             loop.host.later(seconds, loop.locked(partial(self._look, self._runs, len(self.calls))))
+            self._is_timing = True
 
     def _look(self, runs: int, length: int) -> None:
         self._is_timing = False

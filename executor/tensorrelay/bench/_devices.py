@@ -18,14 +18,14 @@ from tensorrelay.bench._measure import Report, Row, check, doublings, interleave
 PEERS = ()
 
 _LENGTHS_MS = (0.2, 1, 5)
-_TARGET = ("replayed", 5, 16)
+_TARGET = (5, 16)
 _MODES = ("streamed", "replayed")
 _SAMPLE_SECONDS = 0.3
-_LEAST_TURNS = {"streamed": 10, "replayed": 150}
+_LEAST_ITERATIONS = 150
 """Enough that starting every worker, and hearing from it at the end, counts for little."""
 _ROWS, _COLUMNS = 8, 128
 """Of each worker's shard. A row is 1 KiB."""
-_PILOT_TURNS = 3
+_PILOT_ITERATIONS = 3
 
 # Linux lets a sleep end 50 us late unless its thread says otherwise, and a signal may end one early.
 _SOURCE = """
@@ -90,12 +90,12 @@ class _Stencil:
 
     def sampler(self, mode: str) -> Callable[[], float]:
         """Its first sample is short, and each sets how many iterations the next needs."""
-        iterations = _PILOT_TURNS
+        iterations = _PILOT_ITERATIONS
 
         def sample() -> float:
             nonlocal iterations
             taken = self.step_seconds(mode, iterations)
-            iterations = _iterations(mode, taken)
+            iterations = _iterations(taken)
             return taken
 
         return sample
@@ -105,8 +105,8 @@ def _register(ex: tr.Executor) -> int:
     return ex.kernels.register("occupy", 1, tr.KernelPrecision.U64, tr.KernelTarget.CPU, 0, [], _SOURCE)
 
 
-def _iterations(mode: str, step_seconds: float) -> int:
-    return max(round(_SAMPLE_SECONDS / (2 * step_seconds)), _LEAST_TURNS[mode])
+def _iterations(step_seconds: float) -> int:
+    return max(round(_SAMPLE_SECONDS / (2 * step_seconds)), _LEAST_ITERATIONS)
 
 
 def _mixed(u: Any) -> Any:
@@ -143,7 +143,7 @@ def _efficiencies(times: Times, workers: int) -> list[Row]:
         for length in _LENGTHS_MS:
             work, key = f"{workers} simulated devices, {length:g} ms steps, {mode}", (mode, length, workers)
             one, every = 1e3 * times[mode, length, 1], 1e3 * times[key]
-            target = 0.85 if key == _TARGET else None
+            target = 0.85 if key[1:] == _TARGET else None
             rows.append(Row(work, every, "ms", "One device", one, "speed", one / every, at_least=target))
     return rows
 
@@ -167,7 +167,7 @@ def _costs(ex: tr.Executor, stencil: _Stencil, times: Times) -> list[Row]:
         return spent() - began
 
     def each_device(mode: str, clock: Callable[[Callable[[], None]], float]) -> float:
-        iterations = _iterations(mode, times[mode, _LENGTHS_MS[-1], count])
+        iterations = _iterations(times[mode, _LENGTHS_MS[-1], count])
         return 1e6 * stencil.step_seconds(mode, iterations, clock) / count
 
     start = 2e6 * np.median([stencil.step_seconds("replayed", 1, on_driver) for _ in range(5)]) / count

@@ -33,7 +33,12 @@ PEERS = ("distributed",)
 STREAMED, REPLAYED = "Tensorrelay, streamed", "Tensorrelay, replayed"
 ACTORS, COMPILED, DASK = "Ray actors", "Ray Compiled Graph", "Dask"
 _COMPARED = ((STREAMED, ACTORS), (STREAMED, COMPILED), (STREAMED, DASK), (REPLAYED, COMPILED))
-_TARGETS = {(STREAMED, ACTORS): 10, (REPLAYED, COMPILED): 5}
+_TARGETS = {
+    ("stencil", STREAMED, ACTORS): 10,
+    ("stencil", STREAMED, COMPILED): 3,
+    ("all-to-all", STREAMED, COMPILED): 3,
+    ("stencil", REPLAYED, COMPILED): 5,
+}
 
 _SAMPLE_SECONDS = 0.15
 _PILOTS = 3
@@ -163,7 +168,7 @@ def _rows(curves: Curves, *, judged: bool) -> tuple[list[Row], list[str]]:
                 )
         for mode, peer in _COMPARED:
             if peer in found:
-                target = _TARGETS.get((mode, peer)) if judged and pattern == "stencil" else None
+                target = _TARGETS.get((pattern, mode, peer)) if judged else None
                 work = f"METG(50%), {pattern}, {mode.rpartition(' ')[2]}"
                 rows.append(faster(work, "us", found[mode], peer, found[peer], target))
     return rows, notes
