@@ -111,6 +111,35 @@ def test_a_loop_launches_and_sends_what_its_ops_would_one_by_one_and_gives_the_s
     assert run() == expected
 
 
+def test_unseeded_draws_in_a_loop_differ(ex):
+    draws = ex.zeros((200, 3))
+    for step in range(200):
+        draws[step] = ex.random.normal(size=3)
+    assert len(np.unique(ex.read(draws).result(60))) > 590
+
+
+def test_on_a_gpu_a_run_is_one_graph_whose_nodes_are_updated(executors):
+    def counts():
+        import cupy
+
+        return cupy._library._gpu.graph_launches, cupy._library.updates, len(cupy._library.executables)
+
+    ex = executors("cuda")
+    x, expected = ex.zeros(4, dtype="int64"), np.zeros(4, int)
+    with mock.patch.multiple(replay, PAUSE_SECONDS=60, LOOPING_SECONDS=60):
+        for sample in range(2):
+            before = ex.call(counts, on=0).result(60)
+            for step in range(1600):
+                x[:2] += x[2:] * 3 + step
+                x[2:] = x[:2]
+                expected[:] = np.tile(expected[:2] + expected[2:] * 3 + step, 2)
+            np.testing.assert_array_equal(ex.read(x).result(60), expected, f"sample {sample}")
+    launches, updates, graphs = np.subtract(ex.call(counts, on=0).result(60), before)
+    assert 50 <= launches <= 110
+    assert 1500 <= updates <= 3200
+    assert graphs <= 1
+
+
 def outcome(token):
     try:
         return token.result()
