@@ -143,11 +143,11 @@ def test_with_its_ports_taken_a_node_is_reached_through_ray_and_status_and_docto
         why = f"every port from {PORTS[0]} to {PORTS[-1]} is taken on {SECOND}"
         moved = ex.create_dn_tensor([1, 2], on=near).to(far)
         assert ex.read(moved).result(120).tolist() == [1, 2]
-        expected = {near: ("unix", [{"index": far, "why": why}]), far: ("ray", [])}
+        # The two workers have a connection all the same, which the far one has made.
+        expected = {near: ("unix", []), far: ("ray", [])}
         eventually(lambda: dict(enumerate(shown())) == expected)
         os.environ["RAY_ADDRESS"] = namespaces.ADDRESS
         verdict, text, *_ = CHECKS["cluster"]()
         assert verdict == "warn"
         assert f"The driver reaches worker {far} through Ray: {why}" in text
-        assert f"Worker {near} reaches worker {far} through Ray: {why}" in text
     ray.kill(squatter)

@@ -75,7 +75,9 @@ def _keep_node(address):
     shared = {"node_ip_address": address, "num_cpus": 1, "object_store_memory": 512 << 20, "memory": 4 << 30}
     if address == HEAD:
         # Ray is to sit out a cut, rather than give the node up.
-        own = {"_system_config": {"health_check_failure_threshold": 100}, "no_monitor": True}
+        patient = {"health_check_failure_threshold": 100}
+        # The servers for metrics would look up this machine's name.
+        own = {"_system_config": patient | {"enable_metrics_collection": False}, "no_monitor": True}
         own |= {"gcs_server_port": 6379, "include_dashboard": False}
     else:
         own = {"gcs_address": ADDRESS, "resources": {"far": 8}}
