@@ -5,6 +5,11 @@ import numpy as np
 from tests.support.program_records import Entry, View
 
 
+def _own_token(tensor):
+    """That of its worker's rank."""
+    return tensor.token._on(tensor.worker)
+
+
 class JointMoves:
     def collective(self):
         workers = sorted({tensor.worker for tensor in self.tensors.values()})
@@ -20,7 +25,7 @@ class JointMoves:
 
         entry = self._record(token, effect, after, reads, outputs)
         entry.covers = {view.buffer for view in outputs if view.whole} - entry.reads
-        entry.parts = {view.buffer: view.tensor.token for view in outputs}
+        entry.parts = {view.buffer: _own_token(view.tensor) for view in outputs}
         entry.queues |= {part._queue for part in entry.parts.values()} - {None}
         assert self._capturing or all(part._id > before for part in entry.parts.values())
 
@@ -47,7 +52,7 @@ class JointMoves:
             entry.writes |= each.writes
             entry.covers |= each.covers - entry.reads
             entry.queues |= each.queues
-        entry.parts = {buffer: self.tensors[buffer].token for buffer in entry.writes}
+        entry.parts = {buffer: _own_token(self.tensors[buffer]) for buffer in entry.writes}
         entry.queues |= {part._queue for part in entry.parts.values()}
         self.entries.append(entry)
 

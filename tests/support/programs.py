@@ -266,8 +266,12 @@ class Program(JointMoves):
         entry = self._record(token, effect, after, reads, [out])
         entry.covers = {out.buffer} - entry.reads if out.whole else set()
         entry.is_rank = token._whole is not None
+        if token._is_collective:  # A small copy between workers.
+            entry.parts = {out.buffer: token._on(out.tensor.worker)}
 
     def _record(self, token, effect, after, reads, writes):
+        with self.ex._stream.lock:
+            self.ex._stream.replayer.send()  # The oracle needs the token's id and its queue.
         entry = Entry(token, effect, after, {view.buffer for view in reads}, {view.buffer for view in writes})
         entry.queues = {token._queue, *(queue_of(view.tensor) for view in (*reads, *writes))} - {None}
         self.entries.append(entry)
