@@ -24,10 +24,14 @@ FULL = bool(os.environ.get("TENSORRELAY_TEST_FULL"))
 @pytest.fixture(autouse=True)
 def tiny(monkeypatch):
     sizes = {
-        _replay: {"_TURNS": 3, "_ROUND_TRIPS": 3, "_COPIES": 2, "_MIB": 1, "GRAPH_OPS": 4},
+        _replay: {"_ITERATIONS": 3, "_ROUND_TRIPS": 3, "_COPIES": 2, "_MIB": 1, "GRAPH_OPS": 4},
         _task_systems: {"UNROLLED": 3},
         _metg: {"_SAMPLE_SECONDS": 0, "_LONGEST_TASK": 0, "_PEAK_ITERATIONS": 100_000, "_PILOTS": 1},
-        _devices: {"_SAMPLE_SECONDS": 0, "_LEAST_TURNS": {"streamed": 1, "replayed": 2}, "_LENGTHS_MS": (5,)},
+        _devices: {
+            "_SAMPLE_SECONDS": 0,
+            "_LEAST_TURNS": {"streamed": 1, "replayed": 2},
+            "_LENGTHS_MS": (5,),
+        },
     }
     for module, values in sizes.items():
         for name, value in values.items():
@@ -67,7 +71,7 @@ def test_a_replayed_op_is_judged_against_its_own_devices_library(ex):
     assert (row.peer, row.at_least) == (f"{peer} in the same process", target)
 
 
-def test_a_replay_that_runs_a_turn_too_few_is_caught(cpu_ex, monkeypatch):
+def test_a_replay_that_runs_an_iteration_too_few_is_caught(cpu_ex, monkeypatch):
     replay = tr.Graph.replay
     monkeypatch.setattr(tr.Graph, "replay", lambda graph, times: replay(graph, times=times - 1))
     with pytest.raises(WrongResultError, match="The replayed op"):
