@@ -3,8 +3,8 @@
 import logging
 from collections.abc import Callable
 from functools import partial
-from itertools import chain, repeat
 
+from tensorrelay._client import queue as command_queue
 from tensorrelay._client.credits import Credits
 from tensorrelay._client.downlink import Downlink
 from tensorrelay._client.loop import Loop
@@ -15,7 +15,7 @@ from tensorrelay._client.table import TokenTable
 from tensorrelay._client.transport import FIRST_LOSS, Peer, Transport, loss
 from tensorrelay_workers.protocol import messages
 from tensorrelay_workers.protocol.messages import Control, Note, Report
-from tensorrelay_workers.protocol.payload import Stored
+from tensorrelay_workers.protocol.payload import ArrayPayload, Stored
 
 logger = logging.getLogger("tensorrelay")
 
@@ -65,6 +65,7 @@ class WorkerPool:
         for queue in self.queues:
             if (link := queue.link) is not None:
                 has_sent |= _send_due(queue, link)
+                link.acknowledge()
                 link.tend()
             elif queue.submitted > queue.settled:
                 self._start(queue)
@@ -85,23 +86,29 @@ class WorkerPool:
         for queue in self.queues:
             if (link := queue.link) is not None:
                 _send_due(queue, link)
-                is_all &= not link.needs_tending
+                if link.fault or link.by_call:
+                    is_all = False
             elif queue.submitted > queue.settled and not queue.starting:
                 is_all = False
         return is_all
 
     def skim_reports(self) -> bool:
         """Takes in those that only end ops."""
+        is_all = True
         for queue in self.queues:
-            while (link := queue.link) is not None and (message := link.session.peek()) is not None:
+            if (link := queue.link) is None:
+                continue
+            session, was_full = link.session, queue.submitted - queue.admitted >= command_queue.WINDOW
+            while (message := session.peek()) is not None:
                 admitted, done, results, failed, asking, stalled = messages.decode(Report, message)
-                if failed or asking or stalled:
-                    return False
-                if not self._table.skim(queue, chain(zip(done, repeat(None)), results)):
+                if failed or asking or stalled or not self._table.skim(queue, done, results):
                     return False
                 queue.admit(admitted)
-                link.session.advance()
-        return True
+                session.advance()
+            link.acknowledge()
+            if was_full or link.fault:
+                is_all = False
+        return is_all
 
     def _take(self, queue: CommandQueue, report: Report) -> None:
         table = self._table
@@ -119,7 +126,7 @@ class WorkerPool:
             if isinstance(payload, Stored) and token is not None and not token._done:
                 self.results.collect(token, payload)
             else:
-                table.settle(token, payload)
+                table.settle(token, ArrayPayload(*payload) if isinstance(payload, tuple) else payload)
         for op_id in report.asking:
             self.credits.ask(table.find(op_id, queue))
         for op_id, reason in report.stalled:
@@ -179,5 +186,4 @@ def _send_due(queue: CommandQueue, link: Downlink) -> bool:
     while batch := queue.unsent or queue.next_batch():
         link.send(*batch)
         queue.unsent, has_sent = None, True
-    link.acknowledge()
     return has_sent
