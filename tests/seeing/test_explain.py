@@ -27,7 +27,7 @@ def test_a_wait_is_followed_across_buffers_copies_and_workers_to_the_users_ref(s
         "wait waits for",
         "memset, on worker 1, comes after",
         "read, on worker 1, waits for a tensor that is in use by",
-        "memcpy, on worker 1, waits for the data of",
+        "memcpy, on worker 1, waits for another rank,",
         "memcpy, on worker 0, waits for a tensor that is in use by",
         "memset, on worker 0, waits for <tests.faults.network.Ref>",
     ]

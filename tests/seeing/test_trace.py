@@ -56,7 +56,7 @@ def test_a_trace_has_ops_compiles_transfers_waits_arrows_and_lines(ex, tmp_path)
     assert all(each["args"]["line"].startswith(f"{__file__}:") for each in ops)
     starts = {each["id"]: each for each in events["s"]}
     arrows = [(starts[each["id"]], each) for each in events["f"]]
-    assert sorted((start["pid"], end["pid"]) for start, end in arrows) == [(1, 2), (1, 2), (2, 1)]
+    assert sorted((start["pid"], end["pid"]) for start, end in arrows) == [(1, 2), (1, 2), (2, 1), (2, 1)]
     assert all(start["ts"] < end["ts"] for start, end in arrows)
     assert "for compile" in trace.summary
     assert ("GPU busy" in trace.summary) == (device == "cuda")

@@ -102,6 +102,9 @@ class Commands:
     ) -> None:
         """Packs an instruction for each worker, as something in it differs between them."""
         packed, connections, count = {}, [], len(tokens)
+        after, copies = dependencies.landings(after)
+        for worker in names.queues if copies else ():
+            token._on(worker)._behind = copies
         for worker, queue in names.queues.items():
             own_ids, own_args, own_externals = (
                 each[worker] if type(each) is PerWorker else each for each in (ids, args, externals)
@@ -222,8 +225,8 @@ class Commands:
                 if submitted >= queue.seal_at:
                     queue.seal()
         if self.traced is not None:
-            now = time.monotonic()
-            self.traced.update({token._id: (token._site, now) for token in tokens})
+            for token in tokens:
+                self.traced[token._id] = token._site, time.monotonic()
         if template.shares and not self._loop.is_awake:
             self._loop.wake()
 

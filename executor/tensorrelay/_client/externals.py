@@ -17,6 +17,19 @@ External: TypeAlias = "Token[Any] | Payload | None"
 """A token whose result the op needs, a payload, or None for one that the caller resolves."""
 
 
+def landings(after: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Token[Any]]]:
+    """A copy is over once it has landed, which its worker can tell others without the driver.
+
+    Gives the dependencies with that rank in place of each unfinished copy, and those copies.
+    """
+    copies = {
+        item: item._on(item._landing)
+        for item in after
+        if isinstance(item, Token) and item._landing is not None and not item._done
+    }
+    return [copies.get(item, item) for item in after] if copies else after, (*copies,)
+
+
 def share_of(after: Sequence[Any], queue: CommandQueue, queues: Mapping[int, CommandQueue]) -> list[Any]:
     """What one rank of a collective waits for: its own worker's ops, and for the first rank the rest."""
 

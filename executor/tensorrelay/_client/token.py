@@ -61,6 +61,8 @@ class Token(Generic[T_co]):
     _whole: "GlobalToken | None" = None
     """While it is unfinished, the op on several workers of which it stands for one rank."""
     _is_collective = False
+    _landing: int | None = None
+    """For a small copy between workers, the one that it goes to."""
     _is_counted = False
     """Whether a failure of its own has been counted among the unseen."""
     _behind: "Sequence[Token[Any]]" = ()

@@ -42,8 +42,8 @@ class Handle:
                     if captured := capture.written.get(buffer.on(worker)) or capture.written.get(buffer):
                         return captured
             is_one_write = buffer.mask == self._spec.mask and buffer.parts is None and buffer.later is None
-            # A copy's own token ends only once its source's worker has reported too.
-            if is_one_write and buffer.token and (len(workers) > 1 or buffer.token._is_collective):
+            # A copy's own token ends only once the worker of its source has reported too.
+            if is_one_write and buffer.token and (len(workers) > 1 or buffer.token._landing is not None):
                 return buffer.token
             return joins.together(stream, here("token"), [*filter(None, map(buffer.writer, workers))])
 

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from tensorrelay._client.credits import Transfer
 from tensorrelay._client.queue import BYTES_A_UNIT
-from tensorrelay._client.token import Token
+from tensorrelay._client.token import GlobalToken, Token
 from tensorrelay._ir.basics import Copy
 from tensorrelay._ir.placement import Kind, PerWorker, Placement
 from tensorrelay._ir.primitive import Kernel
@@ -248,7 +248,10 @@ def copy(site: str, dst: Tensor, src: Tensor, after: Any = ()) -> Token[None]:
     stream, source, target = dst._stream, src._spec, dst._spec
     is_apart = source.mask != target.mask and not (source.is_sharded or target.is_sharded)
     if not is_apart or source.nbytes <= INLINE_BYTES or stream.capture():
-        return bind(site, _COPY, src, out=(dst,), after=after, stream=stream).token
+        token = bind(site, _COPY, src, out=(dst,), after=after, stream=stream).token
+        if is_apart and type(token) is GlobalToken:
+            token._landing = dst._worker
+        return token
     with stream.lock:
         stream.wait_for_capacity((src._worker, dst._worker))
         checks.require_usable(stream, site, (src, dst))
