@@ -116,6 +116,10 @@ def test_an_embedded_ray_stays_on_loopback_and_outlives_the_thread_that_made_it(
     with ex:
         work(ex)
         check_only_loopback_is_used()
+        actors = [queue.peer.actor for queue in ex._stream.client.pool.queues]
+        assert {sys.modules["ray"].get(actor.listen.remote(False)) for actor in actors} == {
+            "an embedded executor opens no port"
+        }
         assert Path(".ray/auth_token").exists()
         with pytest.raises(tr.UsageError, match=r"asked for 100,000 workers, but this cluster can place \d"):
             tr.Executor(100_000)

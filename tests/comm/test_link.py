@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import os
 import socket
 import sys
 import threading
@@ -140,6 +141,39 @@ async def test_tokens_settle_while_the_event_loop_that_was_reading_is_blocked(ex
     (tmp_path / "go").touch()
     eventually(held.done)
     assert await waiter is None
+
+
+def test_a_fork_sends_nothing_on_its_parents_connection(ex, monkeypatch):
+    x = ex.zeros(1)
+    with ex._stream.lock, monkeypatch.context() as patch, counted(links(ex)[0], "send") as sent:
+        token = ex.read(x)
+        patch.setattr(os, "getpid", lambda: 1)
+        with pytest.raises(tr.UsageError, match="a forked process cannot wait"):
+            token.result()
+    assert (sent, token.result(60).tolist()) == ([], [0])
+
+
+async def test_tasks_that_wait_together_share_batches_and_each_gets_its_own_outcome(ex):
+    x, bad = ex.ones(4), ex.zeros(4)
+    with pytest.raises(tr.OpError):
+        await ex.call(lambda _: 1 / 0, bad, writes=[bad])
+
+    async def client(number):
+        for step in range(20):
+            token = ex.read(tr.maximum((bad if number == 7 else x) * number + step, 0))
+            if number == 7:
+                with pytest.raises(tr.OpError, match="division"):
+                    await token
+            elif number == 8:
+                token.cancel()
+                with contextlib.suppress(tr.OpCancelledError):
+                    assert (await token).tolist() == [8 + step] * 4
+            else:
+                assert (await token).tolist() == [number + step] * 4
+
+    with counted(links(ex)[0], "send") as sent:
+        await asyncio.gather(*map(client, range(64)))
+    assert len(sent) < 64 * 20
 
 
 def wake_ups(_=None):

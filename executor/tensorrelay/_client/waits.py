@@ -20,6 +20,7 @@ from tensorrelay._client.table import TokenTable
 from tensorrelay._client.token import Listener, Token, loop_event
 from tensorrelay._client.transport import Transport
 from tensorrelay_workers.comm.reactor import READ, Reactor
+from tensorrelay_workers.protocol.errors import UsageError
 
 READ_SECONDS = 2 * TICK_SECONDS
 """For how long a blocked thread reads. Beside a longer wait, a hand-over between threads costs nothing."""
@@ -55,6 +56,7 @@ class Waits:
         self._loop = loop
         self._table = table
         self._pump = pump
+        self._pid = os.getpid()
         self._reactor, self._links = transport.reactor, transport.links
         self._is_lent = True
         self._reader: Listener | None = None
@@ -99,6 +101,7 @@ class Waits:
 
     def block(self, token: Token[Any], seconds: float, timed_out: Callable[[], None]) -> None:
         """-1 is for ever. `timed_out` may raise, which gives the wait up."""
+        self._require_own_process()
         signal, thread, lock, links = threading.Lock(), threading.get_ident(), self._loop.lock, self._links
         signal.acquire()
 
@@ -137,6 +140,7 @@ class Waits:
     # Event loops
 
     async def wait(self, token: Token[Any]) -> None:
+        self._require_own_process()
         event_loop, watch = asyncio._get_running_loop(), None
         wait: Any
         if event_loop is not None and asyncio.current_task(event_loop) is not None:
@@ -186,6 +190,8 @@ class Waits:
 
     def _start_watching(self, event_loop: asyncio.AbstractEventLoop, wake: Listener) -> _Watch | None:
         assert self._links is not None
+        for closed in [each for each in self._watches if each.is_closed()]:
+            del self._watches[closed]
         try:
             watch = _Watch(self._links)
             event_loop.add_reader(watch.descriptor, self._read_for, watch)
@@ -201,6 +207,11 @@ class Waits:
                 event_loop.remove_reader(watch.descriptor)
 
     # What all waiters share
+
+    def _require_own_process(self) -> None:
+        """A fork has the same sockets, and what it sent on them would pass for its parent's ops."""
+        if os.getpid() != self._pid:
+            raise UsageError("a forked process cannot wait for its parent's executor. Make a new Executor in it")
 
     def _begin(self, token: Token[Any], wake: Listener, *, may_read: bool) -> bool:
         """Under the lock. Says whether the waiter is to read."""

@@ -145,11 +145,14 @@ def _hops(
         check(np.array_equal(ex.read(balls[0]).result(), _STEP * 2 * trips), work)
         return taken / (2 * trips)
 
+    def finish(_: object) -> None:
+        balls[0].token.result()
+
     few = max(_ROUND_TRIPS // 20, 1)
     times = interleaved(
         {
             "replayed": lambda: ours(_ROUND_TRIPS, lambda: graph.replay(times=_ROUND_TRIPS).result()),
-            "streamed": lambda: ours(few, lambda: each(round_trip, few, lambda _: balls[0].token.result())),
+            "streamed": lambda: ours(_ROUND_TRIPS, lambda: each(round_trip, _ROUND_TRIPS, finish)),
             "graph": lambda: _graph_hop(actors, max(_ROUND_TRIPS // 200, 1)),
             "actors": lambda: _actor_hop(actors, 2 * few),
         },

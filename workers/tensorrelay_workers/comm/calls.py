@@ -61,6 +61,9 @@ class CallChannels:
     def wait(self, worker: int, seconds: float) -> bool:
         return False
 
+    def is_near(self, worker: int) -> bool:
+        return False
+
     def lend(self, borrower: Callable[[Wiring], bytes]) -> None:
         pass
 

@@ -80,8 +80,8 @@ class RemoteChannels:
         """By incarnation. Two workers that dial each other at once have two, and both send on the first."""
         self._arrived: deque[Message] = deque()
         self._destinations: dict[int, _Destination] = {}
-        self._landing: dict[int, Connection] = {}
-        """By collective, the connection that is writing to its destination."""
+        self._landing: dict[int, tuple[Connection, memoryview]] = {}
+        """By collective, the connection that is writing to its destination, and that memory."""
 
     def open(self, receiver: Receiver) -> None:
         self._receiver = receiver
@@ -137,7 +137,7 @@ class RemoteChannels:
         self._streams[stream.incarnation].remove(stream)
         if not self._streams[stream.incarnation]:
             del self._streams[stream.incarnation]
-        self._landing = {key: each for key, each in self._landing.items() if each is not stream.connection}
+        self._landing = {key: each for key, each in self._landing.items() if each[0] is not stream.connection}
 
     def _break(self, stream: _Stream, why: str) -> None:
         self._close(stream)
@@ -189,8 +189,8 @@ class RemoteChannels:
     # Receiving
 
     def expect(self, collective: int, sender: int, step: tuple[int, int], memory: memoryview | None) -> None:
-        if (connection := self._landing.pop(collective, None)) is not None:
-            connection.redirect(None)
+        if collective in self._landing:
+            self._landing.pop(collective)[0].redirect(None)
         if memory is None:
             self._destinations.pop(collective, None)
             return
@@ -212,6 +212,9 @@ class RemoteChannels:
         self._deliver()
         return True
 
+    def is_near(self, worker: int) -> bool:
+        return False
+
     def lend(self, borrower: Callable[[Wiring], bytes]) -> None:
         pass
 
@@ -230,7 +233,7 @@ class RemoteChannels:
         if wanted is None or (sender, step, sizes) != (wanted.sender, wanted.step, (len(wanted.memory),)):
             return None
         del self._destinations[collective]
-        self._landing[collective] = connection
+        self._landing[collective] = connection, wanted.memory
         return wanted.memory
 
     def _read(self, stream: _Stream) -> None:
@@ -241,7 +244,7 @@ class RemoteChannels:
                 self._acknowledge(stream, acknowledged)
                 if fields:
                     is_awaited, collective, sender, step, items, sizes = fields
-                    if type(body) is memoryview and self._landing.get(collective) is connection:
+                    if collective in self._landing and self._landing[collective][1] is body:
                         del self._landing[collective]
                     self._arrived.append(Message(collective, sender, step, items, _split(body, sizes)))
                     stream.received += 1

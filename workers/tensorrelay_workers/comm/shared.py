@@ -195,8 +195,12 @@ class SharedChannels:
         """It spins only if each worker of the node has a core."""
         return WATCH_SECONDS if len(self._doors) < self._cores else 0
 
+    def is_near(self, worker: int) -> bool:
+        return worker in self._doors
+
     def lend(self, borrower: Callable[[Wiring], bytes]) -> None:
-        if self._retrying or self._far.has_backlog():  # Nothing may overtake a backlog, or hold it up.
+        # Nothing may overtake a backlog, or hold it up.
+        if not self._doors or self._retrying or self._far.has_backlog():
             return
         self._settle()
         if self._wiring is None:

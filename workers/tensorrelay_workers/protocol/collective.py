@@ -162,6 +162,9 @@ class Channels(Protocol):
         """Blocks until it has taken in something, from anyone. False if the time passes first, and at once
         if that worker's message cannot come meanwhile."""
 
+    def is_near(self, worker: int) -> bool:
+        """Whether `lend` may have rings for that worker."""
+
     def lend(self, borrower: Callable[[Wiring], bytes]) -> None:
         """Has native code use its rings, if it has any that are in order, and then takes in the messages
         whose notices that gives back. The wiring is the same object until it changes."""

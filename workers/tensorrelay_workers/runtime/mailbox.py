@@ -46,7 +46,7 @@ class Mailbox:
         self._lent: Message | None = None
         self._waiting = 0
         """Not 0 while it blocks in the middle of the engine's work: the collective that waits, or -1."""
-        self.expect = channels.expect
+        self.expect, self.is_near = channels.expect, channels.is_near
         channels.open(self)
 
     def introduce(self, worker: int, address: Any) -> None:

@@ -179,7 +179,8 @@ class Player:
             express.move(segment.addresses(blocks, values))
         while (at := way.at) < end:
             way.waited = 0
-            if express is not None and express.takes[at]:
+            is_far = type(work := legs[at].work) is Passing and not self._mailbox.is_near(work.worker)
+            if express is not None and express.takes[at] and not is_far:
                 way.seconds = max(deadline - now(), 0)
                 self._run_natively(segment, express, way, end)
             if way.at == at or (
