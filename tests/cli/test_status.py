@@ -84,7 +84,13 @@ def scrape(ray, name):
     }
 
 
-async def test_a_stuck_executors_figures_are_shown_and_exported(cluster, address, look, gate, tmp_path):
+# Ray exports its metrics only every 10 s.
+@pytest.mark.parametrize(
+    "scrapes", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["shown", "exported"]
+)
+async def test_a_stuck_executors_figures_are_shown_and_exported(
+    cluster, address, look, gate, tmp_path, scrapes
+):
     ops, (ref, resolve) = 3 * WINDOW, gate()
     async with tr.Executor(2, device="cpu", memory_limit=1 << 30) as ex:
         name = name_of(ex)
@@ -118,13 +124,14 @@ async def test_a_stuck_executors_figures_are_shown_and_exported(cluster, address
                     expected |= {(f"{key}_total", index): worker[key] for key in status_store.COUNTERS}
                     expected["worker_up", index] = 1
                     del expected["process_bytes", index]
-                exported = eventually(
-                    lambda: scrape(cluster, name), lambda got: expected.items() <= got.items()
-                )
+                if scrapes:
+                    exported = eventually(
+                        lambda: scrape(cluster, name), lambda got: expected.items() <= got.items()
+                    )
+                    assert exported.keys() - expected.keys() == {("process_bytes", on) for on in "01"}
         finally:
             (tmp_path / "go").touch()
             resolve()
-        assert exported.keys() - expected.keys() == {("process_bytes", "0"), ("process_bytes", "1")}
         assert (seen["pid"], seen["job"]) == (os.getpid(), cluster.get_runtime_context().get_job_id())
         assert [worker["pid"] for worker in seen["workers"]] == [worker.pid for worker in ex.workers]
         first, second = (line.split() for line in text.partition(name)[2].splitlines()[2:4])

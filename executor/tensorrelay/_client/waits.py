@@ -211,7 +211,9 @@ class Waits:
     def _require_own_process(self) -> None:
         """A fork has the same sockets, and what it sent on them would pass for its parent's ops."""
         if os.getpid() != self._pid:
-            raise UsageError("a forked process cannot wait for its parent's executor. Make a new Executor in it")
+            raise UsageError(
+                "a forked process cannot wait for its parent's executor. Make a new Executor in it"
+            )
 
     def _begin(self, token: Token[Any], wake: Listener, *, may_read: bool) -> bool:
         """Under the lock. Says whether the waiter is to read."""
