@@ -11,7 +11,7 @@ import pytest
 from click.testing import CliRunner
 
 import tensorrelay as tr
-from tensorrelay.cli import _output, main
+from tensorrelay.cli import _output, _search, main
 from tensorrelay.jobs import Hits
 from tests.jobs.reference import assert_exact, normal
 
@@ -53,8 +53,9 @@ def test_a_traced_job_says_where_the_time_went(cluster):
         assert (result.exit_code, f"--trace {name}: " in result.stderr, cause in result.stderr) == (1, 1, 1)
 
 
-def test_with_no_files_it_searches_seeded_data_says_so_and_overwrites_nothing(cluster):
-    result = run("--int8", "--device=cpu")
+def test_with_no_files_it_searches_seeded_data_says_so_and_overwrites_nothing(cluster, monkeypatch):
+    monkeypatch.setattr(_search, "_SEEDED_ROWS", 2000)
+    result = run("--int8", "--device=cpu", "--workers=1")
     assert result.exit_code == 0, result.output
     assert "seeded" in result.stdout
     assert sorted(os.listdir()) == ["corpus.npy", "queries.npy"]

@@ -97,6 +97,7 @@ def test_a_replacement_gets_the_messages_from_then_on_and_can_answer(trio):
         assert (heir.receive(a, 1), a.receive(heir, 1)) == ([b"new"], [b"answer"])
         assert not b.mailbox._boxes[COLLECTIVE]
     finally:
+        a.calls._call = lambda *_: None  # The heir's end breaks their connection.
         heir.close()
 
 
