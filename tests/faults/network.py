@@ -61,6 +61,7 @@ class Process:
             self.uplink.link.drop()
         if self.shared is not None:
             self.shared.close()
+        self.reactor._watches.clear()
         self.worker = self.channels = self.uplink = self.gateway = self.shared = None
 
     # What Ray can call

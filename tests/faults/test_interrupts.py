@@ -1,6 +1,7 @@
 """Ctrl-C may land anywhere in a call. The op then happens whole or not at all, and nothing hangs."""
 
 import contextlib
+import gc
 import itertools
 import sys
 import traceback
@@ -12,6 +13,7 @@ import tensorrelay as tr
 from tensorrelay._client import commands, queue
 from tensorrelay._ops import transfer
 from tensorrelay._ops.checks import CONVERTING
+from tensorrelay._passes import calls, replay
 from tensorrelay_workers.protocol import payload
 from tests.faults.simulation import simulated
 from tests.support.interpreter import interpreted
@@ -47,7 +49,9 @@ CALLS = {
 
 def swallows(frame):
     """Python drops what a finaliser or a collector's callback raises."""
-    return any(each.f_code.co_name in ("__del__", "gc_callback") for each, _ in traceback.walk_stack(frame))
+    return any(
+        each.f_code.co_name in ("__del__", "_end", "gc_callback") for each, _ in traceback.walk_stack(frame)
+    )
 
 
 def interrupt(call, at):
@@ -147,4 +151,35 @@ def test_an_interrupted_op_that_moves_data_happens_on_every_worker_or_none(write
             if not interrupted:
                 break
         assert at > 20
+        ex.synchronize().result()
+
+
+@every_point
+def test_an_interrupted_loop_has_made_its_calls_up_to_some_point_and_no_others(stride):
+    def loop(names, statements):
+        for step in range(statements):
+            if step % 3 == 0:
+                names["x"] = names["x"] * 3 + step
+            elif step % 3 == 1:
+                names["x"][1:] += names["x"][:-1]
+            else:
+                names["x"][0] = step
+        return names["x"].tolist() if isinstance(names["x"], np.ndarray) else None
+
+    prefixes = [loop({"x": np.arange(3)}, statements) for statements in range(8)]
+    limits = {replay: {"LEAST_CALLS": 1, "FEWEST_CALLS": 0}, calls: {"WARM_UP": 0}}
+    with interpreted(0, 2, limits=limits) as (ex, network):
+        network.flakiness = 0
+        loop({"x": ex.shard(np.arange(3))}, 7)
+        for at in itertools.count(0, stride):
+            names = {"x": ex.shard(np.arange(3))}
+            interrupted = interrupt(lambda: loop(names, 7), at)  # noqa: B023
+            assert np.asarray(names["x"]).tolist() in (prefixes if interrupted else prefixes[-1:])
+            if not interrupted:
+                break
+        assert at > 100
+        assert ex._stream.replayer._templates
+        names.clear()
+        gc.collect()
+        assert ex.stats().result().live_tensors == 0
         ex.synchronize().result()

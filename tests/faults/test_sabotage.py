@@ -105,7 +105,7 @@ def a_buffer_with_held_ops_is_never_freed(advance, tracker, buffer):
         advance(tracker, buffer)
 
 
-@breaks(Tensor, "_view", "has been freed")
+@breaks(Tensor, "_view", "has been freed|has been dropped")
 def a_view_does_not_keep_its_buffer(view, tensor, *args):
     made = view(tensor, *args)
     tensor._buffer.handles -= 1

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from tensorrelay._client.credits import Transfer
 from tensorrelay._client.queue import BYTES_A_UNIT
-from tensorrelay._client.token import GlobalToken, Token
+from tensorrelay._client.token import Token
 from tensorrelay._ir.basics import Copy
 from tensorrelay._ir.placement import Kind, PerWorker, Placement
 from tensorrelay._ir.primitive import Kernel
@@ -55,17 +55,19 @@ class End(Composite):
         return Kernel(self.kind, [("tensor", access, operands[0])], {"metered": self.metered})
 
 
-class MeteredCopy(Composite):
-    """Between two workers. The driver resolves each rank's first external dependency when there is credit."""
+class Across(Composite):
+    """A copy between two workers, in which both take part even if it is empty."""
 
     copies = True
+    metered: bool
+    """Whether the driver resolves each rank's first external dependency when there is credit."""
 
     def distribute(self, plan: Builder, inputs: Sequence[Ref], outputs: Sequence[Ref]) -> None:
         exchange = Exchange(inputs, outputs)
         (source,), (target,) = inputs[0].spec.layouts, outputs[0].spec.layouts
         src, dst = (Region(slot, spec.view) for slot, spec in (*inputs, *outputs))
         exchange.move(source, src, target, dst)
-        plan.exchange(exchange, metered=True)
+        plan.exchange(exchange, metered=self.metered)
 
 
 _EXPORT = End("export", False, False)
@@ -247,10 +249,11 @@ def copy(site: str, dst: Tensor, src: Tensor, after: Any = ()) -> Token[None]:
     """Between any two placements."""
     stream, source, target = dst._stream, src._spec, dst._spec
     is_apart = source.mask != target.mask and not (source.is_sharded or target.is_sharded)
-    if not is_apart or source.nbytes <= INLINE_BYTES or stream.capture():
-        token = bind(site, _COPY, src, out=(dst,), after=after, stream=stream).token
-        if is_apart and type(token) is GlobalToken:
-            token._landing = dst._worker
+    if not is_apart or (stream.captures and stream.capture()):
+        return bind(site, _COPY, src, out=(dst,), after=after, stream=stream).token
+    if source.nbytes <= INLINE_BYTES:
+        token = bind(site, _ACROSS, src, out=(dst,), after=after, stream=stream).token
+        token._landing = dst._worker
         return token
     with stream.lock:
         stream.wait_for_capacity((src._worker, dst._worker))
@@ -263,14 +266,15 @@ def copy(site: str, dst: Tensor, src: Tensor, after: Any = ()) -> Token[None]:
             raise
 
 
-_COPY = Copy(True)
+_COPY, _ACROSS = Copy(True), Across(False)
 
 
 def _in_bulk(stream: Stream, site: str, dst: Tensor, src: Tensor, after: Any) -> Token[None]:
     route, nbytes, credits = (src._worker, dst._worker), src._spec.nbytes, stream.client.pool.credits
     metered = not credits.can_advance(route, nbytes)
-    primitive, externals = (MeteredCopy(), (None,)) if metered else (Copy(), ())
-    whole = bind(site, primitive, src, out=(dst,), after=after, externals=externals, may_wait=False).token
+    whole = bind(
+        site, Across(metered), src, out=(dst,), after=after, externals=(None,) * metered, may_wait=False
+    ).token
     landing = whole._on(dst._worker)
     if not whole._done:
         ranks = [whole._on(worker) for worker in route]

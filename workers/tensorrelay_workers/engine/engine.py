@@ -211,8 +211,8 @@ class Engine(Held):
         elif self._must_report():
             return 0
         else:
-            touched = (op_id for op_id in (*self._early, *self._doomed) if op_id > self._last)
-            limit = cursor.row_of(min(touched)) if self._early or self._doomed else rows
+            touched = [op_id for op_id in (*self._early, *self._doomed) if op_id > self._last]
+            limit = cursor.row_of(min(touched)) if touched else rows
             played = (
                 self._player.play(cursor, limit, self._step_of) if limit > cursor.at else Played(limit, 0, 1)
             )
