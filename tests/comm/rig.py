@@ -59,7 +59,8 @@ class End:
         self.address = Address(self, self.origin, self.inbox and self.inbox.door)
         self.host.listen("sockets", self.reactor)
         if self.inbox:
-            self.host.listen("op", self.channels)
+            self.channels.listen_to(self.reactor)
+            self.host.listen("op", self.channels, self.reactor.mute)
 
     def _hear(self, *news):
         self.news.put(news)

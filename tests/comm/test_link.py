@@ -84,6 +84,16 @@ def test_a_connection_that_breaks_again_and_again_loses_no_op_and_repeats_none(e
         eventually(lambda: connected(ex) and link.connection not in (None, broken))  # noqa: B023
 
 
+def test_a_worker_reads_its_connection_during_a_slow_op(ex, tmp_path):
+    running, behind = ex.call(block, tmp_path), ex.call(int)
+    eventually((tmp_path / "started").exists)
+    behind.cancel()
+    with pytest.raises(tr.OpCancelledError):
+        behind.result(60)
+    (tmp_path / "go").touch()
+    assert running.result(60) is None
+
+
 def test_the_driver_and_a_worker_keep_little_for_each_other(ex):
     x = ex.zeros(50_000, dtype="int32")
     for read in [ex.read(x) for _ in range(40)]:

@@ -70,7 +70,7 @@ class Across(Composite):
         plan.exchange(exchange, metered=self.metered)
 
 
-_EXPORT = End("export", False, False)
+_EXPORT = End("export", False, True)
 
 
 def _weight(nbytes: int) -> int:
@@ -193,7 +193,8 @@ def adopt(site: str, dst: Tensor, ref: Any, after: Any) -> Token[None]:
 
 def read(stream: Stream, site: str, src: Tensor, after: Any = ()) -> Token[NDArray[Any]]:
     spec = src._spec
-    if spec.shard_bytes < BYTES_A_UNIT and not (spec.is_sharded or src._buffer.is_element):
+    is_whole = not spec.is_sharded or spec.placement.kind is Kind.REPLICATED
+    if is_whole and spec.shard_bytes < BYTES_A_UNIT and not src._buffer.is_element:
         return bind(site, _EXPORT, src, after=after, stream=stream).token
 
     def submit() -> Token[NDArray[Any]]:

@@ -33,7 +33,8 @@ class ChannelSettings(NamedTuple):
 
 
 class WorkerChannels:
-    """The host's pool `op` listens for neighbours, and its pool `sockets` for connections."""
+    """Between slow ops, the host's pool `op` listens to all channels, so that a batch and the messages that
+    its ops wait for wake one thread. During such an op, the pool `sockets` listens to the connections."""
 
     def __init__(
         self, host: RayHost, uplink: Uplink, settings: ChannelSettings, secret: bytes, lost: Failure
@@ -62,7 +63,8 @@ class WorkerChannels:
             why = f"it has no shared memory ({describe(error)}), and "
             self.refusals = lambda: {peer: why + rest for peer, rest in gateway.remote.refusals().items()}
             return
-        host.listen("op", shared)
+        shared.listen_to(reactor)
+        host.listen("op", shared, reactor.mute)
         self.to_peers, self.door = shared, inbox.door
         self.refusals = lambda: gateway.remote.refusals() | shared.refusals()
 

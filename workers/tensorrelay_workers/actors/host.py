@@ -91,11 +91,12 @@ class RayHost:
         if (listener := self._listeners.get(pool)) and listener.thread != threading.get_ident():
             listener.source.rouse()
 
-    def listen(self, pool: str, source: Source) -> None:
+    def listen(self, pool: str, source: Source, idle: Callable[[bool], None] = lambda _: None) -> None:
         """Has a pool's one thread wait on the source between its jobs, and stand in for the loop after each.
 
         So a message, the slow op that it lets go and the message that follows need no other thread to be
         woken. The pool must be given one job at a time, as its callbacks may overtake each other.
+        `idle` hears whether the thread is now between jobs.
         """
         queue, started = self._pools[pool], threading.Event()
         attended: SimpleQueue[None] = SimpleQueue()
@@ -108,6 +109,7 @@ class RayHost:
 
         def serve() -> None:
             self._listeners[pool] = _Listener(source, threading.get_ident(), attended)
+            idle(True)
             started.set()
             while True:
                 if source.sleep(block=queue.empty()):
@@ -118,7 +120,9 @@ class RayHost:
                     if (job := queue.get()) is None:
                         queue.put(None)
                         return
+                    idle(False)
                     self._run(job)
+                    idle(True)
                     del job  # An idle thread keeps nothing of its last job alive.
 
         queue.put(serve)

@@ -86,6 +86,10 @@ class Epoll:
     def sleep(self, *, block: bool) -> bool:
         return self.wait(-1 if block else 0)
 
+    def mute(self, is_muted: bool) -> None:
+        """Keeps its descriptors from ending a `wait`, while another thread watches `fileno`."""
+        self._sleeper.modify(self._events.fileno(), 0 if is_muted else READ)
+
     def rouse(self) -> None:
         with self._closing:
             if self._alarm >= 0:

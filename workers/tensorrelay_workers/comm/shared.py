@@ -7,6 +7,7 @@ import select
 from collections.abc import Callable
 
 from tensorrelay_workers.comm.address import Address
+from tensorrelay_workers.comm.reactor import Reactor
 from tensorrelay_workers.comm.remote import RemoteChannels
 from tensorrelay_workers.comm.ring import NOTICE, Door, Inbox, Ring
 from tensorrelay_workers.comm.sockets import describe
@@ -69,6 +70,9 @@ class SharedChannels:
         """By a neighbour's number, a descriptor that becomes readable when it dies."""
         self._gone: set[int] = set()
         self._bereaved = False
+        self._sockets: Reactor | None = None
+        self._sockets_descriptor = -1
+        self._are_sockets_ready = False
 
     def open(self, receiver: Receiver) -> None:
         self._receiver = receiver
@@ -224,12 +228,19 @@ class SharedChannels:
             self._doorbell.poll(0)  # Giving up the GIL and taking it back orders memory, as a read does.
             self._give_room()
 
+    def listen_to(self, sockets: Reactor) -> None:
+        """Has `sleep` and `attend` serve those too."""
+        self._sockets, self._sockets_descriptor = sockets, sockets.fileno()
+        self._events.register(self._sockets_descriptor, select.EPOLLIN)
+
     def sleep(self, *, block: bool) -> bool:
         """Says whether there is something to `attend` to. Only `rouse` ends it otherwise."""
         due = False
         for descriptor, _ in self._events.poll(-1 if block else 0, 8):
             if descriptor == self._alarm:
                 os.eventfd_read(descriptor)
+            elif descriptor == self._sockets_descriptor:
+                due = self._are_sockets_ready = True
             else:
                 due = True
                 self._bereaved |= descriptor != self._inbox.bell
@@ -239,6 +250,9 @@ class SharedChannels:
         os.eventfd_write(self._alarm, 1)
 
     def attend(self) -> None:
+        if self._are_sockets_ready and self._sockets is not None:
+            self._are_sockets_ready = False
+            self._sockets.attend()
         budget = _ROUND_BYTES
         while budget > 0 and (length := self._receive()):
             budget -= max(length, _ROUND_BYTES // _ROUND)
