@@ -150,7 +150,13 @@ class TokenTable:
             if type(token) is GlobalToken and not token._ranks:
                 queue.settled += token._weight if token._waiting & queue.bit else 0
                 token._waiting &= ~queue.bit
-                if not token._waiting:
+                if token._waiting:
+                    continue
+                if plain and not token._listeners:
+                    token._done = True
+                    del unsettled[op_id]
+                    self.collectives.pop(op_id, None)
+                else:
                     self._conclude(token, None)
             elif type(token) is Token and plain and not (token._listeners or token._behind):
                 token._done = True

@@ -5,10 +5,13 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+from tensorrelay._ir.basics import Copy
 from tensorrelay._ir.placement import Kind, Placement
+from tensorrelay._ir.primitive import Outline
 from tensorrelay._ir.site import op_of
 from tensorrelay._ir.spec import Spec
 from tensorrelay._ops import checks, files, memory, transfer
+from tensorrelay._ops.bind import bind
 from tensorrelay._ops.handle import Tensor, tensor_of
 from tensorrelay._passes import replicas
 from tensorrelay._passes.buffers import Buffer
@@ -98,9 +101,23 @@ def reshard(site: str, x: Tensor, axis: Any, like: Any, halo: Any) -> Tensor:
     return out
 
 
+class Duplicate(Copy):
+    """The user's copy into a new tensor in the same placement."""
+
+    def infer(self, *inputs: Spec) -> Sequence[Outline]:
+        return [(inputs[0].dtype, inputs[0].shape)]
+
+    def place(self, inputs: Sequence[Spec], shape: Shape) -> Placement:
+        return inputs[0].placement
+
+
+_DUPLICATE = Duplicate(True)
+
+
 def copy(site: str, x: Tensor) -> Tensor:
-    out = memory.copied(site, x)
-    out._buffer.halo = halo_of(x)
+    out = bind(site, _DUPLICATE, x).result
+    if x._buffer.halo:
+        out._buffer.halo = halo_of(x)
     return out
 
 

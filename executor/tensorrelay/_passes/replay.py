@@ -24,7 +24,7 @@ from tensorrelay._passes.dispatch import Dispatcher
 from tensorrelay._passes.fusion import Fusion, Staged
 from tensorrelay._passes.templates import Outline, Template
 
-LEAST_CALLS = 64
+LEAST_CALLS = 192
 """A run takes several iterations of a shorter loop, which shares out the cost of sending it."""
 MOST_CALLS = 1024
 FEWEST_CALLS = 4

@@ -21,7 +21,7 @@ def _sorted(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _sorted(value[key]) for key in sorted(value)}
     if isinstance(value, list | tuple):
-        return [_sorted(item) for item in value]
+        return [item if type(item) is int or type(item) is str else _sorted(item) for item in value]
     return value
 
 

@@ -97,7 +97,7 @@ class Layout(NamedTuple):
             and len(self.shape) == len(self.strides) <= MAX_RANK
             and min((*self.shape, self.capacity)) >= 0
             and self.capacity * self.itemsize <= MAX_BYTES
-            and (self.size == 0 or (self.span[0] >= 0 and self.span[1] <= self.capacity))
+            and (self.size == 0 or ((span := self.span)[0] >= 0 and span[1] <= self.capacity))
         )
 
     def broadcast_to(self, shape: Shape) -> "Layout":

@@ -2,6 +2,7 @@
 
 import contextvars
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -84,7 +85,7 @@ def _scaled_product(
 def _tile_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
     """Halves the batch dims first and then the longer side, which keeps each BLAS call efficient."""
     tile = list(shape)
-    while np.prod(tile) > _TILE:
+    while math.prod(tile) > _TILE:
         batched = [axis for axis, extent in enumerate(tile[:-2]) if extent > 1]
         axis = batched[0] if batched else -2 if tile[-2] > tile[-1] else -1
         tile[axis] = -(-tile[axis] // 2)
