@@ -19,6 +19,7 @@ from tensorrelay_workers.engine.engine import Engine
 from tensorrelay_workers.engine.op import COVER, Op
 from tensorrelay_workers.engine.session import Session
 from tensorrelay_workers.engine.tracker import DependencyTracker
+from tensorrelay_workers.protocol.errors import UsageError
 from tensorrelay_workers.protocol.messages import Control
 from tensorrelay_workers.protocol.signature import READ, WRITE
 from tensorrelay_workers.runtime.mailbox import Mailbox
@@ -216,7 +217,7 @@ def test_the_simulation_notices_a_broken_rule(name, monkeypatch):
     for seed in range(1000):
         try:
             run(seed)
-        except (AssertionError, LookupError) as error:
+        except (AssertionError, LookupError, UsageError) as error:
             if re.search(noticed_as, str(error)):
                 return
             others.add(str(error).strip().partition("\n")[0][-80:])

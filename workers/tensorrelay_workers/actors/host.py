@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
-from queue import Empty, SimpleQueue
+from queue import SimpleQueue
 from typing import Any, NamedTuple, Protocol
 
 import ray
@@ -42,6 +42,8 @@ class RayHost:
         """`pools` gives the threads of each. `crashed` hears of an exception out of a callback."""
         self._crashed = crashed
         self._inbox: SimpleQueue[Job | None] = SimpleQueue()
+        self._bell = threading.Lock()
+        """Released when the inbox may have something."""
         self._looping = threading.Lock()
         self._timers: list[tuple[float, int, Job]] = []
         self._order = itertools.count()
@@ -62,6 +64,13 @@ class RayHost:
 
     def post(self, callback: Job) -> None:
         self._inbox.put(callback)
+        self._ring()
+
+    def _ring(self) -> None:
+        try:  # noqa: SIM105
+            self._bell.release()
+        except RuntimeError:
+            pass  # It has rung already.
 
     def run_soon(self, callback: Job) -> None:
         """Stands in for the loop thread if that is idle, which saves waking it."""
@@ -146,6 +155,7 @@ class RayHost:
         deadline = time.monotonic() + patience
         for queue, _ in self._threads:
             queue.put(None)
+        self._ring()
         for source, _, attended in self._listeners.values():
             source.rouse()
             attended.put(None)  # The loop may end before it gets round to that.
@@ -154,22 +164,29 @@ class RayHost:
                 thread.join(max(deadline - time.monotonic(), 0))
 
     def _serve(self, queue: "SimpleQueue[Job | None]") -> None:
-        timers = self._timers if queue is self._inbox else []
-        while self._turn(queue, timers):
+        # A call for each job, so that an idle thread keeps nothing of its last job alive.
+        step = self._step_loop if queue is self._inbox else lambda: self._take(queue.get())
+        while step():
             pass
 
-    def _turn(self, queue: "SimpleQueue[Job | None]", timers: list[tuple[float, int, Job]]) -> bool:
-        """A function of its own, so that an idle thread keeps nothing of its last job alive."""
-        wait = timers[0][0] - time.monotonic() if timers else None
-        try:
-            job = heapq.heappop(timers)[2] if wait is not None and wait <= 0 else queue.get(timeout=wait)
-        except Empty:
+    def _step_loop(self) -> bool:
+        timers = self._timers
+        wait = timers[0][0] - time.monotonic() if timers else -1
+        if timers and wait <= 0:
+            job: Job | None = heapq.heappop(timers)[2]
+        elif self._inbox.empty():
+            # In Python 3.11, SimpleQueue.get waits for ever if its timeout ends at the wrong moment.
+            self._bell.acquire(timeout=wait)
             return True
-        if job is None:
-            return False
-        with self._looping if queue is self._inbox else contextlib.nullcontext():
+        else:
+            job = self._inbox.get()
+        with contextlib.nullcontext() if job is None else self._looping:
+            return self._take(job)
+
+    def _take(self, job: Job | None) -> bool:
+        if job is not None:
             self._run(job)
-        return True
+        return job is not None
 
     def _run(self, job: Job) -> None:
         try:
