@@ -11,7 +11,7 @@ from tensorrelay._ir.program import Program
 from tensorrelay._ir.spec import Spec
 from tensorrelay._ir.strategy import Rule
 from tensorrelay_workers.protocol.dtypes import DType
-from tensorrelay_workers.protocol.layout import Layout, Shape
+from tensorrelay_workers.protocol.layout import Shape
 from tensorrelay_workers.protocol.region import Region
 from tensorrelay_workers.protocol.signature import READ, WRITE
 
@@ -79,11 +79,14 @@ class Fold(Primitive):
     axes: Shape
     unfinished: bool = False
     """Whether the output gets the reduction's totals, a row each, in place of its answers."""
+    first: int = 0
+    """A kept axis that the output has before the others."""
 
     def lower(self, worker: int, *operands: Region) -> Kernel:
         *inputs, output = operands
         shape = broadcast_shapes(self.op, [each.layout.shape for each in inputs])
         kept = [axis for axis in range(len(shape)) if axis not in self.axes]
+        kept.sort(key=lambda axis: axis != self.first)
         order = (*kept, *self.axes)
         params = {"nodes": _nodes(self.program, inputs), "reduced": len(self.axes)}
         if self.op == "softmax":
@@ -91,7 +94,8 @@ class Fold(Primitive):
         elif self.unfinished:
             kind, layout, params = "reduce", output.layout, params | {"op": self.op, "unfinished": True}
         else:
-            answers = Layout.dense(output.layout.dtype, tuple(shape[axis] for axis in kept))
+            answers, wanted = output.layout, tuple(shape[axis] for axis in kept)
+            answers = answers if answers.shape == wanted else output.dense(wanted).layout
             kind, layout, params = "reduce", answers, params | {"op": self.op}
         return Kernel(
             kind, [*_inputs(inputs, shape, order), ("output", WRITE, output.viewed(layout))], params

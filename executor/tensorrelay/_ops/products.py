@@ -178,8 +178,9 @@ class MatMul(Composite):
         axes = [*map(list, self.rule(specs, out.spec.shape).inputs)]
         for row, inner in zip(axes, _inner_axes(specs), strict=False):
             row[inner] = len(out.spec.shape)
+        boxes = {worker: (*box, spans[worker]) for worker, box in out.spec.boxes.items()}
         tiling = Tiling(
-            MatMul(self.scales, True), inputs, [out], Rule((*map(tuple, axes),)), plan.alias, spans
+            MatMul(self.scales, True), inputs, [out], Rule((*map(tuple, axes),)), plan.alias, boxes
         )
         plan.local(Fill(), out, scalars=(0,))
         plan.exchange(tiling.exchange, (Arg(0), 1.0 if out.spec.dtype.is_float else 1))

@@ -7,70 +7,37 @@ takes several passes, each computes the fused values again, so they are never st
 import builtins
 import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from tensorrelay._ir import layouts, strategy
 from tensorrelay._ir import program as programs
-from tensorrelay._ir.basics import Copy, Fill, Fold, Map, bits_of
-from tensorrelay._ir.placement import PerWorker, Placement
-from tensorrelay._ir.primitive import Kernel, Primitive, Rounding
+from tensorrelay._ir.basics import Copy, Fill, Fold, bits_of
+from tensorrelay._ir.placement import Placement, whole
+from tensorrelay._ir.primitive import Kernel, Rounding
 from tensorrelay._ir.program import Arg, Expr, Program, Ref, casting
 from tensorrelay._ir.site import here
 from tensorrelay._ir.spec import CACHED, Spec
 from tensorrelay._ir.strategy import Rule
 from tensorrelay._ir.windows import Moving, kin_of, shifts_of
 from tensorrelay._ops import checks, elementwise
+from tensorrelay._ops.folds import NOWHERE, Aligned, Finish, Slabs, fold, if_best, map_own, widened
 from tensorrelay._ops.handle import Tensor, blank
 from tensorrelay._passes.calls import Ending
+from tensorrelay._passes.reshard import tiles
 from tensorrelay._passes.reshard.builder import Builder, Composite
 from tensorrelay_workers.protocol.dtypes import DType
 from tensorrelay_workers.protocol.errors import UsageError
 from tensorrelay_workers.protocol.fused import MAX_INPUTS, MAX_OPS, TOTAL_WORDS
 from tensorrelay_workers.protocol.layout import Shape
 from tensorrelay_workers.protocol.region import Region
-from tensorrelay_workers.protocol.signature import READ, WRITE
 
 Axis = int | tuple[int, ...] | None
+Share = Aligned | Slabs
 
 _WITHOUT_IDENTITY = ("min", "max", "argmin", "argmax")
-_NOWHERE = np.iinfo(np.int64).max
-
-
-def fold(
-    plan: Builder,
-    values: Expr,
-    op: str,
-    axes: Shape,
-    out: Ref,
-    *scalars: Any,
-    unfinished: bool = False,
-    workers: Iterable[int] | None = None,
-) -> Ref:
-    """Each worker reduces its own values into its own part of `out`."""
-    program, inputs, own = values.flattened()
-    plan.local(Fold(program, op, axes, unfinished), *inputs, out, scalars=(*own, *scalars), workers=workers)
-    return out
-
-
-def map_own(plan: Builder, values: Expr, out: Ref, workers: Iterable[int] | None = None) -> Ref:
-    """Each worker stores its own values in its own part of `out`."""
-    program, inputs, scalars = values.flattened()
-    plan.local(Map(program), *inputs, out, scalars=scalars, workers=workers)
-    return out
-
-
-class Finish(Primitive):
-    """Turns totals into answers. Its scalars: the count of values behind each, and a variance's divisor."""
-
-    op: str
-
-    def lower(self, worker: int, *operands: Region) -> Kernel:
-        return Kernel(
-            "totals", [("input", READ, operands[0]), ("output", WRITE, operands[1])], {"op": self.op}
-        )
 
 
 class Reduction(Composite):
@@ -86,21 +53,32 @@ class Reduction(Composite):
     def distribute(self, plan: Builder, inputs: Sequence[Ref], outputs: Sequence[Ref]) -> None:
         (out,), op, values = outputs, self.op, self._aligned(plan, inputs)
         divisor = [Arg(programs.scalar_count(self.program))] * (op in ("var", "std"))
-        if self.source.placement.axis not in self.axes or not out.spec.size:
-            fold(plan, values, op, self.axes, out, *divisor)
+        is_own = self.source.placement.axis not in self.axes or not out.spec.size
+        if op == "softmax":
+            self._softmax(plan, inputs, values, out, is_own=is_own)
+        else:
+            share = self._slabs(plan, inputs) if values is None else Aligned(plan, values, self.axes)
+            if is_own:
+                share.fold(op, out, *divisor)
+            elif op in ("min", "max", "any", "all"):
+                plan.all_reduce(self._extreme(plan, share, op, out), "min" if op in ("min", "all") else "max")
+            elif op in ("argmin", "argmax"):
+                self._position(plan, share, out)
+            else:
+                self._total(plan, share, op, out, *divisor)
+        if is_own:
             is_exact = not (out.spec.dtype.is_float or programs.is_approximate(self.program))
             plan.agree(out, Rounding.EXACT if is_exact else Rounding.BY_DEVICE)
-        elif op in ("min", "max", "any", "all"):
-            plan.all_reduce(self._extreme(plan, values, op, out), "min" if op in ("min", "all") else "max")
-        elif op in ("argmin", "argmax"):
-            self._position(plan, values, out)
-        elif op == "softmax":
-            self._softmax(plan, values, out)
-        else:
-            self._total(plan, values, op, out, *divisor)
 
-    def _aligned(self, plan: Builder, inputs: Sequence[Ref]) -> Expr:
-        """The values, from inputs that lie where they do. They are stored only if that takes less memory."""
+    def _budget(self, inputs: Sequence[Ref]) -> int:
+        return tiles.budget_of([ref.spec for ref in inputs])
+
+    def _slabs(self, plan: Builder, inputs: Sequence[Ref]) -> Slabs:
+        return Slabs(plan, Expr.expanded(self.program, inputs), self.source, self.axes, self._budget(inputs))
+
+    def _aligned(self, plan: Builder, inputs: Sequence[Ref]) -> Expr | None:
+        """The values, from inputs that lie where they do, or stored if that takes less memory. None if either
+        would take more than a tile."""
         specs, (shape, placement) = [ref.spec for ref in inputs], (self.source.shape, self.source.placement)
         wanted = [strategy.projected(placement, axes) for axes in Rule.broadcasting(specs, shape).inputs]
         copies = [
@@ -109,7 +87,11 @@ class Reduction(Composite):
             if strategy.local_view(spec, to) is None
         ]
         stored = Spec.fresh(self.program[-1][0].dtype, shape, placement)
-        is_full = self.op == "softmax" and (len(inputs) + 2 > MAX_INPUTS or len(self.program) + 6 > MAX_OPS)
+        has_passes = self.op == "softmax" and placement.axis in self.axes
+        is_full = has_passes and (len(inputs) + 2 > MAX_INPUTS or len(self.program) + 6 > MAX_OPS)
+        nbytes = stored.shard_bytes if is_full else builtins.min(builtins.sum(copies), stored.shard_bytes)
+        if nbytes > self._budget(inputs) and self.source.size and shape:
+            return None
         if is_full or builtins.sum(copies) > stored.shard_bytes:
             return Expr(
                 casting(stored.dtype), plan.map(Expr.expanded(self.program, inputs), plan.temporary(stored))
@@ -125,11 +107,16 @@ class Reduction(Composite):
         holders = [worker for worker, (start, stop) in spans.items() if start < stop]
         return holders, [worker for worker in spans if worker not in holders]
 
-    def _extreme(self, plan: Builder, values: Expr, op: str, out: Ref) -> Ref:
-        """Each worker's own. One that has no values gives the identity."""
+    def _extreme(self, plan: Builder, share: Share, op: str, out: Ref) -> Ref:
+        """Each worker's own."""
         if op in ("any", "all"):
-            return fold(plan, values, op, self.axes, out)
-        dtype, (holders, others) = out.spec.dtype, self._holders()
+            return share.fold(op, out)
+        self._identity(plan, op, out)
+        return share.fold(op, out, workers=self._holders()[0])
+
+    def _identity(self, plan: Builder, op: str, out: Ref) -> None:
+        """Of min or max, for the workers that have no values."""
+        dtype, (_, others) = out.spec.dtype, self._holders()
         low: Any
         if dtype.is_float:
             high = 448.0 if dtype == "float8_e4m3fn" else math.inf  # That format has no infinity.
@@ -137,63 +124,67 @@ class Reduction(Composite):
         else:
             low, high = (0, 1) if dtype == "bool" else (np.iinfo(dtype.numpy).min, np.iinfo(dtype.numpy).max)
         plan.local(Fill(), out, scalars=(bits_of(high if op == "min" else low, dtype),), workers=others)
-        return fold(plan, values, op, self.axes, out, workers=holders)
 
-    def _total(self, plan: Builder, values: Expr, op: str, out: Ref, *divisor: Arg) -> Ref:
+    def _total(self, plan: Builder, share: Share, op: str, out: Ref, *divisor: Arg) -> Ref:
         dtype, count = out.spec.dtype, float(math.prod(self.source.shape[axis] for axis in self.axes))
         if not dtype.is_float:
-            return plan.all_reduce(fold(plan, values, op, self.axes, out), op)
+            return plan.all_reduce(share.fold(op, out), op)
         if op in ("sum", "mean") and dtype != "float64":
             # The total of narrower floats is one float64, which a plain all-reduce adds up.
-            sums = fold(plan, values, "sum", self.axes, self._partial(plan, "float64", out.spec.shape))
+            sums = share.fold("sum", self._partial(plan, "float64", out.spec.shape))
             total = plan.all_reduce(sums, "sum")
             answers = (
                 Expr.of("divide", "float64", total, count) if op == "mean" else Expr(casting(dtype), total)
             )
             return map_own(plan, answers, out)
         totals = self._partial(plan, "uint64", (out.spec.size, TOTAL_WORDS[op]))
-        fold(plan, values, op, self.axes, totals, *divisor, unfinished=True)
+        share.fold(op, totals, *divisor, unfinished=True)
         merged = plan.all_reduce(totals, op, totals=True)
         plan.local(Finish(op), merged, out, scalars=(count, *(divisor or [count])))
         return out
 
-    def _position(self, plan: Builder, values: Expr, out: Ref) -> None:
+    def _position(self, plan: Builder, share: Share, out: Ref) -> None:
         """The best value first; then the lowest position among the shards that have it."""
-        shape, placement, dtype = self.source.shape, self.source.placement, values.loop.dtype
-        assert placement.axis is not None
-        own, best = (self._partial(plan, dtype, out.spec.shape) for _ in range(2))
-        plan.local(Copy(), self._extreme(plan, values, self.op[3:], own), best)
+        source, dtype, (holders, others) = self.source, self.program[-1][0].dtype, self._holders()
+        assert source.placement.axis is not None
+        own, best, at = (self._partial(plan, each, out.spec.shape) for each in (dtype, dtype, "int64"))
+        self._identity(plan, self.op[3:], own)
+        share.locate(self.op, own, at, holders)
+        plan.local(Copy(), own, best)
         plan.all_reduce(best, self.op[3:])
-        holders, others = self._holders()
-        at = fold(
-            plan, values, self.op, self.axes, self._partial(plan, "int64", out.spec.shape), workers=holders
-        )
-        # A position counts through the reduced axes in C order, of which the split one is shorter in a shard.
-        inner, spans = math.prod(shape[axis] for axis in self.axes if axis > placement.axis), placement.spans
-        run = PerWorker({worker: (stop - start) * inner for worker, (start, stop) in spans.items()})
-        first = PerWorker({worker: start * inner for worker, (start, _) in spans.items()})
-        outer = _int64("multiply", _int64("floor_divide", at, run), shape[placement.axis] * inner)
-        overall = _int64("add", outer, _int64("add", _int64("remainder", at, run), first))
-        wins = Expr.of(
-            "logical_or",
-            "bool",
-            Expr.test("equal", dtype, own, best),
-            Expr.test("not_equal", dtype, own, own),
-        )
-        plan.local(Fill(), out, scalars=(_NOWHERE,), workers=others)
-        plan.all_reduce(map_own(plan, Expr.where("int64", wins, overall, _NOWHERE), out, holders), "min")
+        wholes = dict.fromkeys(source.layouts, whole(source.shape))
+        overall = widened(at, self.axes, source.placement.axis, source.boxes, wholes)
+        plan.local(Fill(), out, scalars=(NOWHERE,), workers=others)
+        plan.all_reduce(map_own(plan, if_best(own, best, overall), out, holders), "min")
 
-    def _softmax(self, plan: Builder, values: Expr, out: Ref) -> None:
+    def _softmax(
+        self, plan: Builder, inputs: Sequence[Ref], values: Expr | None, out: Ref, *, is_own: bool
+    ) -> None:
+        """`is_own` says whether each line lies on one worker."""
+        if is_own and values is not None:
+            fold(plan, values, "softmax", self.axes, out)
+            return
+        if is_own and (slabs := self._slabs(plan, inputs)).axis not in self.axes:
+            slabs.softmax(out)
+            return
         wide, shape = out.spec.dtype.accumulator, reduced_shape(self.source.shape, self.axes, True)
-        values = Expr(casting(wide), values)
-        peak = plan.all_reduce(self._extreme(plan, values, "max", self._partial(plan, wide, shape)), "max")
+        # Values that have to be fetched wait in the result, so that three passes fetch them once.
+        values = Expr(casting(wide), values or plan.map(Expr.expanded(self.program, inputs), out))
+        if is_own:
+            peak = fold(plan, values, "max", self.axes, plan.new(wide, shape, out.spec.placement))
+        else:
+            own = self._extreme(
+                plan, Aligned(plan, values, self.axes), "max", self._partial(plan, wide, shape)
+            )
+            peak = plan.all_reduce(own, "max")
         grown = Expr.of("exp", wide, Expr.of("subtract", wide, values, peak))
-        total = self._total(plan, grown, "sum", self._partial(plan, wide, shape))
+        if is_own:
+            total = fold(plan, grown, "sum", self.axes, plan.new(wide, shape, out.spec.placement))
+        else:
+            total = self._total(
+                plan, Aligned(plan, grown, self.axes), "sum", self._partial(plan, wide, shape)
+            )
         map_own(plan, Expr.of("divide", wide, grown, total), out)
-
-
-def _int64(op: str, first: Any, second: Any) -> Expr:
-    return Expr.of(op, "int64", first, second)
 
 
 def reduce(

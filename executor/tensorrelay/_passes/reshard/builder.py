@@ -222,7 +222,7 @@ class Builder:
         self.exchange(exchange)
 
     def exchange(self, exchange: Exchange, scalars: Scalars = (), **params: Any) -> None:
-        small = exchange.traffic <= SMALL_BYTES and not exchange.has_rounds
+        small = exchange.traffic <= SMALL_BYTES and exchange.round_count <= 1
         self.collective(
             "exchange", exchange.ranks(self._signed), exchange.traffic, scalars, small=small, **params
         )

@@ -1,7 +1,7 @@
 """Writes down a collective that copies regions between workers and runs kernels on what arrives."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,11 +21,12 @@ class _Round:
 
 
 class Exchange:
-    def __init__(self, inputs: Sequence[Ref], outputs: Sequence[Ref]) -> None:
-        """Its moves and kernels must write every element of the outputs."""
+    def __init__(self, inputs: Sequence[Ref], outputs: Sequence[Ref], cleared: Container[int] = ()) -> None:
+        """Its moves and kernels must write every element of the outputs. In the slots that are `cleared`,
+        they read only what they have written."""
         self.scratch: defaultdict[int, int] = defaultdict(int)
         """Bytes, by worker."""
-        self._inputs, self._outputs = inputs, outputs
+        self._inputs, self._outputs, self._cleared = inputs, outputs, cleared
         self._rounds: defaultdict[int, defaultdict[int, _Round]] = defaultdict(lambda: defaultdict(_Round))
         self._read: defaultdict[int, set[int]] = defaultdict(set)
         self._traffic: Counter[tuple[int, bool]] = Counter()
@@ -37,8 +38,8 @@ class Exchange:
         return max(self._traffic.values(), default=0)
 
     @property
-    def has_rounds(self) -> bool:
-        return any(number for rounds in self._rounds.values() for number in rounds)
+    def round_count(self) -> int:
+        return 1 + max((max(rounds, default=-1) for rounds in self._rounds.values()), default=-1)
 
     def move(self, source: int, src: Region, target: int, dst: Region, number: int = 0) -> None:
         """`number` is that of the round."""
@@ -67,7 +68,7 @@ class Exchange:
     def _rank(
         self, worker: int, rank_of: dict[int, int], signed: Callable[[int, Kernel], Signature]
     ) -> tuple[list[Use], dict[str, Any]]:
-        read = self._read[worker]
+        read = {slot for slot in self._read[worker] if slot not in self._cleared}
         held = [(ref, READ) for ref in self._inputs if ref.slot in read]
         held += [(ref, WRITE | READ * (ref.slot in read)) for ref in self._outputs]
         uses: list[Use] = [

@@ -9,7 +9,7 @@ turn.
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -61,18 +61,17 @@ class Tiling:
         outputs: Sequence[Ref],
         rule: Rule,
         alias: Callable[[int, int], Hashable],
-        summed: Mapping[int, tuple[int, int]] | None = None,
+        boxes: Mapping[int, Box] | None = None,
+        exchange: Exchange | None = None,
     ) -> None:
         """`alias` takes a slot and a worker, and gives equal answers for one buffer.
 
-        A kernel that adds to its output may also be cut along the axis that it sums over, which the rule
-        numbers after the output's axes. `summed` is then each worker's span of that axis.
+        `boxes` says which part of the whole each worker's output stands for. A kernel that adds to its output
+        may also be cut along the axis that it sums over, which the boxes and the rule have after the output's
+        axes. Given an `exchange`, the tiles follow the rounds that it has.
         """
-        boxes = {
-            worker: (*box, summed[worker]) if summed else box for worker, box in outputs[0].spec.boxes.items()
-        }
-        self._boxes = {worker: box for worker, box in boxes.items() if volume(box)}
-        self.exchange = Exchange(inputs, outputs)
+        self._boxes = {worker: box for worker, box in (boxes or outputs[0].spec.boxes).items() if volume(box)}
+        self.exchange = exchange or Exchange(inputs, outputs)
         self._primitive, self._inputs, self._outputs, self._rule, self._alias = (
             primitive,
             inputs,
@@ -80,12 +79,16 @@ class Tiling:
             rule,
             alias,
         )
-        self._overwritten = {at for at in range(len(inputs)) if self._is_overwritten(at)}
+        overwritten = {at for at in range(len(inputs)) if self._is_overwritten(at)}
         # A later tile would fetch what an earlier one has overwritten.
-        self._axis, self.count = (0, 1) if self._overwritten else self._cut()
-        # Each worker starts at another tile, so that they do not all ask one owner at once.
-        for rank, (worker, box) in enumerate(self._boxes.items()):
-            self._plan(worker, box, rank * self.count // len(self._boxes))
+        axis, self.count = (0, 1) if overwritten else self._cut()
+        fetcher = Fetcher(self.exchange, inputs, rule, alias, overwritten)
+        for worker, tiles in tiles_of(self._boxes, axis, self.count).items():
+            rounds = [segments_of(tile, inputs, rule, range(len(tile))) for tile in tiles]
+            for number, segment, regions, needs_peers in fetcher.fetch(worker, rounds, axis):
+                regions += [self._part(ref, worker, within(segment, self._boxes[worker])) for ref in outputs]
+                kernel = primitive.lower(worker, *regions)
+                self.exchange.compute(worker, kernel, number, needs_peers=needs_peers)
 
     def _is_overwritten(self, at: int) -> bool:
         """Whether one part of the output may lie on elements of an input that another part needs."""
@@ -129,12 +132,53 @@ class Tiling:
             found.append((sum(each.layout.nbytes for each in pieces), sum(sizes), len(sizes)))
         return _Demand(axes, split, *map(max, zip(*found, strict=True)))
 
-    def _plan(self, worker: int, box: Box, first: int) -> None:
+    def _part(self, output: Ref, worker: int, box: Box) -> Region:
+        layout = output.spec.layouts[worker]
+        own = tuple((0, size) if at in self._rule.whole else box[at] for at, size in enumerate(layout.shape))
+        return Region(output.slot, layout.cut(own))
+
+
+def tiles_of(boxes: Mapping[int, Box], axis: int, count: int) -> dict[int, list[Box]]:
+    """Each worker starts at another tile, so that they do not all ask one owner at once."""
+    return {
+        worker: [_tile(box, axis, (rank * count // len(boxes) + at) % count, count) for at in range(count)]
+        for rank, (worker, box) in enumerate(boxes.items())
+    }
+
+
+def segments_of(tile: Box, inputs: Sequence[Ref], rule: Rule, along: Container[int]) -> list[Box]:
+    """The tile, cut along these axes wherever an input changes owner. The largest comes first."""
+    cuts = [set(span) for span in tile]
+    for ref, axes in zip(inputs, rule.inputs, strict=True):
+        if (split := ref.spec.placement.axis) is not None and (at := axes[split]) is not None and at in along:
+            cuts[at].update(bound for bound in ref.spec.placement.bounds if tile[at][0] < bound < tile[at][1])
+    return sorted(
+        itertools.product(*(itertools.pairwise(sorted(each)) for each in cuts)), key=volume, reverse=True
+    )
+
+
+class Fetcher:
+    """Adds to an exchange the rounds of moves that bring each segment its inputs."""
+
+    def __init__(
+        self,
+        exchange: Exchange,
+        inputs: Sequence[Ref],
+        rule: Rule,
+        alias: Callable[[int, int], Hashable],
+        overwritten: Container[int] = (),
+    ) -> None:
+        """Only the first segment reads in place the inputs whose positions are in `overwritten`."""
+        self.exchange, self._first_round = exchange, exchange.round_count
+        self._inputs, self._rule, self._alias, self._overwritten = inputs, rule, alias, overwritten
+
+    def fetch(
+        self, worker: int, rounds: Sequence[Sequence[Box]], axis: int
+    ) -> Iterator[tuple[int, Box, list[Region], bool]]:
+        """Takes the segments of each tile along an axis. Gives each segment's round, its box, its inputs, and
+        whether any of those comes from a peer."""
         scratch, lasting, kept_bytes = Scratch(), dict[_Need, tuple[Region, bool]](), 0
-        for number in range(self.count):
-            tile = _tile(box, self._axis, (first + number) % self.count, self.count)
-            # The largest goes first, and it alone reads in place what the op overwrites.
-            segments = sorted(self._segments(tile), key=volume, reverse=True) if volume(tile) else []
+        for number, segments in enumerate(rounds, self._first_round):
             needs = [
                 [
                     (at, strategy.needed(ref.spec, axes, segment), bool(order) and at in self._overwritten)
@@ -145,9 +189,7 @@ class Tiling:
             wanted = [need for need in dict.fromkeys(itertools.chain(*needs)) if need not in lasting]
             # What is the same for every tile is fetched once, and lies below what each tile fetches anew.
             scratch.used = kept_bytes
-            steady = [
-                need for need in wanted if self.count > 1 and self._axis not in self._rule.inputs[need[0]]
-            ]
+            steady = [need for need in wanted if len(rounds) > 1 and axis not in self._rule.inputs[need[0]]]
             lasting |= self._fetch(worker, steady, scratch, number)
             kept_bytes = scratch.used
             found = lasting | self._fetch(
@@ -155,24 +197,7 @@ class Tiling:
             )
             self.exchange.scratch[worker] = max(self.exchange.scratch[worker], scratch.used)
             for segment, row in zip(segments, needs, strict=True):
-                regions = [found[need][0] for need in row]
-                regions += [self._part(ref, worker, within(segment, box)) for ref in self._outputs]
-                kernel = self._primitive.lower(worker, *regions)
-                self.exchange.compute(worker, kernel, number, needs_peers=any(found[need][1] for need in row))
-
-    def _part(self, output: Ref, worker: int, box: Box) -> Region:
-        layout = output.spec.layouts[worker]
-        own = tuple((0, size) if at in self._rule.whole else box[at] for at, size in enumerate(layout.shape))
-        return Region(output.slot, layout.cut(own))
-
-    def _segments(self, tile: Box) -> list[Box]:
-        cuts = [set(span) for span in tile]
-        for ref, axes in zip(self._inputs, self._rule.inputs, strict=True):
-            if (split := ref.spec.placement.axis) is not None and (at := axes[split]) is not None:
-                cuts[at].update(
-                    bound for bound in ref.spec.placement.bounds if tile[at][0] < bound < tile[at][1]
-                )
-        return list(itertools.product(*(itertools.pairwise(sorted(each)) for each in cuts)))
+                yield number, segment, [found[need][0] for need in row], any(found[need][1] for need in row)
 
     def _fetch(
         self, worker: int, needs: Sequence[_Need], scratch: Scratch, number: int
