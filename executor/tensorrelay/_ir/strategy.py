@@ -107,6 +107,14 @@ def gathered(inputs: Sequence[Spec], rule: Rule, placement: Placement) -> int:
     return max((spec.nbytes for spec, to in pairs if to.axis is None and missing(spec, to)), default=0)
 
 
+def piled(inputs: Sequence[Spec], result: Spec) -> int:
+    """The bytes of a new result that lies beside rows of a split tensor, if it outgrows their shards."""
+    rows = [spec.view.capacity for spec in inputs if spec.placement.kind is Kind.FLOATING]
+    return (
+        result.nbytes if result.placement.kind is Kind.FLOATING and result.size > max(rows, default=0) else 0
+    )
+
+
 def choose(inputs: Sequence[Spec], rule: Rule, shape: Shape) -> Placement:
     """The placement of a new result. It is split if an input is, unless a dense one is far cheaper."""
     splits: list[Placement] = []

@@ -64,7 +64,8 @@ def _resolve(op: str, *kinds: Any) -> tuple[Loop, Spec, Sequence[Any], int]:
         rule = Rule.broadcasting(specs, shape)
         placement = strategy.choose(specs, rule, shape)
         gathered = strategy.gathered(specs, rule, placement)
-    return loop, Spec.fresh(loop.dtype, shape, placement), carriers, gathered
+    result = Spec.fresh(loop.dtype, shape, placement)
+    return loop, result, carriers, max(gathered, strategy.piled(specs, result))
 
 
 def operator(site: str, op: str, a: Any, b: Any) -> Any:

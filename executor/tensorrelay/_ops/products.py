@@ -12,17 +12,19 @@ from typing import Any
 
 from tensorrelay._client.token import Token
 from tensorrelay._ir import layouts, strategy
-from tensorrelay._ir.basics import Fill
-from tensorrelay._ir.placement import Kind, Placement
+from tensorrelay._ir.basics import Fill, Map
+from tensorrelay._ir.placement import Kind, Placement, extents, volume, within
 from tensorrelay._ir.primitive import Kernel, Outline, Rounding, Use
-from tensorrelay._ir.program import Arg, Expr, Ref, casting
+from tensorrelay._ir.program import A_SCALAR, Arg, Expr, Ref, casting, loop
 from tensorrelay._ir.spec import Spec
 from tensorrelay._ir.strategy import Rule
 from tensorrelay._ops import bind as binding
 from tensorrelay._ops import checks
 from tensorrelay._ops.bind import bind
+from tensorrelay._ops.folds import map_own
 from tensorrelay._passes.reshard import tiles
 from tensorrelay._passes.reshard.builder import Builder, Composite
+from tensorrelay._passes.reshard.exchange import Exchange
 from tensorrelay._passes.reshard.tiles import Tiling
 from tensorrelay._passes.stream import Stream
 from tensorrelay_workers.protocol.dtypes import DType
@@ -126,8 +128,10 @@ class MatMul(Composite):
             if spec.placement.axis == axis:
                 wanted = [*map(spec.placement.along, (*inner, *[None] * len(self.scales)))]
                 cost = sum(map(strategy.missing, inputs, wanted))
-                # Operands that fit as they lie always give a replicated result, unless that is large.
-                if cost or out.nbytes > binding.LARGE_BYTES:
+                # Operands that fit as they lie always give a replicated result, unless that is large. The
+                # workers of a user's split output have room for only a tile beside it.
+                is_split = self.dtype is None and out.placement.axis is not None
+                if cost or out.nbytes > (tiles.budget(out.shard_bytes) if is_split else binding.LARGE_BYTES):
                     cost += 2 * out.nbytes * (len(spec.layouts) - 1)
                 if cost < least:
                     best, least = wanted, cost
@@ -159,31 +163,119 @@ class MatMul(Composite):
         """Each worker computes its own part of the output."""
         spec, specs, workers = out.spec, [ref.spec for ref in inputs], out.spec.placement.workers
         if strategy.cost(specs, self.rule(specs, spec.shape), spec.placement) > budget * len(workers):
-            # A user's output must keep its values unless the op runs, and a narrow one would round each term.
-            can_add = self.dtype == spec.dtype.accumulator and spec.placement.kind is not Kind.REPLICATED
-            if can_add and any(
-                x.placement.axis == at for x, at in zip(specs, _inner_axes(specs), strict=True)
-            ):
-                self._in_panels(plan, inputs, out, dict.fromkeys(workers, (0, specs[0].shape[-1])))
-                return
             # An early tile would overwrite what later ones need.
             inputs = [plan.apart(ref, out) for ref in inputs]
+            # Each worker adds the panels in another order, so replicas would differ.
+            if (
+                spec.placement.kind is not Kind.REPLICATED
+                and spec.size
+                and any(x.placement.axis == at for x, at in zip(specs, _inner_axes(specs), strict=True))
+            ):
+                if self.dtype == spec.dtype.accumulator:
+                    self._in_panels(plan, inputs, out, dict.fromkeys(workers, (0, specs[0].shape[-1])))
+                else:
+                    self._in_blocks(plan, inputs, out, budget)
+                return
         plan.by_rule(self, inputs, [out], None)
 
     def _in_panels(
         self, plan: Builder, inputs: Sequence[Ref], out: Ref, spans: Mapping[int, tuple[int, int]]
     ) -> None:
         """Each worker adds up the products of panels of its span of the inner axis. A panel has one owner."""
-        specs = [ref.spec for ref in inputs]
-        axes = [*map(list, self.rule(specs, out.spec.shape).inputs)]
-        for row, inner in zip(axes, _inner_axes(specs), strict=False):
-            row[inner] = len(out.spec.shape)
         boxes = {worker: (*box, spans[worker]) for worker, box in out.spec.boxes.items()}
-        tiling = Tiling(
-            MatMul(self.scales, True), inputs, [out], Rule((*map(tuple, axes),)), plan.alias, boxes
-        )
+        rule = self._panel_rule(inputs, out.spec.shape)
+        tiling = Tiling(MatMul(self.scales, True), inputs, [out], rule, plan.alias, boxes)
         plan.local(Fill(), out, scalars=(0,))
         plan.exchange(tiling.exchange, (Arg(0), 1.0 if out.spec.dtype.is_float else 1))
+
+    def _panel_rule(self, inputs: Sequence[Ref], shape: Shape) -> Rule:
+        """It numbers the inner axis after the output's."""
+        specs = [ref.spec for ref in inputs]
+        axes = [*map(list, self.rule(specs, shape).inputs)]
+        for row, inner in zip(axes, _inner_axes(specs), strict=False):
+            row[inner] = len(shape)
+        return Rule((*map(tuple, axes),))
+
+    def _in_blocks(self, plan: Builder, inputs: Sequence[Ref], out: Ref, budget: int) -> None:
+        """Adds up panels for an output that cannot simply be cleared first and then take each term.
+
+        A user's output must keep its values unless the op runs, so one exchange does all of the writing. A
+        narrow output would round each term, so its sums are made in wider memory, a block at a time.
+        """
+        spec, rule, inner = out.spec, self._panel_rule(inputs, out.spec.shape), (0, inputs[0].spec.shape[-1])
+        is_double = spec.dtype.is_float and any(ref.spec.dtype == "float64" for ref in inputs)
+        wide = (
+            DType.named("float64")
+            if is_double
+            else spec.dtype.accumulator
+            if spec.dtype.is_float
+            else spec.dtype
+        )
+        number = wide if wide.is_float else "int64"
+        beta = plan.new(number, (), Placement.replicated(spec.layouts))
+        map_own(plan, Expr(casting(number), Arg(1) if self.reads_out else 0.0 if wide.is_float else 0), beta)
+        axis, count = (0, 1) if wide == spec.dtype else _blocks(inputs, rule, spec, wide, budget)
+        blocks = tiles.tiles_of(spec.boxes, axis, count)
+        sums = out
+        if wide != spec.dtype:
+            rooms = {worker: Layout.dense(wide, (max(map(volume, own)),)) for worker, own in blocks.items()}
+            sums = plan.temporary(Spec.ragged(rooms))
+        outputs = [out] if sums is out else [out, sums]
+        cleared = [ref.slot for ref in outputs if ref is not out or not self.reads_out]
+        exchange = Exchange([*inputs, beta], outputs, cleared)
+
+        def store(values: Expr, target: Ref, round_number: int) -> None:
+            # Every kernel of an exchange is given the same two scalars, which a first node takes and drops.
+            program, sources, _ = values.flattened()
+            moved = [(each, *(at + (at >= 0) for at in operands)) for each, *operands in program]
+            primitive = Map(((loop("add", number, (number, number)), A_SCALAR, A_SCALAR), *moved))
+            for worker in target.spec.layouts:
+                regions = (Region(slot, each.layouts[worker]) for slot, each in (*sources, target))
+                exchange.compute(worker, primitive.lower(worker, *regions), round_number, needs_peers=True)
+
+        for at in range(count):
+            boxes = {worker: own[at] for worker, own in blocks.items() if volume(own[at])}
+            if not boxes:
+                continue
+            parts = {
+                worker: spec.layouts[worker].cut(within(box, spec.boxes[worker]))
+                for worker, box in boxes.items()
+            }
+            block = total = out.viewed(Spec.ragged(parts))
+            if sums is not out:
+                rooms = {
+                    worker: Region(0, sums.spec.layouts[worker]).dense(extents(box)).layout
+                    for worker, box in boxes.items()
+                }
+                total = sums.viewed(Spec.ragged(rooms))
+            start = (
+                Expr.of("multiply", number, beta, block) if self.reads_out else Expr(casting(number), beta)
+            )
+            boxes = {worker: (*box, inner) for worker, box in boxes.items()}
+            store(start, total, exchange.round_count)
+            Tiling(MatMul(self.scales, True), inputs, [total], rule, plan.alias, boxes, exchange)
+            if sums is not out:
+                store(Expr(casting(spec.dtype), total), block, exchange.round_count - 1)
+        plan.exchange(exchange, (Arg(0), 1.0 if wide.is_float else 1))
+
+
+def _blocks(inputs: Sequence[Ref], rule: Rule, out: Spec, wide: DType, budget: int) -> tuple[int, int]:
+    """The axis along which to cut each worker's sums, and into how many blocks of up to two tiles.
+
+    An input that does not run along that axis is fetched again for each block.
+    """
+    shapes = [*map(extents, out.boxes.values())]
+    wanted = -(-max(map(math.prod, shapes)) * wide.itemsize // (2 * budget))
+    choices = [(1, 0, 0)] if not out.shape else []
+    for axis, longest in enumerate(map(max, zip(*shapes, strict=True))):
+        again = sum(
+            strategy.missing(ref.spec, strategy.projected(out.placement, axes))
+            for ref, axes in zip(inputs, rule.inputs, strict=True)
+            if axis not in axes
+        )
+        choices.append((min(wanted, longest), again, axis))
+    count, _, axis = min(choices, key=lambda each: (-each[0], each[1]))
+    return axis, count
 
 
 def _inner_axes(inputs: Sequence[Spec]) -> tuple[int, int]:

@@ -107,6 +107,9 @@ class Builder:
     def apply(self, primitive: Primitive, inputs: Sequence[Ref], outputs: Sequence[Ref]) -> None:
         """The op itself, with its own scalars."""
         refs = (*inputs, *outputs)
+        if len(self.machines) > 1 and not primitive.copies:
+            for result in self._results:
+                self.note_gathered(strategy.piled([ref.spec for ref in inputs], result))
         is_composite = isinstance(primitive, Composite)
         on_one_worker = len({worker for ref in refs for worker in ref.spec.layouts}) == 1
         if on_one_worker and (not is_composite or primitive.has_kernel):  # type: ignore[attr-defined]
