@@ -58,7 +58,7 @@ def test_an_output_keeps_its_values_if_the_product_fails_and_is_cleared_by_the_n
 def test_a_narrow_product_runs_on_every_back_end_and_is_replayed(ex, monkeypatch):
     monkeypatch.setattr(tiles, "LEAST_TILE_BYTES", 256)
     host = SQUARE[:24, :24] // 4
-    x, out = ex.shard(host.astype("float16")), ex.ones((24, 24), "float32", shard=0)
+    x, out = ex.shard(host.astype("float16")), ex.ones((24, 24), dtype="float32", shard=0)
     with ex.capture() as graph:
         square = x @ x
         ex.matmul(x.T, x.T, out, beta=1)

@@ -1,5 +1,6 @@
 """How much an op on split tensors sends between workers, and how much memory it takes."""
 
+import functools
 import re
 import warnings
 
@@ -104,6 +105,25 @@ def test_an_index_moves_each_row_at_most_once_and_leaves_the_result_split(four, 
     assert sent <= rows * ROW + 16 * ROWS
 
 
+@pytest.mark.parametrize("place", [np.asarray, tr.Executor.shard], ids=["host", "split"])
+@pytest.mark.parametrize("take", [tr.take, tr.take_along_axis])
+def test_a_flat_index_moves_only_its_elements(four, place, take):
+    x, picks = four.shard(HOST, 1), np.int16([5, -1, 700, -HOST.size, 63, 64, 9999])
+    at = picks if place is np.asarray else four.shard(picks)
+    result, sent, _ = sent_by(four, lambda: take(x, at, axis=None))
+    np.testing.assert_array_equal(np.asarray(result), HOST.take(picks))
+    assert sent <= 12 * len(picks)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_host_values_go_through_host_indices_straight_to_their_owners(four, axis):
+    x, expected, mask = four.shard(HOST, axis), HOST.copy(), HOST % 3 == 0
+    repeats = (SHUFFLE // 2, SHUFFLE // 2 % COLUMNS)
+    for key, value in (mask, 1), (mask, np.arange(mask.sum())), (repeats, np.arange(ROWS)):
+        assert sent_by(four, functools.partial(put, x, key, value))[1] == 0
+        np.testing.assert_array_equal(np.asarray(x), put(expected, key, value))
+
+
 def test_a_small_table_travels_in_place_of_its_many_rows(four):
     labels, table = np.arange(ROWS) % WORKERS, HOST[:WORKERS]
     x, at, small = four.shard(HOST), four.shard(labels), four.shard(table)
@@ -192,6 +212,9 @@ GATHERING = {
     "operator": lambda ex, x: x[:, None, :] + ex.create_dn_tensor(HOST[:8]),
     "assignment": lambda ex, x: put(ex.replicate(HOST), ..., x),
     "tensor_op": lambda ex, x: ex.tensor_op("add", x, x, ex.create_dn_tensor(HOST)),
+    "outer product of rows": lambda ex, x: x[0][:, None, None] * x[1, :8, None] * x[2, :16],
+    "matrix product of rows": lambda ex, x: x.reshape(64, -1)[0][:, None] @ x.reshape(64, -1)[1][None],
+    "repeated row": lambda ex, x: tr.broadcast_to(x[:1], x.shape) * 2,
     "reduction": lambda ex, x: x.reshape(WORKERS, -1).sum(axis=0),
     "softmax": lambda ex, x: tr.softmax(x.reshape(WORKERS, -1), 0),
     "cumulative sum": lambda ex, x: tr.cumulative_sum(x.reshape(WORKERS, -1), axis=0),

@@ -78,7 +78,7 @@ class _Merge(Primitive):
 
 
 def widened(at: Ref, axes: Shape, axis: int, parts: Mapping[int, Box], wholes: Mapping[int, Box]) -> Expr:
-    """Turns each worker's positions in a part into those in a whole, which is longer along one of the axes."""
+    """Turns each worker's positions in a part into those in a whole, which is longer along `axis`."""
     run, first, period = PerWorker[int](), PerWorker[int](), PerWorker[int]()
     for worker, part in parts.items():
         (start, stop), shape = within(part, wholes[worker])[axis], extents(wholes[worker])
@@ -213,7 +213,7 @@ class Slabs:
             slabs = {
                 worker: self._slabs[worker][number] for worker in workers if self._slabs[worker][number:]
             }
-            layer = _viewed(places, {worker: (number, number + 1) for worker in slabs})
+            layer = _viewed(places, dict.fromkeys(slabs, (number, number + 1)))
             boxes = {worker: self._boxes[worker] for worker in slabs}
             map_own(plan, widened(layer, self._axes, self.axis, slabs, boxes), layer)
         fold(plan, Expr(casting(self._dtype), bests), op[3:], (0,), outputs[0])

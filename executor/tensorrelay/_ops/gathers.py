@@ -65,6 +65,13 @@ class _Indexed(Composite):
     ) -> Ref:
         return plan.aligned(ref, strategy.projected(placement, Rule.of([ref.spec], shape, [axes]).inputs[0]))
 
+    def _by_rule(self, plan: Builder, inputs: Sequence[Ref], out: Ref) -> None:
+        if not out.spec.size:  # It has no tiles, yet a kernel must check the indices.
+            axes = self.rule([ref.spec for ref in inputs], out.spec.shape).inputs
+            wanted = (strategy.projected(out.spec.placement, each) for each in axes)
+            inputs = [*map(plan.aligned, inputs, wanted)]
+        plan.by_rule(self, inputs, [out])
+
     def _route(
         self,
         plan: Builder,
@@ -177,7 +184,7 @@ class Gather(_Indexed):
             ]
             self._route(plan, "gather", table, out, own, placement)
         else:
-            plan.by_rule(self, inputs, outputs)
+            self._by_rule(plan, inputs, out)
 
 
 class Scatter(_Indexed):
@@ -226,7 +233,7 @@ class Scatter(_Indexed):
             is_shared_out = self._is_indexed(target.axis) or (bool(given) and target.is_dense)
             is_sum = bool(adds and given) and _is_small(table.spec, rows_bytes // 2, given[0])
         if not is_shared_out:
-            plan.by_rule(self, inputs, outputs)
+            self._by_rule(plan, inputs, table)
             return
         choices = [*given, even if even.axis is not None else Placement.on(target.workers[0])]
         choices += [spec.placement for spec in specs if spec.placement.is_dense]

@@ -3,6 +3,7 @@
 An index on the host is checked at the call. One in a tensor is checked by its op, before that writes.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -56,7 +57,7 @@ def take(x: Any, indices: Any, /, axis: int | None = None) -> Any:
     """The elements at these indices along an axis, or with `axis=None` of the flattened tensor."""
     site, x = here("take"), checks.tensor("take", "x", x)
     if axis is None:
-        x, axis = manipulation.flattened(site, x), 0
+        return _take_flat(site, x, keys.index_of("take", indices))
     return _gather(site, x, _along("take", x, indices, axis))
 
 
@@ -64,9 +65,12 @@ def take_along_axis(x: Any, indices: Any, /, axis: int | None = -1) -> Any:
     """From each line of `x` along an axis, the elements that the same line of `indices` names."""
     op = "take_along_axis"
     site, x = here(op), checks.tensor(op, "x", x)
+    index = keys.index_of(op, indices)
     if axis is None:
+        if index.ndim == 1 and _is_interleaved(x):
+            return _take_flat(site, x, index)
         x, axis = manipulation.flattened(site, x), 0
-    axis, index, placement = checks.axis(op, axis, x.shape), keys.index_of(op, indices), x._spec.placement
+    axis, placement = checks.axis(op, axis, x.shape), x._spec.placement
     if index.ndim != x.ndim:
         raise UsageError(f"{op}: x is {x.shape} and indices is {index.shape}; they must have as many axes")
     shape = layouts.broadcast_shapes(op, [resized(x.shape, axis, 1), index.shape])
@@ -136,6 +140,34 @@ def _along(op: str, x: Tensor, indices: Any, axis: Any) -> Selection:
     return Selection(x._spec, axis, [keys.index_of(op, indices)], [axis])
 
 
+def _is_interleaved(x: Tensor) -> bool:
+    """Whether its shards alternate in C order, so that flattening it would move it."""
+    placement = x._spec.placement
+    return len(placement.workers) > 1 and x.size > 0 and math.prod(x.shape[: placement.axis or 0]) > 1
+
+
+def _take_flat(site: str, x: Tensor, index: Index) -> Tensor:
+    """Where flattening would move the tensor, it takes an index for each axis, if those are smaller."""
+    op = op_of(site)
+    if not _is_interleaved(x) or 8 * (x.ndim + 1) * index.size > x._spec.nbytes:
+        x = manipulation.flattened(site, x)
+        return _gather(site, x, _along(op, x, index, 0))
+    indices: list[Index] = []
+    if isinstance(index, Tensor):
+        # A gather from one repeated zero checks the flat indices, and so fails as one from a dense `x` does.
+        zero = transfer.uploaded(x._stream, site, np.zeros((), np.int64), index._spec.placement.along(None))
+        zeros = manipulation.broadcast_to(zero, x.size)
+        checked = _gather(site, zeros, _along(op, zeros, index, 0))
+        flat = elementwise.apply(site, "add", checked, in_dtype(site, index, "int64"))
+        for axis, extent in enumerate(x.shape):
+            count = elementwise.apply(site, "floor_divide", flat, math.prod(x.shape[axis + 1 :]))
+            indices.append(elementwise.apply(site, "remainder", count, extent))
+    else:
+        _require_in_range(op, index, x.size, 0, index.shape)
+        indices += map(np.asarray, np.unravel_index(index.astype(np.int64) % x.size, x.shape))
+    return _gather(site, x, Selection(x._spec, 0, indices, range(x.ndim)))
+
+
 def _values(site: str, x: Tensor, value: Any) -> Index:
     """A tensor or a host array, in the dtype of `x`."""
     if value is None:
@@ -164,7 +196,9 @@ def _scatter(site: str, function: str, x: Tensor, chosen: Selection, given: Inde
         raise UsageError(
             f"{op}: the indices select {shape}, and the values {given.shape} do not broadcast to that"
         )
-    labels, placement = _checked(op, chosen, picks), _by_owner(chosen, picks) or _home(chosen, picks, values)
+    labels = _checked(op, chosen, picks)
+    chosen, values = _grouped(chosen, picks, values)
+    placement = _by_owner(chosen, picks) or _home(chosen, picks, values)
     indices = _uploaded(site, x, chosen, picks, placement)
     if not isinstance(values, Tensor):
         values = transfer.beside(x._stream, site, values, placement, shape)
@@ -219,16 +253,33 @@ def _split_index(chosen: Selection) -> int | None:
     )
 
 
-def _by_owner(chosen: Selection, picks: Shape) -> Placement | None:
-    """For picks that go through the shards in order, as a mask's do: the placement in which no row moves."""
-    at, spec = _split_index(chosen), chosen.spec
+def _shards_of(chosen: Selection, picks: Shape) -> NDArray[Any] | None:
+    """For a vector of picks on the host, the position of each one's shard."""
+    at, bounds = _split_index(chosen), chosen.spec.placement.bounds
     if at is None or len(picks) != 1 or not all(isinstance(index, np.ndarray) for index in chosen.indices):
         return None
-    size = spec.shape[chosen.axis + at]
-    index = np.broadcast_to(np.asarray(chosen.indices[at], np.int64), picks) % max(size, 1)
-    if (index[1:] < index[:-1]).any():
+    index = np.broadcast_to(np.asarray(chosen.indices[at], np.int64), picks) % max(bounds[-1], 1)
+    return np.searchsorted(bounds[1:], index, "right").astype(np.min_scalar_type(len(bounds)))
+
+
+def _grouped(chosen: Selection, picks: Shape, values: Index) -> tuple[Selection, Index]:
+    """A scatter's picks in the order of their shards, if the driver can put the values in that order too."""
+    at = values.ndim - len(chosen.inner) - 1
+    varies = at >= 0 and values.shape[at] != 1
+    shards = None if varies and isinstance(values, Tensor) else _shards_of(chosen, picks)
+    if shards is None or (shards[1:] >= shards[:-1]).all():
+        return chosen, values
+    order = np.argsort(shards, stable=True)  # The last duplicate stays the last.
+    indices = [np.broadcast_to(np.asarray(index), picks)[order] for index in chosen.indices]
+    return chosen._replace(indices=indices), np.asarray(values).take(order, at) if varies else values
+
+
+def _by_owner(chosen: Selection, picks: Shape) -> Placement | None:
+    """For picks that go through the shards in order, as a mask's do: the placement in which no row moves."""
+    shards, spec = _shards_of(chosen, picks), chosen.spec
+    if shards is None or (shards[1:] < shards[:-1]).any():
         return None
-    counts = np.diff(np.searchsorted(index, spec.placement.bounds))
+    size, counts = spec.placement.bounds[-1], np.bincount(shards, minlength=len(spec.layouts))
     # Picks that repeat could pile up on one worker.
     others = np.prod(spec.shape[chosen.axis : chosen.axis + len(chosen.indices)], dtype=float) / max(size, 1)
     if (counts > np.array(spec.placement.lengths) * others).any():
