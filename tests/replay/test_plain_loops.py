@@ -280,3 +280,34 @@ def test_templates_are_bounded_in_a_program_that_never_repeats_a_run():
         assert [ex.read(each).result()[0] for each in tensors] == expected.tolist()
         assert ex._stream.replayer._kept <= 500 + 2 * replay.MOST_CALLS
         assert ex._stream.replayer._resting
+
+
+def share_replayed(loop):
+    """The share of a loop's calls that joined a run."""
+    answers, opens, takes = [], Replayer.opens, Replayer.takes
+
+    def opening(*args):
+        answers.append(opens(*args))
+        return answers[-1]
+
+    def taking(*args):
+        answers.extend([True] * (is_taken := takes(*args)))
+        return is_taken
+
+    with mock.patch.multiple(Replayer, opens=opening, takes=taking):
+        loop()
+    return np.mean(answers)
+
+
+def test_a_loop_that_collects_small_results_in_a_list_stays_replayed():
+    with interpreted() as (ex, _):
+        x, history = ex.create_dn_tensor([0, 1]), []
+
+        def loop():
+            for _ in range(200):
+                x[...] += 1
+                history.append(x.max() * 2)
+
+        assert share_replayed(loop) > 0.9
+        assert len(ex._stream.replayer._templates) < 5
+        assert [int(history[step]) for step in (0, 100, 199)] == [4, 204, 402]

@@ -212,6 +212,11 @@ class Fusion:
         self.unstage()
         self._launch_all(node for node in self.pending.values() if node.output.handles)
 
+    def launch_small(self, nodes: Iterable[Node]) -> None:
+        """Those that the user holds, if they are so small that even MAX_PENDING would fit the allowance."""
+        most = self._allowance // MAX_PENDING
+        self._launch_all(node for node in nodes if node.output.handles and node.spec.shard_bytes <= most)
+
     def unstage(self) -> None:
         if (staged := self.staged) is not None:
             output = staged.node.output

@@ -117,7 +117,8 @@ def compiled(outline: Outline, sizes: Sequence[int], like: Fusion) -> Template:
     )
     scalars, outlet = [*map(Arg, range(count))], _Outlet(len(buffers))
     fusion = like.blank(outlet)
-    fusion.replace((), [each.node(buffers, scalars) for each in before], None)
+    earlier = [each.node(buffers, scalars) for each in before]
+    fusion.replace((), earlier, None)
     fusion.recount(buffers[at] for at in outline.unheld if buffers[at].node is None)
     used = taken = dead = 0
 
@@ -138,6 +139,8 @@ def compiled(outline: Outline, sizes: Sequence[int], like: Fusion) -> Template:
     fusion.collect_garbage()
     if outline.is_followed:
         fusion.unstage()
+        # Left pending, results that a loop collects in a list would give each of its runs another outline.
+        fusion.launch_small(earlier)
         fusion.collect_garbage()
     after = [*map(_described, fusion.pending.values())]
     kept = {*before} & {*after}
