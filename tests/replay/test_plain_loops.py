@@ -311,3 +311,17 @@ def test_a_loop_that_collects_small_results_in_a_list_stays_replayed():
         assert share_replayed(loop) > 0.9
         assert len(ex._stream.replayer._templates) < 5
         assert [int(history[step]) for step in (0, 100, 199)] == [4, 204, 402]
+
+
+def test_the_first_rows_of_an_epoch_are_replayed_like_the_others():
+    with interpreted() as (ex, _):
+        host = np.arange(61 * 4).reshape(-1, 4)
+        table, y = ex.create_dn_tensor(host), ex.create_dn_tensor([0] * 4)
+
+        def epoch():
+            for row in range(1, 61):
+                y[...] += table[row]
+
+        epoch()
+        assert share_replayed(epoch) == 1
+        assert ex.read(y).result().tolist() == (2 * host[1:].sum(axis=0)).tolist()

@@ -40,7 +40,7 @@ def sliced(spec: Spec, key: Any) -> Spec | None:
 def _visited(spec: Spec, *spelt: Any) -> Spec:
     if isinstance(spec, Window):
         return spec.then(_visited(spec.kin, *spelt))
-    return window(spec, spelt, _sliced) or _sliced(spec, *spelt)
+    return window(spec, spelt, _sliced, _visited.cache_clear) or _sliced(spec, *spelt)
 
 
 @functools.lru_cache(CACHED)

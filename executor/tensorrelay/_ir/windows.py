@@ -83,8 +83,13 @@ def shifts_of(*specs: Spec) -> list[Any]:
     return [spec.shift for spec in specs if isinstance(spec, Window)]
 
 
-def window(spec: Spec, key: Sequence[Any], view_of: Callable[..., Spec]) -> Window | None:
-    """None unless `spec[key]` moves. In the key, a slice is a tuple of its three fields."""
+def window(
+    spec: Spec, key: Sequence[Any], view_of: Callable[..., Spec], forget: Callable[[], None]
+) -> Window | None:
+    """None unless `spec[key]` moves. In the key, a slice is a tuple of its three fields.
+
+    `forget` is called when a view starts to move, as its earlier positions are windows too from then on.
+    """
     if (found := _anchored(spec, key)) is None:
         return None
     anchor, shift = found
@@ -97,6 +102,7 @@ def window(spec: Spec, key: Sequence[Any], view_of: Callable[..., Spec]) -> Wind
             return None
         kin = view_of(spec, *anchor)
         known = _visited[spec, anchor] = kin if kin.nbytes <= MAX_BYTES else None
+        forget()
     return None if known is None else Window(known, shift)
 
 
