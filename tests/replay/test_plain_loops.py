@@ -325,3 +325,17 @@ def test_the_first_rows_of_an_epoch_are_replayed_like_the_others():
         epoch()
         assert share_replayed(epoch) == 1
         assert ex.read(y).result().tolist() == (2 * host[1:].sum(axis=0)).tolist()
+
+
+def test_a_loop_that_fills_the_rows_of_a_tensor_split_evenly_by_columns_is_replayed():
+    with interpreted(0, 2) as (ex, _):
+        x, frames = ex.shard(np.arange(4)), ex.shard(np.zeros((100, 4), int), axis=1)
+
+        def loop():
+            for step in range(1, 100):
+                x[...] += 1
+                frames[step] = x
+
+        loop()
+        assert share_replayed(loop) == 1
+        np.testing.assert_array_equal(ex.read(frames).result()[1:], np.arange(100, 199)[:, None] + range(4))

@@ -40,7 +40,7 @@ class Window(Spec):
 
     @property
     def real(self) -> Spec:
-        """The ordinary spec of its position."""
+        """The ordinary spec of its position. Of a split one, the offset of the `view` means nothing."""
         if self._real is None:
             self._real = self.kin.mapped(self._moved, self.placement.axis)
         return self._real
@@ -108,7 +108,8 @@ def window(
 
 def _anchored(spec: Spec, key: Sequence[Any]) -> tuple[tuple[Any, ...], int] | None:
     """The key of the first position that is aligned alike and in the same shard, and the bytes from there."""
-    shape, strides, placement, itemsize = spec.shape, spec.view.strides, spec.placement, spec.dtype.itemsize
+    shape, placement, itemsize = spec.shape, spec.placement, spec.dtype.itemsize
+    strides = spec.layouts[placement.workers[0]].strides
     anchor, shift, axis = [*key], 0, -1
     for at, item in enumerate(key):
         if item is None:
