@@ -339,3 +339,15 @@ def test_a_loop_that_fills_the_rows_of_a_tensor_split_evenly_by_columns_is_repla
         loop()
         assert share_replayed(loop) == 1
         np.testing.assert_array_equal(ex.read(frames).result()[1:], np.arange(100, 199)[:, None] + range(4))
+
+
+def test_updating_a_moving_row_in_place_takes_no_memory_and_one_launch():
+    with interpreted(memory_limit=100 * 64) as (ex, _):
+        x = ex.create_dn_tensor(np.ones((100, 8), int))
+        before = ex.stats().result().launches
+        for step in range(100):
+            x[step] += step
+        for step in range(100):
+            ex.tensor_op("add", x[step], x[step], x[step])
+        assert ex.stats().result().launches - before == 200
+        assert ex.read(x).result()[:, 0].tolist() == [*range(2, 202, 2)]

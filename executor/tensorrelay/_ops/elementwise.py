@@ -296,7 +296,9 @@ def _require_writable(op: str, spec: Spec) -> None:
 
 
 @functools.lru_cache(CACHED)
-def _assignment(site: str, written: Spec | Moving, read: Spec | Moving, is_update: bool) -> calls.Ending:
+def _assignment(
+    site: str, written: Spec | Moving, read: Spec | Moving, is_update: bool, is_in_place: bool
+) -> calls.Ending:
     op, target, value = op_of(site), kin_of(written), kin_of(read)
     _require_writable(op, target)
     if is_update and not layouts.broadcasts(value.shape, target.shape):
@@ -308,15 +310,16 @@ def _assignment(site: str, written: Spec | Moving, read: Spec | Moving, is_updat
         )
     strategy.require_together((target, value))
     call = calls.Ending(site, casting(target.dtype), read, target, Map, written, is_update=is_update)
+    call.is_in_place = is_in_place
     call.gathered = strategy.gathered([value], Rule.broadcasting([value], target.shape), target.placement)
     return call
 
 
-def _stage(site: str, dst: Tensor, given: list[Tensor], is_update: bool) -> None:
+def _stage(site: str, dst: Tensor, given: list[Tensor], is_update: bool, is_in_place: bool = False) -> None:
     """Takes the value out of `given`, so that one which the caller made is not mistaken for a kept one."""
     stream, buffer, spec, value = dst._stream, dst._buffer, dst._spec, given[0]._spec
     try:
-        call = _assignment(site, spec.moving or spec, value.moving or value, is_update)
+        call = _assignment(site, spec.moving or spec, value.moving or value, is_update, is_in_place)
     except Apart as apart:
         checks.require_usable(stream, site, (dst, *given))
         raise checks.misplaced(site, apart.worker, given[0]) from None
@@ -359,7 +362,8 @@ def update(site: str, op: str, dst: Tensor, *operands: Any) -> Tensor:
         first = transfer.uploaded(dst._stream, site, np.asarray(given[0]), dst._spec.placement.along(None))
         given = (first, *given[1:])
     dst._stream.atomically(
-        dst._spec.placement.workers, lambda: _stage(site, dst, [apply(site, op, *given)], True)
+        dst._spec.placement.workers,
+        lambda: _stage(site, dst, [apply(site, op, *given)], True, given[0] is dst),
     )
     return dst
 

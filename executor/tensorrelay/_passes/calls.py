@@ -84,7 +84,7 @@ class Elementwise(Call):
 class Ending(Call):
     """An assignment or a reduction, which ends a fused kernel. Its buffers are its source and its output."""
 
-    __slots__ = ("is_update", "loop", "numbers", "output", "sink", "source", "values")
+    __slots__ = ("is_in_place", "is_update", "loop", "numbers", "output", "sink", "source", "values")
 
     def __init__(
         self,
@@ -108,6 +108,8 @@ class Ending(Call):
         self.sink = sink
         self.output: Any = output
         self.is_update = is_update and source is output
+        self.is_in_place = False
+        """Whether the output is also the first operand of the source, as in `x[i] += y`."""
 
     def perform(
         self, fusion: Fusion, buffers: Sequence[Buffer], scalars: Sequence[Any], capture: Capture | None
@@ -115,6 +117,9 @@ class Ending(Call):
         (source, output), read, written = buffers, self.source, self.output
         if self.has_windows:
             read, written = _placed((read, written), scalars[self.numbers :])
+            # Only by sharing one shift do two windows of a template show that they are the same.
+            if self.is_in_place and source.node and source.node.sources[0][0] is output:
+                written = source.node.sources[0][1]
         if fusion.staged or fusion.garbage:
             fusion.before(())
         if not (

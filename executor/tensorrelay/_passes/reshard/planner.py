@@ -71,12 +71,13 @@ class Planner:
         plan = self._plans.get(key)
         if plan is None and any(map(_moving_of, specs)):
             if scalars is not None and 0 not in ids:
-                key = (scalars, *key[:4], *(spec.moving or spec for spec in specs))
+                apart = _aliases_of_windows(specs, aliases)
+                key = (scalars, apart, *key[:4], *(spec.moving or spec for spec in specs))
                 if key not in self._plans:
                     self._keep(
                         key,
                         self._windowed(
-                            op_of(site), primitive, specs, aliases, outputs, checks_workers, scalars
+                            op_of(site), primitive, specs, aliases, apart, outputs, checks_workers, scalars
                         ),
                     )
                 plan = self._plans[key]
@@ -103,13 +104,13 @@ class Planner:
         primitive: Primitive,
         specs: Sequence[Spec],
         aliases: Sequence[Any],
+        apart: Sequence[int],
         outputs: int,
         checks_workers: bool,
         scalars: int,
     ) -> Plan | None:
         """Each window is planned as a buffer of its own, though it may overlap others in its buffer."""
         windows = [at for at, spec in enumerate(specs) if spec.moving]
-        apart = [len(specs) + at if at in windows else alias for at, alias in enumerate(aliases)]
         builder = Builder(op, self._machines, self._replacement, apart)
         builder.shift(windows, scalars)
 
@@ -150,6 +151,15 @@ def _make(
         refs[at] = builder.copied(refs[at], specs[at].placement)
     builder.apply(primitive, refs[:count], refs[count:])
     return builder.finish()
+
+
+def _aliases_of_windows(specs: Sequence[Spec], aliases: Sequence[Any]) -> tuple[int, ...]:
+    """Numbers the operands' buffers, with each window as one of its own unless another is the very same."""
+    places = [
+        (alias, spec.kin, spec.shift) if isinstance(spec, Window) else alias
+        for spec, alias in zip(specs, aliases, strict=True)
+    ]
+    return (*map(places.index, places),)
 
 
 def _aliases_by_worker(buffers: Sequence[Buffer]) -> tuple[int | PerWorker[int], ...]:
