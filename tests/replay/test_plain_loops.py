@@ -351,3 +351,16 @@ def test_updating_a_moving_row_in_place_takes_no_memory_and_one_launch():
             ex.tensor_op("add", x[step], x[step], x[step])
         assert ex.stats().result().launches - before == 200
         assert ex.read(x).result()[:, 0].tolist() == [*range(2, 202, 2)]
+
+
+def test_a_view_moves_though_it_has_few_positions_in_each_shard_and_at_each_alignment():
+    with interpreted(0, 2) as (ex, _):
+        x = ex.shard(np.zeros((96, 3), "int32"))
+
+        def epochs():
+            for step in range(2 * 96):
+                x[step % 96] += step
+
+        epochs()
+        assert share_replayed(epochs) > 0.8
+        assert ex.read(x).result()[:, 0].tolist() == [4 * row + 2 * 96 for row in range(96)]

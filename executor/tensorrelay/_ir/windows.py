@@ -19,7 +19,9 @@ MAX_BYTES = 1 << 20
 ALIGNMENT = 16
 """Of a shift, since a GPU's kernels are chosen by how their operands are aligned."""
 
-_visited: dict[Any, set[int] | Spec | None] = {}
+Key = tuple[Any, ...]
+
+_visited: dict[tuple[Spec, Key], set[tuple[Key, int]]] = {}
 
 
 class Moving(NamedTuple):
@@ -92,25 +94,25 @@ def window(
     """
     if (found := _anchored(spec, key)) is None:
         return None
-    anchor, shift = found
+    family, anchor, shift = found
     if len(_visited) > CACHED:
         _visited.clear()
-    known = _visited.setdefault((spec, anchor), set())
-    if isinstance(known, set):
-        known.add(shift)
-        if len(known) <= POSITIONS:
+    positions = _visited.setdefault((spec, family), set())
+    if len(positions) <= POSITIONS:
+        positions.add((anchor, shift))
+        if len(positions) <= POSITIONS:
             return None
-        kin = view_of(spec, *anchor)
-        known = _visited[spec, anchor] = kin if kin.nbytes <= MAX_BYTES else None
         forget()
-    return None if known is None else Window(known, shift)
+    kin = view_of(spec, *anchor)
+    return Window(kin, shift) if kin.nbytes <= MAX_BYTES else None
 
 
-def _anchored(spec: Spec, key: Sequence[Any]) -> tuple[tuple[Any, ...], int] | None:
-    """The key of the first position that is aligned alike and in the same shard, and the bytes from there."""
+def _anchored(spec: Spec, key: Sequence[Any]) -> tuple[Key, Key, int] | None:
+    """Gives the key of the very first position, which all share; that of the first which is aligned alike and
+    in the same shard; and the bytes from there."""
     shape, placement, itemsize = spec.shape, spec.placement, spec.dtype.itemsize
     strides = spec.layouts[placement.workers[0]].strides
-    anchor, shift, axis = [*key], 0, -1
+    family, anchor, shift, axis = [*key], [*key], 0, -1
     for at, item in enumerate(key):
         if item is None:
             continue
@@ -139,7 +141,8 @@ def _anchored(spec: Spec, key: Sequence[Any]) -> tuple[tuple[Any, ...], int] | N
         ):
             continue
         start = low + (first - low) % (ALIGNMENT // math.gcd(step, ALIGNMENT))
+        family[at] = 0 if type(item) is int else (0, length, None)
         anchor[at] = start if type(item) is int else (start, start + length, None)
         shift += (first - start) * step
     is_uniform = placement.axis is not None or len(spec.layouts) == 1 or len({*spec.layouts.values()}) == 1
-    return (tuple(anchor), shift) if shift and is_uniform else None
+    return (tuple(family), tuple(anchor), shift) if shift and is_uniform else None
