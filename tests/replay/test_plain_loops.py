@@ -280,3 +280,87 @@ def test_templates_are_bounded_in_a_program_that_never_repeats_a_run():
         assert [ex.read(each).result()[0] for each in tensors] == expected.tolist()
         assert ex._stream.replayer._kept <= 500 + 2 * replay.MOST_CALLS
         assert ex._stream.replayer._resting
+
+
+def share_replayed(loop):
+    """The share of a loop's calls that joined a run."""
+    answers, opens, takes = [], Replayer.opens, Replayer.takes
+
+    def opening(*args):
+        answers.append(opens(*args))
+        return answers[-1]
+
+    def taking(*args):
+        answers.extend([True] * (is_taken := takes(*args)))
+        return is_taken
+
+    with mock.patch.multiple(Replayer, opens=opening, takes=taking):
+        loop()
+    return np.mean(answers)
+
+
+def test_a_loop_that_collects_small_results_in_a_list_stays_replayed():
+    with interpreted() as (ex, _):
+        x, history = ex.create_dn_tensor([0, 1]), []
+
+        def loop():
+            for _ in range(200):
+                x[...] += 1
+                history.append(x.max() * 2)
+
+        assert share_replayed(loop) > 0.9
+        assert len(ex._stream.replayer._templates) < 5
+        assert [int(history[step]) for step in (0, 100, 199)] == [4, 204, 402]
+
+
+def test_the_first_rows_of_an_epoch_are_replayed_like_the_others():
+    with interpreted() as (ex, _):
+        host = np.arange(61 * 4).reshape(-1, 4)
+        table, y = ex.create_dn_tensor(host), ex.create_dn_tensor([0] * 4)
+
+        def epoch():
+            for row in range(1, 61):
+                y[...] += table[row]
+
+        epoch()
+        assert share_replayed(epoch) == 1
+        assert ex.read(y).result().tolist() == (2 * host[1:].sum(axis=0)).tolist()
+
+
+def test_a_loop_that_fills_the_rows_of_a_tensor_split_evenly_by_columns_is_replayed():
+    with interpreted(0, 2) as (ex, _):
+        x, frames = ex.shard(np.arange(4)), ex.shard(np.zeros((100, 4), int), axis=1)
+
+        def loop():
+            for step in range(1, 100):
+                x[...] += 1
+                frames[step] = x
+
+        loop()
+        assert share_replayed(loop) == 1
+        np.testing.assert_array_equal(ex.read(frames).result()[1:], np.arange(100, 199)[:, None] + range(4))
+
+
+def test_updating_a_moving_row_in_place_takes_no_memory_and_one_launch():
+    with interpreted(memory_limit=100 * 64) as (ex, _):
+        x = ex.create_dn_tensor(np.ones((100, 8), int))
+        before = ex.stats().result().launches
+        for step in range(100):
+            x[step] += step
+        for step in range(100):
+            ex.tensor_op("add", x[step], x[step], x[step])
+        assert ex.stats().result().launches - before == 200
+        assert ex.read(x).result()[:, 0].tolist() == [*range(2, 202, 2)]
+
+
+def test_a_view_moves_though_it_has_few_positions_in_each_shard_and_at_each_alignment():
+    with interpreted(0, 2) as (ex, _):
+        x = ex.shard(np.zeros((96, 3), "int32"))
+
+        def epochs():
+            for step in range(2 * 96):
+                x[step % 96] += step
+
+        epochs()
+        assert share_replayed(epochs) > 0.8
+        assert ex.read(x).result()[:, 0].tolist() == [4 * row + 2 * 96 for row in range(96)]
