@@ -120,7 +120,7 @@ def bind(
 
 
 def warn_of_gather(stream: Stream, site: str, nbytes: int) -> None:
-    if (line := site.partition(" at ")[2]) not in stream.warned:
+    if (line := site.partition(" at ")[2]) not in stream.warned and len(stream.workers) > 1:
         path, _, number = line.rpartition(":")
         message = (
             f"{op_of(site)}: a worker needs the whole of a tensor of {nbytes / 2**20:,.0f} MiB, so it is "

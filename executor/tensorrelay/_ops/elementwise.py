@@ -215,9 +215,8 @@ def _defer(call: calls.Elementwise, tensors: Sequence[Tensor], scalars: Sequence
 def _cast(site: str, source: Spec | Moving, dtype: DType) -> calls.Elementwise:
     spec = kin_of(source)
     layouts.require_sane(op_of(site), spec.shape, dtype)
-    return calls.Elementwise(
-        site, (source,), casting(dtype), Spec.fresh(dtype, spec.shape, spec.placement), (), 0
-    )
+    result = Spec.fresh(dtype, spec.shape, spec.placement)
+    return calls.Elementwise(site, (source,), casting(dtype), result, (), strategy.piled((spec,), result))
 
 
 def astype(site: str, x: Any, dtype: Any, *, copy: bool = True) -> Tensor:

@@ -15,9 +15,9 @@ from tensorrelay._ir.strategy import Rule
 from tensorrelay._ops import checks, library, manipulation, reductions
 from tensorrelay._ops.bind import bind
 from tensorrelay._ops.elementwise import in_dtype
+from tensorrelay._ops.folds import fold, map_own
 from tensorrelay._ops.gathers import MOST_ROUND_BYTES, TakeAlong
 from tensorrelay._ops.handle import Tensor
-from tensorrelay._ops.reductions import fold, map_own
 from tensorrelay._passes.reshard.builder import Builder, Composite
 from tensorrelay_workers.protocol.collective import Partition
 from tensorrelay_workers.protocol.dtypes import DType

@@ -23,9 +23,7 @@ from tensorrelay._ir.spec import CACHED, Spec
 from tensorrelay._ir.strategy import Rule
 from tensorrelay._ir.windows import Moving, kin_of, shifts_of
 from tensorrelay._ops import checks, elementwise
-from tensorrelay._ops.folds import NOWHERE, Aligned, Finish, Slabs, if_best, widened
-from tensorrelay._ops.folds import fold as fold
-from tensorrelay._ops.folds import map_own as map_own
+from tensorrelay._ops.folds import NOWHERE, Aligned, Finish, Slabs, fold, if_best, map_own, widened
 from tensorrelay._ops.handle import Tensor, blank
 from tensorrelay._passes.calls import Ending
 from tensorrelay._passes.reshard import tiles

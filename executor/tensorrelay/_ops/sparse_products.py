@@ -9,10 +9,10 @@ from tensorrelay._ir.placement import PerWorker, Placement, volume, whole, withi
 from tensorrelay._ir.primitive import Kernel, Primitive
 from tensorrelay._ir.program import Arg, Expr, Ref, casting
 from tensorrelay._ir.spec import Spec
+from tensorrelay._ops.folds import map_own
 from tensorrelay._ops.gathers import Bincount, TakeAlong
 from tensorrelay._ops.ordering import Scan, Sort
 from tensorrelay._ops.products import accumulated
-from tensorrelay._ops.reductions import map_own
 from tensorrelay._passes.reshard.builder import Builder, Composite, part_of
 from tensorrelay._passes.reshard.exchange import Exchange
 from tensorrelay_workers.protocol.layout import Layout
