@@ -93,7 +93,7 @@ def test_a_sweep_ends_though_a_system_never_gets_half_of_peak():
     assert metg(sweep("", serial, graph, PEAK, 1)) is None
 
 
-def test_only_the_stencil_has_targets_and_a_system_with_no_metg_is_named():
+def test_the_patterns_with_messages_have_targets_and_a_system_with_no_metg_is_named():
     found = {STREAMED: 1e-4, REPLAYED: 1e-5, ACTORS: 2e-3, COMPILED: 4e-5}
     by_system = {name: [(taken, 0.5)] for name, taken in found.items()} | {DASK: [(1, 0.3)]}
     rows, notes = _metg._rows(dict.fromkeys(PATTERNS, by_system), judged=True)
@@ -101,7 +101,9 @@ def test_only_the_stencil_has_targets_and_a_system_with_no_metg_is_named():
         (row.work, row.peer, round(row.ratio), row.at_least, row.met) for row in rows if row.at_least
     ] == [
         ("METG(50%), stencil, streamed", ACTORS, 20, 10, True),
+        ("METG(50%), stencil, streamed", COMPILED, 0, 3, False),
         ("METG(50%), stencil, replayed", COMPILED, 4, 5, False),
+        ("METG(50%), all-to-all, streamed", COMPILED, 0, 3, False),
     ]
     assert [row.peer_value for row in rows if row.peer == DASK] == [1e6] * 3
     assert [note.partition(":")[0] for note in notes] == [
