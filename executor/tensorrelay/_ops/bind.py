@@ -26,6 +26,8 @@ class Bound:
     tokens: Sequence[Token[Any]]
     """The first has the externals, and the last ends the op."""
     results: Sequence[Tensor]
+    call: Planned | None = None
+    """What stands for it, if it has been put off."""
 
     @property
     def token(self) -> Token[Any]:
@@ -106,7 +108,7 @@ def bind(
                 if replayer.takes(call, buffers, scalars, promised) or replayer.opens(
                     call, buffers, scalars, promised
                 ):
-                    return Bound(promised, results)
+                    return Bound(promised, results, call)
             return Bound(stream.run(site, plan, buffers, scalars, after, externals, weight), results)
         try:
             tokens = stream.run(site, plan, buffers, scalars, after, externals, weight)
@@ -117,6 +119,50 @@ def bind(
             if not stream.loop.closed:
                 mirrors.write_through(stream, site, [buffers[at] for at in plan.writes])
         return Bound(tokens, results)
+
+
+def issue(
+    stream: Stream,
+    site: str,
+    primitive: Primitive,
+    handles: Sequence[Handle],
+    outputs: int,
+    scalars: tuple[Any, ...],
+    after: Any,
+) -> Token[Any]:
+    """`bind` for an op that makes no result, with the case of a steady loop spelt out.
+
+    The last `outputs` of the handles are its outputs.
+    """
+    replayer, key = stream.replayer, None
+    with stream.lock:
+        if replayer.calls and type(after) is tuple and not after:
+            buffers, parts = [], [site, primitive, outputs, len(scalars)]
+            for handle in handles:
+                buffer = handle._buffer
+                if buffer.is_special or buffer.is_element or handle._ended or handle._stream is not stream:
+                    break
+                buffers.append(buffer)
+                parts += handle._spec, buffers.index(buffer)
+            else:
+                if (call := replayer.known.get(key := (*parts,))) is not None:
+                    token = replayer.promises.token(site, call.kind)
+                    if replayer.takes(call, buffers, scalars, (token,)):
+                        stream.planner.kernels._lookups += call.plan.lookups
+                        return token
+        reads = len(handles) - outputs
+        bound = bind(
+            site,
+            primitive,
+            *handles[:reads],
+            out=handles[reads:],
+            scalars=scalars,
+            after=after,
+            stream=stream,
+        )
+        if key and bound.call and not bound.call.plan.takes_shifts:
+            replayer.learn(key, bound.call)
+        return bound.token
 
 
 def warn_of_gather(stream: Stream, site: str, nbytes: int) -> None:

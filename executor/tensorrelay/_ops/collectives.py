@@ -9,7 +9,7 @@ from tensorrelay._ir.program import Ref
 from tensorrelay._ir.site import op_of
 from tensorrelay._ir.spec import CACHED, Spec
 from tensorrelay._ops import checks
-from tensorrelay._ops.bind import bind
+from tensorrelay._ops.bind import issue
 from tensorrelay._ops.handle import Tensor
 from tensorrelay._passes import replicas
 from tensorrelay._passes.reshard.builder import Builder, Composite, part_of
@@ -106,7 +106,7 @@ def _equalising(
 ) -> Token[None]:
     """A collective that leaves its outputs equal."""
     with stream.lock:
-        token = bind(site, primitive, *inputs, out=outputs, after=after, stream=stream).token
+        token = issue(stream, site, primitive, (*inputs, *outputs), len(outputs), (), after)
         if outputs[0]._buffer.on(outputs[0]._worker).replicas:
             if root is not None:
                 for tensor in outputs:
@@ -124,7 +124,7 @@ def reduce_scatter(
         return {"op": _reduction(name, op, whole), "axis": at, "extents": extents}
 
     primitive = _checked(site, check, (op, axis), outputs, inputs)
-    return bind(site, primitive, *inputs, out=outputs, after=after, stream=stream).token
+    return issue(stream, site, primitive, (*inputs, *outputs), len(outputs), (), after)
 
 
 _passed: dict[tuple[Any, ...], Collective] = {}
@@ -162,7 +162,7 @@ def all_to_all(stream: Stream, site: str, outputs: Any, inputs: Any, after: Any)
         for j, src in enumerate(_piece_specs(row, count)):
             _require_match(name, f"outputs[{j}][{i}]", columns[j][i], f"inputs[{i}][{j}]", src)
     reads, writes = ([tensor for row in rows for tensor in row] for rows in (srcs, dsts))
-    return bind(site, AllToAll(count), *reads, out=writes, after=after, stream=stream).token
+    return issue(stream, site, AllToAll(count), (*reads, *writes), len(writes), (), after)
 
 
 def _piece_specs(entry: Sequence[Tensor], count: int) -> list[Spec]:

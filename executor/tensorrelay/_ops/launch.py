@@ -17,7 +17,7 @@ from tensorrelay._ir.primitive import Kernel, Primitive, Use
 from tensorrelay._ir.program import Ref
 from tensorrelay._ir.spec import CACHED
 from tensorrelay._ops import checks
-from tensorrelay._ops.bind import bind
+from tensorrelay._ops.bind import issue
 from tensorrelay._ops.handle import Tensor
 from tensorrelay._passes.reshard.builder import Builder, Composite
 from tensorrelay._passes.stream import Stream
@@ -157,7 +157,7 @@ def launch(
             scalars.insert(0, _geometry(op, *geometry) if code.language == "cuda" else ())
         if writes is not None:
             _check_writes(op, writes, {role: args[at] for role, at in outputs})
-        return bind(site, primitive, *tensors, scalars=tuple(scalars), after=after).token
+        return issue(stream, site, primitive, tensors, 0, tuple(scalars), after)
 
 
 class _Call(NamedTuple):

@@ -14,7 +14,7 @@ from tensorrelay._ir.program import Ref
 from tensorrelay._ir.site import op_of
 from tensorrelay._ir.spec import Spec
 from tensorrelay._ops import checks, transfer
-from tensorrelay._ops.bind import bind
+from tensorrelay._ops.bind import bind, issue
 from tensorrelay._ops.handle import COLLECTED, Handle, Tensor, blank
 from tensorrelay._ops.progress import Bare
 from tensorrelay._passes import replicas
@@ -162,7 +162,7 @@ def memset(stream: Stream, site: str, dst: Any, value: Any, after: Any = ()) -> 
             raise UsageError(
                 f"memset: {number} does not fit {dtype}, which holds {limits.min} to {limits.max}"
             )
-    return bind(site, _FILL, out=(dst,), scalars=(bits_of(number, dtype),), after=after, stream=stream).token
+    return issue(stream, site, _FILL, (dst,), 1, (bits_of(number, dtype),), after)
 
 
 def fill(site: str, dst: Tensor, bits: int) -> None:

@@ -20,7 +20,7 @@ from tensorrelay._ir.spec import Spec
 from tensorrelay._ir.strategy import Rule
 from tensorrelay._ops import bind as binding
 from tensorrelay._ops import checks
-from tensorrelay._ops.bind import bind
+from tensorrelay._ops.bind import issue
 from tensorrelay._ops.folds import map_own
 from tensorrelay._passes.reshard import tiles
 from tensorrelay._passes.reshard.builder import Builder, Composite
@@ -304,9 +304,7 @@ def matmul_into(
         checks.scalar("matmul", *pair, out._spec.dtype) for pair in (("alpha", alpha), ("beta", beta))
     )
     primitive = MatMul(tuple(tensors)[2:], scalars[1] != 0)
-    return bind(
-        site, primitive, *tensors.values(), out=(out,), scalars=scalars, after=after, stream=stream
-    ).token
+    return issue(stream, site, primitive, (*tensors.values(), out), 1, scalars, after)
 
 
 def _accumulator(lhs: str, rhs: str, out: str, k: int, *, scaled: bool) -> str:

@@ -1,5 +1,6 @@
 """cuDNN's OpTensor: `output = op(alpha_1·input_1, alpha_2·input_2) + beta·output`."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
@@ -9,19 +10,20 @@ from tensorrelay._ir import layouts, strategy
 from tensorrelay._ir.basics import Elementwise
 from tensorrelay._ir.primitive import Kernel, Rounding, Use
 from tensorrelay._ir.site import here
-from tensorrelay._ir.spec import Spec
+from tensorrelay._ir.spec import CACHED, Spec
 from tensorrelay._ir.strategy import Apart, Rule
 from tensorrelay._ops import checks
-from tensorrelay._ops.bind import bind
+from tensorrelay._ops.bind import issue
 from tensorrelay._ops.handle import Tensor
 from tensorrelay._passes.stream import Stream
-from tensorrelay_workers.protocol.dtypes import FLOATS
+from tensorrelay_workers.protocol.dtypes import FLOATS, DType
 from tensorrelay_workers.protocol.errors import UsageError
 from tensorrelay_workers.protocol.layout import Layout, Shape
 from tensorrelay_workers.protocol.region import Region
 from tensorrelay_workers.protocol.signature import READ, WRITE
 
 Scalar = float | Tensor
+_ZERO, _ONE = 0, 1
 
 _INPUTS: dict[str, tuple[str, ...]] = dict.fromkeys(("add", "mul", "min", "max"), ("input_1", "input_2"))
 _INPUTS |= dict.fromkeys(("sqrt", "not"), ("input_1",))
@@ -93,14 +95,33 @@ def tensor_op(
     beta: Any,
     after: Any,
 ) -> Token[None]:
+    # The commonest case is spelt out.
+    if (
+        type(op) is str
+        and isinstance(input_1, Tensor)
+        and isinstance(input_2, Tensor)
+        and isinstance(output, Tensor)
+        and (type(alpha_1) is float or alpha_1 is _ONE)
+        and (type(alpha_2) is float or alpha_2 is _ONE)
+        and (type(beta) is float or beta is _ZERO or beta is _ONE)
+        and (primitive := _of_two_floats(op, output._spec.dtype, beta != 0))
+    ):
+        scalars = alpha_1 * 1.0, alpha_2 * 1.0, beta * 1.0
+        return issue(stream, site, primitive, (input_1, input_2, output), 1, scalars, after)
     return _submit(
         stream, site, output, _check(op, input_1, input_2, output, (alpha_1, alpha_2, beta)), after
     )
 
 
+@functools.lru_cache(CACHED)
+def _of_two_floats(op: str, dtype: DType, reads_output: bool) -> TensorOp | None:
+    roles = _INPUTS.get(op, ())
+    return TensorOp(op, roles, dtype, reads_output) if dtype.is_float and len(roles) == 2 else None
+
+
 def _submit(stream: Stream, site: str, output: Tensor, checked: Checked, after: Any) -> Token[None]:
     primitive, inputs, scalars = checked
-    return bind(site, primitive, *inputs, out=(output,), scalars=scalars, after=after, stream=stream).token
+    return issue(stream, site, primitive, (*inputs, output), 1, scalars, after)
 
 
 def _check(op: Any, input_1: Any, input_2: Any, output: Any, given: tuple[Any, Any, Any]) -> Checked:
@@ -115,11 +136,8 @@ def _check(op: Any, input_1: Any, input_2: Any, output: Any, given: tuple[Any, A
     if not (isinstance(input_1, Tensor) and isinstance(inputs[-1], Tensor) and isinstance(output, Tensor)):
         for role, handle in zip((*roles, "output"), (*inputs, output), strict=True):
             checks.tensor("tensor_op", role, handle)
-    dtype, scalars = output._spec.dtype, []
+    dtype, scalars = output._spec.dtype, list[Any]()
     for value in given:
-        if dtype.is_float and (type(value) is float or (type(value) is int and 0 <= value <= 1)):
-            scalars.append(float(value))
-            continue
         role = _SCALARS[len(scalars)]
         if isinstance(value, Tensor):
             roles, inputs, value = (*roles, role), (*inputs, value), 0

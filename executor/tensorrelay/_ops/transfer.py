@@ -22,7 +22,7 @@ from tensorrelay._ir.site import op_of
 from tensorrelay._ir.spec import Spec
 from tensorrelay._ir.windows import kin_of
 from tensorrelay._ops import checks, joins
-from tensorrelay._ops.bind import bind
+from tensorrelay._ops.bind import bind, issue
 from tensorrelay._ops.handle import Tensor, blank, tensor_of
 from tensorrelay._passes.capture import outside
 from tensorrelay._passes.reshard.builder import Builder, Composite
@@ -251,9 +251,9 @@ def copy(site: str, dst: Tensor, src: Tensor, after: Any = ()) -> Token[None]:
     stream, source, target = dst._stream, src._spec, dst._spec
     is_apart = source.mask != target.mask and not (source.is_sharded or target.is_sharded)
     if not is_apart or (stream.captures and stream.capture()):
-        return bind(site, _COPY, src, out=(dst,), after=after, stream=stream).token
+        return issue(stream, site, _COPY, (src, dst), 1, (), after)
     if source.nbytes <= INLINE_BYTES:
-        token = bind(site, _ACROSS, src, out=(dst,), after=after, stream=stream).token
+        token = issue(stream, site, _ACROSS, (src, dst), 1, (), after)
         token._landing = dst._worker
         return token
     with stream.lock:

@@ -17,9 +17,10 @@ from typing import Any
 
 from tensorrelay._client.client import Client
 from tensorrelay._client.token import Token
+from tensorrelay._ir.spec import CACHED
 from tensorrelay._passes import templates
 from tensorrelay._passes.buffers import Buffer, Node
-from tensorrelay._passes.calls import Call
+from tensorrelay._passes.calls import Call, Planned
 from tensorrelay._passes.dispatch import Dispatcher
 from tensorrelay._passes.fusion import Fusion, Staged
 from tensorrelay._passes.templates import Outline, Template
@@ -69,6 +70,8 @@ class Replayer:
         self.fusion = fusion
         """Behind the program by the open run."""
         self.promises = Promises(self, client)
+        self.known: dict[tuple[Any, ...], Planned] = {}
+        """Calls that have joined a run, by their site, primitive and operands."""
         self._buffers: list[Buffer] = []
         self._scalars: list[Any] = []
         self._promised: list[Token[Any]] = []
@@ -134,8 +137,13 @@ class Replayer:
         self.calls, self._buffers, self._scalars, self._promised = run
         return True
 
+    def learn(self, key: tuple[Any, ...], call: Planned) -> None:
+        if len(self.known) >= CACHED:
+            self.known.clear()
+        self.known[key] = call
+
     def forget(self) -> None:
-        self._templates, self._kept = {}, 0
+        self._templates, self._kept, self.known = {}, 0, {}
 
     # Pauses
 
