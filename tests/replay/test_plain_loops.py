@@ -10,6 +10,7 @@ import pytest
 
 import tensorrelay as tr
 from tensorrelay._client import commands
+from tensorrelay._client.commands import Commands
 from tensorrelay._ir import windows
 from tensorrelay._passes import calls, replay
 from tensorrelay._passes.replay import Replayer
@@ -89,6 +90,25 @@ def test_random_loops_run_natively_give_numpys_values(ex):
     for seed in range(4):
         check_loop(ex, loops.source(seed, 240))
     assert ex.stats().result().live_tensors == before
+
+
+@pytest.mark.parametrize("whole", ["x", "rejoined(x)"])
+def test_a_loop_over_a_tensor_and_its_shards_is_replayed(whole):
+    text = f"""x = {whole}
+for i in range(60):
+    x[1:-1] = x[2:] + x[:-2] * 5
+    t = x + 1
+    for part in shards(x): part *= 3
+    y += t
+    x[i % 20] += x[(i + 7) % 20]
+    if i == 50: held = shards(x); x = x * 3
+    for part in held: part += i"""
+    with (
+        looping(0, 2) as (ex, _),
+        mock.patch.object(Commands, "submit", autospec=True, side_effect=Commands.submit) as alone,
+    ):
+        check_loop(ex, text)
+    assert alone.call_count < 120
 
 
 def one_by_one():

@@ -1,6 +1,7 @@
 """Random loops, as source text that runs on NumPy's arrays and on tensors alike."""
 
 import random
+from functools import partial
 
 import numpy as np
 
@@ -35,6 +36,11 @@ STATEMENTS = [
     "{a} = {a} + {b}[: i % 5 + 1].sum(axis=0)",
     "if i % 10 == 0: {a} = {a} * 7 + 1",
     "for j in range(3): {a} = {a} * 3 + j",
+    "for part in shards({a}): part *= 3",
+    "held = shards({a})",
+    "for part in held: part += i",
+    "t = {a} + 1; [part.__imul__(5) for part in shards({a})]; {b} += t",
+    "if i % 30 == 0: {a} = rejoined({a}); shards({b})",
     "if int({a}[i % ROWS, 0]) % 2: v = v + 1",
 ]
 
@@ -48,10 +54,18 @@ def source(seed, iterations=100):
     return "\n    ".join([f"for i in range({iterations}):", *lines, "pause()"])
 
 
+def rejoined(split, x):
+    """A copy whose shards are buffers of their own."""
+    if not hasattr(x, "shards"):
+        return x.copy()
+    return split.__self__.from_shards([part.copy() for part in x.shards], x.axis)
+
+
 def run(text, split, whole, pause=lambda: None):
     """`split` and `whole` make a matrix and a vector from NumPy's. Gives all that the loop leaves."""
     values = np.random.default_rng(0).integers(1 << 40, size=(4, ROWS, COLUMNS))
-    names = {"ROWS": ROWS, "kept": [], "pause": pause, "v": whole(values[3, 0])}
+    names = {"ROWS": ROWS, "kept": [], "held": [], "pause": pause, "v": whole(values[3, 0])}
+    names |= {"shards": lambda x: getattr(x, "shards", [x]), "rejoined": partial(rejoined, split)}
     names |= {name: split(each) for name, each in zip("xyz", values, strict=False)}
     with np.errstate(over="ignore"):
         exec(text, names)

@@ -45,7 +45,8 @@ class Template:
             for each in series.entries
             for slot in ((each.slot,) if isinstance(each, Free) else each.slots)
         )
-        self._slots = {slot: at for at, slot in enumerate(dict.fromkeys(used))}
+        parts = (slot for own in series.parts.values() for slot in own.values())
+        self._slots = {slot: at for at, slot in enumerate(dict.fromkeys((*used, *parts)))}
         self.pick: Callable[[Sequence[int]], Sequence[int]] = (
             operator.itemgetter(*self._slots)
             if len(self._slots) > 1
@@ -66,6 +67,7 @@ class Template:
 
     def _definition(self, worker: int) -> Definition:
         rows, constants, at = [], list[Any](), -1
+        parts = {whole: own[worker] for whole, own in self._series.parts.items() if worker in own}
         for entry in self._series.entries:
             if isinstance(entry, Free):
                 if entry.mask >> worker & 1:
@@ -77,7 +79,7 @@ class Template:
                 for arg in entry.args[worker] if type(entry.args) is PerWorker else entry.args:
                     args.append(arg.position if type(arg) is Arg else self._series.scalars + len(constants))
                     constants += [] if type(arg) is Arg else [arg]
-                slots = tuple(self._slots[slot] for slot in entry.slots)
+                slots = tuple(self._slots[parts.get(slot, slot)] for slot in entry.slots)
                 rows.append(Row(at, self._names[at].form, slots, args, self._names[at].site))
         return Definition(rows, constants)
 

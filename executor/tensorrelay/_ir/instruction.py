@@ -102,10 +102,14 @@ class Free(NamedTuple):
 class Series:
     """Many instructions, for any buffers and scalars. A worker is sent them once, as a *template*."""
 
-    __slots__ = ("entries", "scalars", "steps")
+    __slots__ = ("entries", "parts", "scalars", "steps")
 
-    def __init__(self, entries: Sequence[Step | Free], scalars: int) -> None:
+    def __init__(
+        self, entries: Sequence[Step | Free], scalars: int, parts: Mapping[int, Mapping[int, int]]
+    ) -> None:
         self.entries = entries
         self.steps = [each for each in entries if isinstance(each, Step)]
         self.scalars = scalars
         """How many it takes."""
+        self.parts = parts
+        """For the slot of a buffer that has parts, the slot that stands for it on each of its workers."""

@@ -68,7 +68,7 @@ def bind(
             buffer = handle._buffer
             buffers.append(buffer)
             specs.append(handle._spec)
-            if buffer.is_special or handle._ended or handle._stream is not stream:
+            if (buffer.is_special and buffer.is_tracked) or handle._ended or handle._stream is not stream:
                 is_plain = False
         if not is_plain:
             checks.require_usable(stream, site, handles)
@@ -137,13 +137,14 @@ def issue(
     replayer, key = stream.replayer, None
     with stream.lock:
         if replayer.calls and type(after) is tuple and not after:
-            buffers, parts = [], [site, primitive, outputs, len(scalars)]
+            buffers, ids, parts = [], [], [site, primitive, outputs, len(scalars)]
             for handle in handles:
                 buffer = handle._buffer
                 if buffer.is_special or buffer.is_element or handle._ended or handle._stream is not stream:
                     break
                 buffers.append(buffer)
-                parts += handle._spec, buffers.index(buffer)
+                ids.append(buffer.id)
+                parts += handle._spec, ids.index(buffer.id)
             else:
                 if (call := replayer.known.get(key := (*parts,))) is not None:
                     token = replayer.promises.token(site, call.kind)

@@ -169,7 +169,8 @@ def submit(
         stream.wait_for_capacity({worker for tensor in tensors for worker in tensor._spec.layouts})
     is_plain = not (stream.loop.closed or stream.captures)
     for tensor in tensors:
-        if tensor._stream is not stream or tensor._ended or tensor._buffer.is_special:
+        buffer = tensor._buffer
+        if tensor._stream is not stream or tensor._ended or (buffer.is_special and buffer.is_tracked):
             is_plain = False
     if not is_plain:
         checks.require_usable(stream, call.site, tensors)
@@ -177,7 +178,9 @@ def submit(
             replicas.require_equal(stream, call.site, each._value)
     if call.gathered > binding.LARGE_BYTES:
         binding.warn_of_gather(stream, call.site, call.gathered)
-    if is_plain and stream.replayer.opens(call, buffers, scalars):
+    if is_plain and (
+        stream.replayer.takes(call, buffers, scalars) or stream.replayer.opens(call, buffers, scalars)
+    ):
         return True
     call.perform(stream.fusion, buffers, scalars, None if is_plain else stream.capture())
     return False

@@ -79,6 +79,8 @@ class Handle:
         buffer.handles -= 1
         if not buffer.handles or buffer.mirrors:
             stream = self._stream
+            if buffer.parts:
+                stream.replayer.most = 0
             stream.garbage.append(buffer)
             # The end of a pending op's operand frees nothing, and can start only what is staged.
             if not (stream.loop.is_awake or (buffer.readers and not stream.replayer.fusion.staged)):

@@ -132,9 +132,11 @@ def shards(x: Tensor) -> tuple[Tensor, ...]:
     """A dense tensor for each worker's part, which the user may hold, write and drop by itself."""
     with x._stream.lock:
         x._require_alive("shards")
-        _divide(x)
         buffer, spec = x._value
-        if spec.placement.kind is Kind.REPLICATED:
+        is_replicated = spec.placement.kind is Kind.REPLICATED
+        if buffer.parts is None or is_replicated:
+            _divide(x)
+        if is_replicated:
             replicas.expose(x._value)
         return tuple(tensor_of(x._stream, buffer.on(worker), spec.shard(worker)) for worker in spec.layouts)
 

@@ -109,6 +109,11 @@ class Buffer:
     def leaves(self) -> "Iterable[Buffer]":
         return (self,) if self.parts is None else self.parts.values()
 
+    @property
+    def is_tracked(self) -> bool:
+        """Whether a capture, replicas or a mirror has to see each op on it, which so cannot be put off."""
+        return any(leaf.is_special for leaf in self.leaves)
+
     def on(self, worker: int) -> "Buffer":
         return self if self.parts is None else self.parts[worker]
 

@@ -109,7 +109,8 @@ class Dispatcher:
         self._table.last_id += temporaries
         ids = [*map(_id_of, buffers), *range(first, first + temporaries)]
         self._commands.submit_series(series, ids, scalars, promised, tokens)
-        if [*map(_queues_of, buffers)].count(self._pool.queues) < len(buffers):
+        # A buffer that has parts has no queues of its own, and its parts are among the others.
+        if [*map(_queues_of, buffers)].count(self._pool.queues) < len(buffers) - len(series.parts):
             everywhere = Buffer(first, -1, 0, self._pool.queues, None)
             for step, token in zip(series.steps, tokens, strict=True):
                 used = [buffers[slot] if slot < len(buffers) else everywhere for slot in step.slots]

@@ -327,6 +327,8 @@ class Fusion:
             for buffer, _ in node.sources:
                 if buffer is not None:
                     buffer.readers.pop(node, None)
+                    for part in buffer.parts.values() if buffer.parts else ():
+                        part.readers.pop(node, None)
             if node.output.node is node:
                 node.output.node = None
                 del self.pending[node.output]
@@ -336,6 +338,8 @@ class Fusion:
             for buffer, _ in node.sources:
                 if buffer is not None:
                     buffer.readers[node] = None
+                    for part in buffer.parts.values() if buffer.parts else ():
+                        part.readers[node] = None
         if staged is not None and self.staged is None:
             self.staged = staged
             staged.node.output.handles += 1

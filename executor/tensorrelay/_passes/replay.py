@@ -23,7 +23,7 @@ from tensorrelay._passes.buffers import Buffer, Node
 from tensorrelay._passes.calls import Call, Planned
 from tensorrelay._passes.dispatch import Dispatcher
 from tensorrelay._passes.fusion import Fusion, Staged
-from tensorrelay._passes.templates import Outline, Template
+from tensorrelay._passes.templates import Family, Outline, Template
 
 LEAST_CALLS = 192
 """A run takes several iterations of a shorter loop, which shares out the cost of sending it."""
@@ -43,7 +43,7 @@ CREDIT = 4096
 for one that is not, up to this much. Once that is spent, REST times as many calls go one by one."""
 REST = 32
 
-_mask, _nbytes, _queues = map(operator.attrgetter, ("mask", "nbytes", "queues"))
+_mask, _nbytes, _parts = map(operator.attrgetter, ("mask", "nbytes", "parts"))
 
 
 @dataclass(slots=True)
@@ -57,6 +57,8 @@ class _Sending:
     deaths: int
     unrelated: list[Buffer]
     """The garbage among those deaths that takes no part."""
+    dead_wholes: list[Buffer]
+    """Those that do, but have parts. They are collected afterwards."""
     ended: list[Node]
     added: list[Node]
     staged: Staged | None
@@ -72,6 +74,9 @@ class Replayer:
         self.promises = Promises(self, client)
         self.known: dict[tuple[Any, ...], Planned] = {}
         """Calls that have joined a run, by their site, primitive and operands."""
+        self.most = 0
+        """The length at which the open run ends. The end of a buffer that has parts makes it 0: a template
+        cannot tell which of those go with it, and they should not wait long."""
         self._buffers: list[Buffer] = []
         self._scalars: list[Any] = []
         self._promised: list[Token[Any]] = []
@@ -98,7 +103,7 @@ class Replayer:
             self.send()
             self._anchor, self._is_looping = call, True
             return False
-        if call.warming or len(calls) >= 2 * MOST_CALLS:
+        if call.warming or len(calls) >= self.most:
             self.send()
             return False
         calls += call, len(self._garbage)
@@ -124,11 +129,13 @@ class Replayer:
             or any(client.table.outside.values())
         ):
             return False
+        self.most = 2 * MOST_CALLS
         fusion.collect_garbage()
         fusion.unstage()
-        for output, node in fusion.pending.items():
-            if output.is_special or any(buffer and buffer.is_special for buffer, _ in node.sources):
-                return False
+        for node in fusion.pending.values():
+            for buffer, _ in (node.output, None), *node.sources:
+                if buffer and buffer.is_special and (buffer.is_tracked or not buffer.handles):
+                    return False
         if not self._is_timing:
             client.loop.wake()
         if call is self._anchor:
@@ -199,13 +206,18 @@ class Replayer:
                         scalars.append(item.shift)
                         item = item.kin, len(scalars) - 1
                     sources.append((places.setdefault(buffer, len(places)), item))
-                    if not buffer.handles:
+                    if not (buffer.handles or buffer.parts):
                         unheld[buffer] = places[buffer]
                 output = places.setdefault(node.output, len(places))
                 pending.append((node.site, node.loop, (*sources,), output, node.spec, node.size, node.inputs))
         # Handles end at any time, so the garbage is read after them: one that has ended by now is in it.
-        buffers, garbage = [*places], [*fusion.garbage]
-        deaths = (*map(places.get, garbage),)
+        garbage, family, wholes = [*fusion.garbage], None, []
+        mortal = places
+        if any(map(_parts, places)):
+            wholes = [each for each in places if each.parts]
+            family = _family(wholes, places)
+            mortal = {each: at for each, at in places.items() if not each.parts}
+        buffers, deaths = [*places], (*map(mortal.get, garbage),)
         key = (
             (*self.calls,),
             (*map(places.__getitem__, self._buffers),),
@@ -213,6 +225,7 @@ class Replayer:
             (*pending,),
             (*(at for at in unheld.values() if at not in deaths),) if unheld else (),
             (*map(_mask, buffers),),
+            family,
             is_followed,
         )
         template = self._templates.get(key) or self._compile(key, buffers)
@@ -236,6 +249,7 @@ class Replayer:
             dict(zip(template.promised, self._promised, strict=True)),
             len(garbage),
             unrelated,
+            [each for each in wholes if not each.handles] if wholes else wholes,
             [nodes[at] for at in template.ended],
             [each.node(buffers, scalars) for each in template.added],
             staged,
@@ -270,11 +284,22 @@ class Replayer:
             fusion.replace(run.ended, run.added, run.staged)
         if template.dropped or fusion.dropped:
             fusion.recount([buffers[at] for at in template.dropped])
+        self._garbage += run.dead_wholes
         while run.deaths:
             del self._garbage[0]
             run.deaths -= 1
         self._buffers, self._scalars, self._promised, self._sending = [], [], [], None
         self._runs += 1
+
+
+def _family(wholes: Sequence[Buffer], places: dict[Buffer, int]) -> Family:
+    """Gives the parts of these buffers places too."""
+    parts = tuple(
+        (places[whole], tuple(places.setdefault(part, len(places)) for part in whole.leaves))
+        for whole in wholes
+    )
+    numbers = {0: 0}
+    return Family(parts, tuple(numbers.setdefault(each.id, len(numbers)) for each in places))
 
 
 class Promises:

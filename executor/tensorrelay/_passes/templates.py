@@ -40,6 +40,15 @@ class Pending(NamedTuple):
         return node
 
 
+class Family(NamedTuple):
+    """How the buffers of a run are related, if some have parts."""
+
+    parts: tuple[tuple[int, tuple[int, ...]], ...]
+    """Each of those, and its parts."""
+    ids: tuple[int, ...]
+    """Of all buffers, renumbered. A part may share one with its whole, and 0 stays 0."""
+
+
 class Outline(NamedTuple):
     """All that a template depends on. Buffers are numbered in the order of their first use."""
 
@@ -48,12 +57,13 @@ class Outline(NamedTuple):
     uses: tuple[int, ...]
     """The buffers of each call in turn."""
     deaths: tuple[int | None, ...]
-    """The buffers that lost their last handle, in order. None is one that takes no part."""
+    """The buffers that lost their last handle, in order. None is one that the template does not free."""
     pending: tuple[tuple[Any, ...], ...]
     """The fields of each `Pending` from before the calls."""
     unheld: tuple[int, ...]
     """The buffers that only those keep alive."""
     masks: tuple[int, ...]
+    family: Family | None
     is_followed: bool
     """Whether another op comes next, which launches what is staged."""
 
@@ -74,6 +84,27 @@ class Template(NamedTuple):
     """The buffers that only pending results keep alive afterwards."""
 
 
+class _StandIn(Buffer):
+    __slots__ = ("place",)
+    place: int
+
+
+def _place(buffer: Any) -> int:
+    return buffer.place  # type: ignore[no-any-return]
+
+
+def _stand_ins(outline: Outline, sizes: Sequence[int]) -> list[Buffer]:
+    parts, ids = outline.family or ((), range(1, len(sizes) + 1))
+    buffers: list[Buffer] = []
+    for at, fields in enumerate(zip(ids, outline.masks, sizes, strict=True)):
+        buffer = _StandIn(*fields, (), None)
+        buffer.place, buffer.handles = at, int(at not in outline.unheld)
+        buffers.append(buffer)
+    for whole, own in parts:
+        buffers[whole].parts = {outline.masks[at].bit_length() - 1: buffers[at] for at in own}
+    return buffers
+
+
 class _Outlet:
     """Stands for the dispatcher, and writes down what it is given."""
 
@@ -88,7 +119,7 @@ class _Outlet:
         self, site: str, plan: Plan, buffers: Sequence[Buffer], scalars: Any, tokens: list[Any], *_: Any
     ) -> None:
         first = self._buffers + self.temporaries
-        places = [*(buffer.id - 1 for buffer in buffers), *range(first, first + len(plan.temporaries))]
+        places = [*map(_place, buffers), *range(first, first + len(plan.temporaries))]
         self.temporaries += len(plan.temporaries)
         for form, slots, own, _is_held, frees in plan.instructions:
             args = tuple(scalars) if own is None else resolved(own, scalars)
@@ -101,15 +132,12 @@ class _Outlet:
             self.steps += 1
 
     def free(self, buffer: Buffer) -> None:
-        self.entries.append(Free(buffer.id - 1, buffer.mask))
+        self.entries.append(Free(_place(buffer), buffer.mask))
 
 
 def compiled(outline: Outline, sizes: Sequence[int], like: Fusion) -> Template:
     """`sizes` has the bytes of each buffer."""
-    pairs = zip(outline.masks, sizes, strict=True)
-    buffers = [Buffer(at + 1, mask, nbytes, (), None) for at, (mask, nbytes) in enumerate(pairs)]
-    for at, buffer in enumerate(buffers):
-        buffer.handles = int(at not in outline.unheld)
+    buffers = _stand_ins(outline, sizes)
     calls: Sequence[Call] = outline.calls[::2]
     before = [Pending(*fields) for fields in outline.pending]
     count = sum(call.scalars for call in calls) + sum(
@@ -150,17 +178,22 @@ def compiled(outline: Outline, sizes: Sequence[int], like: Fusion) -> Template:
         if not buffer.freed
         for each in outlet.writes.get(at, ())
     ]
+    parts = {
+        at: {worker: _place(part) for worker, part in buffer.parts.items()}
+        for at, buffer in enumerate(buffers)
+        if buffer.parts
+    }
     return Template(
-        Series(outlet.entries, count),
+        Series(outlet.entries, count, parts),
         outlet.temporaries,
-        writes,
+        sorted(writes, key=lambda write: write[1]),
         promised,
         [at for at, each in enumerate(before) if each not in kept],
         [each for each in after if each not in kept],
         None
         if fusion.staged is None
         else (_described(fusion.staged.node), replace(fusion.staged, output=_symbolic(fusion.staged.output))),
-        [buffer.id - 1 for buffer in fusion.dropped],
+        [*map(_place, fusion.dropped)],
     )
 
 
@@ -174,7 +207,7 @@ def _symbolic(spec: Spec) -> Any:
 
 def _described(node: Node) -> Pending:
     sources = tuple(
-        (None, item.position) if each is None else (each.id - 1, _symbolic(item))
+        (None, item.position) if each is None else (_place(each), _symbolic(item))
         for each, item in node.sources
     )
-    return Pending(node.site, node.loop, sources, node.output.id - 1, node.spec, node.size, node.inputs)
+    return Pending(node.site, node.loop, sources, _place(node.output), node.spec, node.size, node.inputs)

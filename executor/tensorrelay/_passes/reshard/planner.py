@@ -21,6 +21,8 @@ from tensorrelay_workers.protocol.signature import WINDOWED
 
 MAX_BYTES = 16 << 20
 """Of the signatures in the cache."""
+_FIRST_WINDOW = 1 << 32
+"""An alias above those of all buffers."""
 
 _id_of, _moving_of = operator.attrgetter("id"), operator.attrgetter("moving")
 
@@ -70,7 +72,7 @@ class Planner:
         key = (primitive, outputs, aliases, checks_workers, *specs)
         plan = self._plans.get(key)
         if plan is None and any(map(_moving_of, specs)):
-            if scalars is not None and 0 not in ids:
+            if scalars is not None:
                 apart = _aliases_of_windows(specs, aliases)
                 key = (scalars, apart, *key[:4], *(spec.moving or spec for spec in specs))
                 if key not in self._plans:
@@ -104,7 +106,7 @@ class Planner:
         primitive: Primitive,
         specs: Sequence[Spec],
         aliases: Sequence[Any],
-        apart: Sequence[int],
+        apart: Sequence[Any],
         outputs: int,
         checks_workers: bool,
         scalars: int,
@@ -118,7 +120,9 @@ class Planner:
             return [
                 at
                 for at, alias in enumerate(aliases)
-                if alias == aliases[written] and apart[at] != apart[written]
+                if (specs[at].moving or specs[written].moving)
+                and apart[at] != apart[written]
+                and not _numbers(alias).isdisjoint(_numbers(aliases[written]))
             ]
 
         aside = unsure(-1) if isinstance(primitive, Map) else []
@@ -153,13 +157,20 @@ def _make(
     return builder.finish()
 
 
-def _aliases_of_windows(specs: Sequence[Spec], aliases: Sequence[Any]) -> tuple[int, ...]:
-    """Numbers the operands' buffers, with each window as one of its own unless another is the very same."""
+def _aliases_of_windows(specs: Sequence[Spec], aliases: Sequence[Any]) -> tuple[Any, ...]:
+    """Numbers each window as a buffer of its own, unless another is the very same."""
     places = [
-        (alias, spec.kin, spec.shift) if isinstance(spec, Window) else alias
+        (alias, spec.kin, spec.shift) if isinstance(spec, Window) else None
         for spec, alias in zip(specs, aliases, strict=True)
     ]
-    return (*map(places.index, places),)
+    return tuple(
+        alias if place is None else _FIRST_WINDOW + places.index(place)
+        for place, alias in zip(places, aliases, strict=True)
+    )
+
+
+def _numbers(alias: int | PerWorker[int]) -> set[int]:
+    return {alias} if isinstance(alias, int) else set(alias.values())
 
 
 def _aliases_by_worker(buffers: Sequence[Buffer]) -> tuple[int | PerWorker[int], ...]:
