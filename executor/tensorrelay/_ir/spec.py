@@ -34,9 +34,11 @@ class Spec:
         "layouts",
         "mask",
         "moving",
+        "nbytes",
         "placement",
         "shape",
         "shard_bytes",
+        "size",
         "view",
     )
 
@@ -45,6 +47,8 @@ class Spec:
         self.dtype, self.shape = DType.named(view.dtype), view.shape
         self.view = view
         """The layout that it would have if all of it were on one worker."""
+        self.size = view.size
+        self.nbytes = self.size * self.dtype.itemsize
         self.placement = placement
         self.layouts: Mapping[int, Layout] = dict(zip(placement.workers, layouts, strict=True))
         """Where each worker's elements lie in its part of the buffer."""
@@ -75,14 +79,6 @@ class Spec:
     def ragged(layouts: Mapping[int, Layout]) -> "Spec":
         """For parts that make no tensor together, which each worker uses by itself."""
         return Spec.of(Placement.partial(layouts), layouts.values())
-
-    @property
-    def size(self) -> int:
-        return self.view.size
-
-    @property
-    def nbytes(self) -> int:
-        return self.view.nbytes
 
     @property
     def boxes(self) -> dict[int, Box]:

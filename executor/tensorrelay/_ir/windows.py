@@ -38,6 +38,7 @@ class Window(Spec):
         self.kin, self.shift, self.moving = kin, shift, Moving(kin)
         self.dtype, self.shape, self.placement = kin.dtype, kin.shape, kin.placement
         self.mask, self.is_sharded, self.shard_bytes = kin.mask, kin.is_sharded, kin.shard_bytes
+        self.size, self.nbytes = kin.size, kin.nbytes
         self._real: Spec | None = None
 
     @property
@@ -54,14 +55,6 @@ class Window(Spec):
     @property
     def layouts(self) -> Mapping[int, Layout]:  # type: ignore[override]
         return self.real.layouts
-
-    @property
-    def size(self) -> int:
-        return self.kin.size
-
-    @property
-    def nbytes(self) -> int:
-        return self.kin.nbytes
 
     def then(self, view: Spec) -> Spec:
         """Takes a view of its kin, and gives that view of the window."""

@@ -105,9 +105,7 @@ def bind(
                 if call is None:
                     call = plan.calls[site] = Planned(site, plan, len(handles), len(scalars))
                 promised = (replayer.promises.token(site, call.kind),)
-                if replayer.takes(call, buffers, scalars, promised) or replayer.opens(
-                    call, buffers, scalars, promised
-                ):
+                if replayer.opens(call, buffers, scalars, promised):
                     return Bound(promised, results, call)
             return Bound(stream.run(site, plan, buffers, scalars, after, externals, weight), results)
         try:

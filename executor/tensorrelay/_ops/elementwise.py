@@ -178,11 +178,12 @@ def submit(
             replicas.require_equal(stream, call.site, each._value)
     if call.gathered > binding.LARGE_BYTES:
         binding.warn_of_gather(stream, call.site, call.gathered)
-    if is_plain and (
-        stream.replayer.takes(call, buffers, scalars) or stream.replayer.opens(call, buffers, scalars)
-    ):
+    if not is_plain:
+        call.perform(stream.fusion, buffers, scalars, stream.capture())
+    elif stream.replayer.opens(call, buffers, scalars):
         return True
-    call.perform(stream.fusion, buffers, scalars, None if is_plain else stream.capture())
+    else:
+        call.perform(stream.replayer.fusion, buffers, scalars, None)
     return False
 
 

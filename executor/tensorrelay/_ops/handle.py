@@ -1,6 +1,5 @@
 """What tensors and objects have in common: a counted reference to a buffer, and a spec of it."""
 
-import math
 from typing import Any, NoReturn
 
 import numpy as np
@@ -130,7 +129,7 @@ class Tensor(Handle):
 
     @property
     def size(self) -> int:
-        return math.prod(self._spec.shape)
+        return self._spec.size
 
     def _view(self, op: str, spec: Spec) -> "Tensor":
         view: Tensor = _new(self._stream.tensor_types[spec.is_sharded])

@@ -146,7 +146,7 @@ def launch(
             descriptor.name, code, descriptor.precision, *map(type, args)
         )
         # A name may stand for CUDA C on one worker and for C on another, so that one call suits both.
-        if code.language != "cuda" and _has_geometry(*geometry) and not isinstance(kernel, str):
+        if code.language != "cuda" and not isinstance(kernel, str) and _has_geometry(*geometry):
             raise UsageError(f"{op}: grid, block and shared_memory are for CUDA C. Leave them out")
         for role, at in refused:
             checks.dense(op, role, args[at])
@@ -204,7 +204,9 @@ def _call(name: str, code: Code, precision: KernelPrecision, *kinds: type) -> _C
 
 
 def _find(stream: Stream, kernel: Any, tensors: list[Tensor], device: str) -> tuple[KernelDescriptor, Code]:
-    if isinstance(kernel, str):
+    if type(kernel) is int:
+        record = stream.planner.kernels._exactly(kernel)
+    elif isinstance(kernel, str):
         record = stream.planner.kernels._choose_among(kernel, [each._spec.dtype for each in tensors], device)
     elif isinstance(kernel, KernelDescriptor):
         record = stream.planner.kernels._exactly(kernel)
@@ -237,6 +239,8 @@ def _count(op: str, parameters: Sequence[object], args: Sequence[Any]) -> None:
 
 
 def _scalar(op: str, role: str | Parameter, value: Any, dtype: str) -> int | float:
+    if type(value) is int and dtype in _RANGES and 0 <= value <= _RANGES[dtype][1]:
+        return value
     plain = value if type(value) in (int, float) else checks.number(op, f"`{role}`", value)
     if dtype in FLOATS:
         try:

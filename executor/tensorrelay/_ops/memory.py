@@ -139,18 +139,23 @@ def memcpy(stream: Stream, site: str, dst: Any, src: Any, after: Any) -> Token[N
                 "Make a tensor of an ObjectRef with ex.create_dn_tensor(ref, shape=..., dtype=...)"
             )
         src = checks.host_array("memcpy", src)
-    if src.shape != dst.shape or src.dtype != dst.dtype:
-        raise UsageError(
-            f"memcpy: dst is {dst.dtype} {dst.shape} and src is {src.dtype} {src.shape}; "
-            "they must agree, as memcpy neither casts nor broadcasts"
-        )
-    if not isinstance(src, Tensor):
+        _require_alike(dst, src)
         return transfer.upload(site, dst, src, after)
+    if src._spec.shape != dst._spec.shape or src._spec.dtype != dst._spec.dtype:
+        _require_alike(dst, src)
     with stream.lock:
         token = transfer.copy(site, dst, src, after)
         if dst._buffer.replicas or dst._buffer.parts:
             replicas.copied(stream, site, src._value, dst._value)
     return token
+
+
+def _require_alike(dst: Tensor, src: Any) -> None:
+    if src.shape != dst.shape or src.dtype != dst.dtype:
+        raise UsageError(
+            f"memcpy: dst is {dst.dtype} {dst.shape} and src is {src.dtype} {src.shape}; "
+            "they must agree, as memcpy neither casts nor broadcasts"
+        )
 
 
 def memset(stream: Stream, site: str, dst: Any, value: Any, after: Any = ()) -> Token[None]:

@@ -30,7 +30,7 @@ LEAST_CALLS = 192
 MOST_CALLS = 1024
 FEWEST_CALLS = 4
 IDLE = 64
-"""A shorter run costs more than it saves, so its first call opens none for this many times."""
+"""A run that finishes fewer calls costs more than it saves, so its first call opens none for this many times."""
 MOST_PENDING = 128
 """Pending results are part of an outline, so with more than this calls go one by one."""
 KEPT_CALLS = 1 << 15
@@ -115,8 +115,14 @@ class Replayer:
     def opens(
         self, call: Call, buffers: Sequence[Buffer], scalars: Sequence[Any], tokens: Sequence[Token[Any]] = ()
     ) -> bool:
-        """As `takes`, but starts a run. The executor must be open, with no capture."""
-        self.send()
+        """As `takes`, but may start a run. The executor must be open, with no capture.
+
+        If it does not take the call, `fusion` is up to date.
+        """
+        if self.calls and self.takes(call, buffers, scalars, tokens):
+            return True
+        if self._sending:
+            self.send()
         if call.warming or call.idle or self._resting:
             call.warming, call.idle = call.warming and call.warming - 1, call.idle and call.idle - 1
             self._resting = self._resting and self._resting - 1
@@ -230,7 +236,7 @@ class Replayer:
         )
         template = self._templates.get(key) or self._compile(key, buffers)
         self._credit = min(self._credit + len(self.calls) // 2, CREDIT)
-        if len(self.calls) < 2 * FEWEST_CALLS:
+        if len(self.calls) < 2 * (FEWEST_CALLS + len(template.added)):
             self.calls[0].idle = IDLE
         unrelated = [each for each in garbage if each not in places] if None in deaths else []
         staged = None

@@ -29,6 +29,9 @@ SLICE_SECONDS = 0.005
 """After this it starts no other op, so that the worker can look at the outside."""
 PATIENCE = 0.005
 """Seconds for which it blocks for a message."""
+MOST_PACE = 10
+"""Both grow with the longest op, by up to this factor: a peer is often late by a few of those, and
+each stop costs all of its peers time."""
 SLOW_SECONDS = 0.02
 WARM_OPS = 256
 """The native loop is a kernel too, which is loaded once this many ops could have used it."""
@@ -76,6 +79,8 @@ class Player:
         self._loader = loader
         self._programs: Sequence[Any] | None = None
         self._ops = 0
+        self.pace = 1.0
+        """The factor on its times, from the latest template."""
 
     def play(self, cursor: Cursor, limit: int, step_of: Callable[[int], Step]) -> Played:
         template, at = cursor.template, cursor.at
@@ -94,6 +99,7 @@ class Player:
         if any(step.slow for step in segment.steps):
             template.compiled = None
             return Played(at, 0, segment.stop - at)
+        self.pace = min(1 + 1e-5 * max(step.cost for step in segment.steps) / PATIENCE, MOST_PACE)
         return self._play(
             segment,
             at,
@@ -132,9 +138,10 @@ class Player:
             return Played(row, 0, segment.stop - row)
         if (memory := segment.take(store, ids, first, row)) is None:
             return Played(row, 0, segment.stop - row)
-        way = Stretch(first, 0, segment.first_legs[row - segment.start], 1, SLICE_SECONDS, PATIENCE)
+        most, patience = SLICE_SECONDS * self.pace, PATIENCE * self.pace
+        way = Stretch(first, 0, segment.first_legs[row - segment.start], 1, most, patience)
         end = segment.first_legs[limit - segment.start]
-        is_stuck = not self._go(segment, way, end, memory.blocks, values, began + SLICE_SECONDS)
+        is_stuck = not self._go(segment, way, end, memory.blocks, values, began + most)
         stop = min(segment.row_at(way.at), limit)
         rest = (
             [leg.work.actions for leg in segment.legs[way.at : segment.first_legs[stop + 1 - segment.start]]]
@@ -149,7 +156,7 @@ class Player:
         if segment.has_hops and (done := segment.first_legs[stop - segment.start]):
             self._mailbox.pass_over(first + segment.legs[done - 1].offset)
         seconds = self._now() - began
-        if seconds > SLICE_SECONDS + PATIENCE + SLOW_SECONDS:
+        if seconds > most + patience + SLOW_SECONDS:
             for step in segment.steps:
                 step.note_time(is_brief=False)
         return Played(stop, seconds * 1e6, is_stuck, is_midway)
@@ -184,7 +191,7 @@ class Player:
                 way.seconds = max(deadline - now(), 0)
                 self._run_natively(segment, express, way, end)
             if way.at == at or (
-                way.waited >= PATIENCE and way.at < end and type(legs[way.at].work) is Passing
+                way.waited >= way.patience and way.at < end and type(legs[way.at].work) is Passing
             ):
                 if not self._run_leg(segment, way, blocks, values):
                     return False
@@ -230,7 +237,8 @@ class Player:
             mailbox.send(collective, work.worker, step, work.items, payloads)
             return True
         mailbox.open(collective)
-        message = mailbox.wait(collective, work.worker, step, True, 0 if way.waited >= PATIENCE else PATIENCE)
+        patience = 0 if way.waited >= way.patience else way.patience
+        message = mailbox.wait(collective, work.worker, step, True, patience)
         if message is None:
             return False
         for payload, (at, layout) in zip(message.payloads, work.regions, strict=True):

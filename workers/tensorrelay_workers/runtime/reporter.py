@@ -7,7 +7,7 @@ from tensorrelay_workers.protocol import messages
 from tensorrelay_workers.protocol.host import Host
 from tensorrelay_workers.protocol.messages import Batch, Encoded, Report
 
-COALESCE_SECONDS = 0.005
+COALESCE_SECONDS = 0.05
 """For how long a busy worker gathers completions that nobody waits for, as each report wakes the driver."""
 
 PLENTY = 1024

@@ -49,7 +49,8 @@ class Worker:
             host, channels, index, lost.origin, lambda each: self.ranks.wake(each), self._feed, self._stall
         )
         self.ranks: Ranks = Ranks(host, self.store, self.mailbox, self._wake, self._stall)
-        self.engine = Engine(self, self.ranks, Player(host, self.store, self.mailbox, self.ranks, loader))
+        self._player = Player(host, self.store, self.mailbox, self.ranks, loader)
+        self.engine = Engine(self, self.ranks, self._player)
         self._host = host
         self._backend = backend
         self._loader = loader
@@ -255,7 +256,7 @@ class Worker:
             self._host.later(PATIENCE, partial(self._check_parked, engine.admission.progress))
         if engine.lookahead.is_pausing and not self._ticking:
             self._ticking = True
-            self._host.later(TICK_SECONDS, self._tick)
+            self._host.later(TICK_SECONDS * self._player.pace, self._tick)
 
     def _tick(self) -> None:
         self._ticking = False
