@@ -160,6 +160,39 @@ class TestNvrtc:
         }"""
         assert b"\0k\0" in self.compile(arch, "".join(f"#include <{name}>\n" for name in names) + kernel)
 
+    @pytest.mark.slow
+    def test_cub_libcudacxx_cooperative_groups_and_mma_can_be_included(self, arch):
+        text = """
+        #include <cub/block/block_reduce.cuh>
+        #include <cuda/std/cmath>
+        #include <cooperative_groups.h>
+        #include <cooperative_groups/reduce.h>
+        #include <mma.h>
+        using namespace nvcuda::wmma;
+        namespace cg = cooperative_groups;
+        __global__ void k(float *x, const uint16_t *a, int64_t n) {
+            __shared__ cub::BlockReduce<float, 128>::TempStorage room;
+            float sum = cub::BlockReduce<float, 128>(room).Sum(cuda::std::abs(x[n]));
+            sum = cg::reduce(cg::tiled_partition<32>(cg::this_thread_block()), sum, cg::plus<float>());
+            fragment<matrix_a, 16, 16, 16, half, row_major> left;
+            fragment<matrix_b, 16, 16, 16, half, col_major> right;
+            fragment<accumulator, 16, 16, 16, float> sums;
+            fill_fragment(sums, sum);
+            load_matrix_sync(left, (const half *)a, 16);
+            load_matrix_sync(right, (const half *)a, 16);
+            mma_sync(sums, left, right, sums);
+            store_matrix_sync(x, sums, 16, mem_row_major);
+        }"""
+        assert b"\0k\0" in self.compile(arch, text)
+
+    def test_wgmma_compiles_for_the_card_that_has_it(self, arch):
+        text = '__global__ void k(float *x) { asm volatile("wgmma.fence.sync.aligned;"); *x = 1; }'
+        if arch == 90:
+            assert b"\0k\0" in self.compile(arch, text)
+        else:
+            with pytest.raises(tr.CompileError, match="wgmma"):
+                self.compile(arch, text)
+
     def test_the_log_has_the_users_line(self, arch):
         with pytest.raises(tr.CompileError, match=r"k\.cu\(3\).*missing"):
             self.compile(arch, "#include <cstdint>\n__global__ void k(float *x) {\n*x = missing; }")

@@ -2,15 +2,19 @@
 
 import functools
 import importlib
+import re
 import struct
 from collections.abc import Sequence
 from typing import Any
 
+from tensorrelay_workers.backends.cuda.compiler import SPECIFIC
 from tensorrelay_workers.backends.cuda.device import Device
 from tensorrelay_workers.backends.custom import Call
 from tensorrelay_workers.kernels import includes, native
 from tensorrelay_workers.kernels.declaration import Declaration
 from tensorrelay_workers.kernels.source import KernelSource
+
+_ASSEMBLY = re.compile(r"\b(__)?asm(__)?\b")
 
 
 class CudaC:
@@ -21,7 +25,10 @@ class CudaC:
 
     def source(self, text: str, kernel: Declaration) -> KernelSource:
         source = native.cuda_source(text, kernel)
-        return source._replace(options=_headers()) if includes.reads_files(source) else source
+        reads_files = includes.reads_files(source)
+        headers = _headers() if reads_files else ()
+        # Such instructions are only written in assembly, which may lie in a header.
+        return source._replace(options=(*headers, SPECIFIC) if reads_files or _ASSEMBLY.search(text) else ())
 
     def caller(self, program: Any, kernel: Declaration) -> Call:
         device = self._device
@@ -40,9 +47,9 @@ class CudaC:
 
 @functools.cache
 def _headers() -> tuple[str, ...]:
-    """The option that finds the toolkit's headers, such as cuda_fp16.h, where they are installed."""
-    try:
-        folder = importlib.import_module("cuda.pathfinder").find_nvidia_header_directory("cudart")
-    except (ImportError, AttributeError, RuntimeError):
-        return ()
-    return (f"-I{folder}",) if folder else ()
+    """The options that find the toolkit's headers, such as cuda_fp16.h, where they are installed.
+
+    In wheels, those under crt/ that mma.h needs lie apart from the rest.
+    """
+    find = importlib.import_module("cuda.pathfinder").find_nvidia_header_directory
+    return tuple(f"-I{folder}" for folder in dict.fromkeys(map(find, ("cudart", "nvcc"))) if folder)
