@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from click.testing import CliRunner
 
-from tensorrelay.bench import _kernels, _search
+from tensorrelay.bench import _gpu, _gpu_ops, _gpu_systems, _kernels, _search
 from tensorrelay.bench._measure import Row, faster, interleaved, within
 from tensorrelay.cli import main
 
@@ -20,6 +20,7 @@ SMALL = {
     "search": ["--rows=2000", "--dim=32", "--queries=20", "--workers=2"],
     "jobs": ["--megabytes=1"],
     "latency": ["--megabytes=8"],
+    "gpu": ["--side=128", "--steps=20"],
 }
 
 
@@ -60,6 +61,22 @@ def test_the_fusion_benchmark_judges_all_four_works_against_each_peer(cluster):
     targets = [(row["peer"], row["at_least"]) for row in rows if "threads" not in row["work"]]
     pair = [("NumPy", 2), ("numexpr", 1)]
     assert targets == [("Ray call with a token", 50), *pair * 3, ("NumPy", 2), ("NumPy", 3)]
+
+
+def test_the_gpu_benchmark_checks_every_op_and_program_and_says_which_peers_it_lacks(cluster, monkeypatch):
+    monkeypatch.setattr(_gpu, "_SAMPLE_SECONDS", 0)
+    report = json.loads(bench("gpu", "--json").stdout)
+    works = [row["work"] for row in report["rows"]]
+    assert {op.name for op in _gpu_ops.table(128)} <= set(works)
+    for part in "plain loop", "Upload", "Download", "search", "k-means", "between two workers":
+        assert any(part in work for work in works)
+    assert len(report["notes"]) == len({"PyTorch", "JAX"} - {*report["settings"]["peers"]})
+    monkeypatch.setattr(_gpu_systems.Ours, "softmax", lambda _, x: x * 0)
+    result = bench("gpu", "--only=softmax")
+    assert (result.exit_code, "Tensorrelay's Softmax of rows gave a wrong result" in result.output) == (
+        1,
+        True,
+    )
 
 
 def test_the_jobs_benchmark_judges_each_job_against_its_peers_and_a_tenth_of_itself(cluster):

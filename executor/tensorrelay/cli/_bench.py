@@ -145,6 +145,29 @@ def sharding(**options: Any) -> None:
 
 
 @bench.command()
+@click.option(
+    "--side", type=click.IntRange(min=128), default=8192, metavar="N", help="The side of the matrices."
+)
+@click.option(
+    "--only", multiple=True, metavar="TEXT", help="Just the rows whose name has this. It may be repeated."
+)
+@click.option("--steps", type=COUNT, default=2000, help="Steps in a sample of a loop.")
+@click.option("--repeats", type=COUNT, default=3, help="Samples of each contender.")
+@click.option(
+    "--device",
+    type=click.Choice(["cuda", "cpu"]),
+    default="cuda",
+    help="cpu only tries the benchmark itself.",
+)
+@_json
+def gpu(*, side: int, **options: Any) -> None:
+    """Ops and programs on one GPU, against CuPy and, if installed, PyTorch, torch.compile and JAX."""
+    if side % 128:
+        raise click.BadParameter(f"{side} is no multiple of 128", param_hint="--side")
+    _run("gpu", side=side, **options)
+
+
+@bench.command()
 @click.option("--mib", type=COUNT, help="MiB in each tensor.  [default: 64, or 512 on a GPU]")
 @click.option("--matrix", type=COUNT, default=4096, help="The side of the matrices, on a GPU.")
 @_repeats
