@@ -26,7 +26,7 @@ def multiply(backend, a, b, c, beta=0.0):
 
 
 def uses_own_kernel(backend, *operands):
-    with mock.patch.object(backend._device, "launch", wraps=backend._device.launch) as launch:
+    with mock.patch.object(backend._device, "enqueue", wraps=backend._device.enqueue) as launch:
         multiply(backend, *operands)
     return launch.called
 
@@ -53,8 +53,9 @@ def test_a_product_runs_if_cusparse_refuses_it_or_is_not_installed():
     operands = (tidy(), numbers((15, 3)), numbers((12, 3)), 3.0)
     with opened("cuda-double") as backend:
         cuda = backend._device.cupy.cuda
-        with mock.patch.object(cuda.cusparse, "spMM", side_effect=CuSparseError(NOT_SUPPORTED)):
-            assert uses_own_kernel(backend, *operands)
+        for answers in [CuSparseError(NOT_SUPPORTED)], [64, CuSparseError(NOT_SUPPORTED)]:
+            with mock.patch.object(cuda.cusparse, "spMM_bufferSize", side_effect=answers):
+                assert uses_own_kernel(backend, *operands)
         assert [kind for kind, _ in cuda.cusparse._live] == ["handle"]
     with opened("cuda-double") as backend:
         cuda = backend._device.cupy.cuda

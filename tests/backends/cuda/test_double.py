@@ -2,20 +2,23 @@
 
 import ctypes
 import importlib
+import importlib.util
 import inspect
 import operator
 import pickle
 import re
 import subprocess
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from tensorrelay_workers.backends.base import Block
+from tensorrelay_workers.backends.cuda import libraries
 from tensorrelay_workers.backends.cuda.backend import CudaBackend
-from tensorrelay_workers.backends.cuda.matmul import cublas
+from tensorrelay_workers.backends.cuda.matmul import cublas, cublaslt
 from tensorrelay_workers.protocol.dtypes import DTYPES
 from tests.support.cuda import importing, routines
 from tests.support.cuda.double import make_cupy
@@ -49,9 +52,7 @@ def assert_same_parameters(ours, theirs):
     assert [name for name in inspect.signature(ours).parameters if name != "self"] == real_parameters(theirs)
 
 
-@pytest.mark.parametrize(
-    "name", ["runtime", "driver", "nvrtc", "cublas", "cusparse", "memory", "Graph", *CLASSES]
-)
+@pytest.mark.parametrize("name", ["runtime", "driver", "nvrtc", "cusparse", "memory", "Graph", *CLASSES])
 def test_every_public_name_of_the_double_is_cupys_with_the_same_parameters_or_value(name):
     ours, theirs = getattr(make_cupy(Gpu()).cuda, name), real(name)
     if name in CLASSES:
@@ -91,15 +92,44 @@ def test_the_doubles_indexing_is_as_careless_as_cupys():
         cupy.sort(cupy.ndarray((3,), DTYPES["float8_e4m3fn"]))
 
 
-def test_cublass_numbers_are_those_that_cupy_has():
+def declared(library):
+    """NVIDIA's own transcript of a library's header, which comes with CuPy 14.3."""
+    return (
+        Path(importlib.util.find_spec("nvmath").origin)
+        .with_name("bindings")
+        .joinpath(f"cy{library}.pxd")
+        .read_text()
+    )
+
+
+@pytest.mark.parametrize("library", libraries.PROTOTYPES)
+def test_each_c_function_takes_what_its_library_declares(library):
+    text = declared(library)
+    handles = {*re.findall(r"ctypedef (?:const )?\w+\s*\*\s*(\w+)", text), "cudaStream_t"}
+
+    def letter(parameter):
+        kind = parameter.rpartition(" ")[0].removeprefix("const ")
+        if "*" in parameter or "[" in parameter or kind in handles:
+            return "p"
+        return "q" if kind in ("size_t", "int64_t", "uint64_t", "long long int") else "i"
+
+    for entry, letters in libraries.PROTOTYPES[library].items():
+        parameters = re.search(rf"cdef \w+ {entry.removesuffix('_v2')}\((.*)\)", text)[1]
+        assert "".join(map(letter, parameters.split(", "))) == letters, entry
+
+
+def test_the_libraries_numbers_are_those_that_they_declare():
     runtime, api = real("runtime"), real("cublas")
     codes = {"float32": "32F", "float64": "64F", "float16": "16F", "bfloat16": "16BF", "int8": "8I"}
     for dtype, code in (codes | {"int32": "32I"}).items():
         assert cublas.DATA_TYPES[dtype] == getattr(runtime, f"CUDA_R_{code}")
         if dtype in cublas.COMPUTE_TYPES:
             assert cublas.COMPUTE_TYPES[dtype] == getattr(api, f"CUBLAS_COMPUTE_{code}")
-    assert api.CUBLASError(15).status == 15
-    assert "NOT_SUPPORTED" in str(api.CUBLASError(15))
+    assert cublas.DATA_TYPES["float8_e4m3fn"] == importlib.import_module("nvmath").CudaDataType.CUDA_R_8F_E4M3
+    names = [name for name in vars(cublaslt) if name.startswith(("MAT", "REDUCTION"))]
+    theirs = dict(re.findall(r"CUBLASLT_(\w+) .*= (\d+)", declared("cublasLt")))
+    assert len(names) > 10
+    assert {name: getattr(cublaslt, name) for name in names} == {name: int(theirs[name]) for name in names}
 
 
 def test_the_real_pinned_pointer_is_a_writable_buffer():

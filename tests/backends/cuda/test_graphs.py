@@ -68,25 +68,28 @@ def test_the_double_invalidates_a_capture_as_cuda_does(gpu, name):
     assert not stream.is_capturing()
 
 
-def test_the_double_refuses_cublas_and_cusparse_in_a_capture(gpu):
+def test_the_doubles_binding_refuses_cusparse_in_a_capture_as_cupys_does(gpu):
     cuda = make_cupy(gpu).cuda
     with cuda.Stream() as stream:
         stream.begin_capture()
-        with pytest.raises(NotImplementedError, match="cuBLAS"):
-            cuda.cublas.gemmEx(*[0] * 19)
         with pytest.raises(NotImplementedError, match="cuSPARSE"):
-            cuda.cusparse.spMV(*[0] * 8, cuda.cusparse.CUSPARSE_CSRMV_ALG2, 0)
+            cuda.cusparse.spMV_bufferSize(*[0] * 8, cuda.cusparse.CUSPARSE_CSRMV_ALG2)
 
 
-def test_a_command_buffer_is_a_graph_for_each_run_between_library_calls(doubled, gpu):
+def test_kernels_and_products_of_either_library_are_one_graph(doubled, gpu):
     x, y = np.ones((8, 8), np.float32), np.ones((8, 8), np.float32)
+    narrow, sums = np.ones((32, 32), np.int8), np.zeros((32, 32), np.int32)
     with opened_studio(doubled) as studio:
         add, product = studio.ops(count, x), studio.ops(device.matmul, x, x, y)
-        command_buffer = studio.record(add * 3 + product * 2 + add * 2)
+        command_buffer = studio.record(
+            add * 3 + product + studio.ops(device.matmul, narrow, narrow.T, sums) + add
+        )
         gpu.launched.clear()
         command_buffer(2)
-    assert list(gpu.launched) == (["tensor_op_add"] * 3 + ["cublas"] * 2 + ["tensor_op_add"] * 2) * 2
-    assert gpu.graph_launches == 4
+        assert (studio.read(y) == 8 * 8 * 8).all()
+        assert (studio.read(sums) == 32).all()
+    names = ["tensor_op_add"] * 3 + ["cublas", "cublasLt", "matmul_finish", "tensor_op_add"]
+    assert (list(gpu.launched), gpu.graph_launches) == (names * 2, 1)
 
 
 def test_a_short_run_is_unrolled_and_nothing_waits_for_the_device(doubled, gpu):
@@ -110,7 +113,7 @@ def test_what_other_threads_do_meanwhile_does_not_disturb_a_capture(cuda):
             cuda.check()
             cuda.fence()()
             cuda.free(cuda.allocate(3 << 20))
-            cuda._memory._pool.free_all_blocks()
+            cuda.give_back()()
             device.programs(cuda, op.plan.kernels)
 
         with mock.patch.object(cuda._device, "enqueue", lambda *args: (elsewhere(meddle), enqueue(*args))):

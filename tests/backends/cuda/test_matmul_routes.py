@@ -1,5 +1,7 @@
 """Every way that a matmul can go on a GPU, at sizes that cross the edges of tiles, lines and slabs."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 
@@ -10,6 +12,7 @@ from tests.support.cuda.rig import kernel_names
 from tests.support.device import matmul
 
 DOT, AXPY, TILED, FINISH = "matmul_dot", "matmul_axpy", "matmul_tiled", "matmul_finish"
+WIDEN, FLOAT8 = "matmul_widen", "float8_e4m3fn"
 
 
 def whole_numbers(dtype, *shape, seed=0):
@@ -120,7 +123,51 @@ def test_scaled_products_pass_through_slabs_of_bounded_size(cuda, monkeypatch, d
 def test_int8_columns_that_cublas_refuses_go_to_the_tiled_kernel(doubled, gpu):
     lhs, rhs = whole_numbers("int8", 20, 32), whole_numbers("int8", 35, 32).T
     check(doubled, lhs, rhs, whole_numbers("int32", 20, 35), alpha=3, beta=5)
-    assert list(gpu.launched) == ["cublas", FINISH, TILED]
+    assert list(gpu.launched) == ["cublasLt", FINISH, TILED]
+
+
+@pytest.mark.parametrize("out", ["float32", "bfloat16"])
+@pytest.mark.parametrize(
+    ("lhs_scale", "rhs_scale", "finished"),
+    [(None, None, False), (1, 1, False), (None, 1, False), (32, 48, False), (32, 1, True), (None, 48, True)],
+)
+def test_float8_goes_to_cublaslt_with_the_scales_that_its_epilogue_has(
+    doubled, gpu, out, lhs_scale, rhs_scale, finished
+):
+    lhs, rhs = whole_numbers(FLOAT8, 32, 16), whole_numbers(FLOAT8, 48, 16).T
+    given = {
+        name: np.broadcast_to(scales(count), length)
+        for name, count, length in (("lhs_scale", lhs_scale, 32), ("rhs_scale", rhs_scale, 48))
+        if count
+    }
+    check(doubled, lhs, rhs, whole_numbers(out, 32, 48), alpha=2, beta=-1, **given)
+    assert list(gpu.launched) == ["cublasLt", *[FINISH] * finished]
+
+
+def test_a_cublaslt_that_knows_no_vectors_of_scales_still_does_the_products(doubled, gpu):
+    libraries = doubled._device.cupy._libraries
+    libraries["cublasLt"].knows_vectors = False
+    lhs, rhs = whole_numbers(FLOAT8, 32, 16), whole_numbers(FLOAT8, 35, 16).T
+    check(doubled, lhs, rhs, poisoned("float32", 32, 35), lhs_scale=scales(32), rhs_scale=scales(35))
+    assert list(gpu.launched) == ["cublasLt", FINISH, TILED]
+
+
+@pytest.mark.parametrize(
+    ("lhs", "rhs", "layout"),
+    [("bfloat16", "int8", "columns"), ("uint8", "float16", "stepped"), (FLOAT8, FLOAT8, "padded rows")],
+)
+def test_a_narrow_operand_reaches_tensor_cores_a_bounded_panel_at_a_time(cuda, monkeypatch, lhs, rhs, layout):
+    monkeypatch.setattr(library, "PANEL_ELEMENTS", 1024)
+    a, b, out = LAYOUTS[layout](lhs, 70, 27), LAYOUTS[layout](rhs, 27, 200), poisoned("float32", 70, 200)
+    with mock.patch.object(cuda, "scratch", wraps=cuda.scratch) as scratch:
+        names = check(cuda, a, b, out)
+    assert set(names) - {"copy"} == {WIDEN}
+    # The 16-bit operand is copied if it has no unit stride.
+    assert (
+        max(call.args[0] for call in scratch.call_args_list if call.args[0] != 2 * b.size or rhs == "int8")
+        <= 2048
+    )
+    check(cuda, a, b, whole_numbers("float32", 70, 200), rhs_scale=scales(200), beta=2)
 
 
 def test_sizes_past_cublass_ints_go_to_a_generated_kernel(cuda, monkeypatch):
@@ -144,7 +191,7 @@ def test_sizes_past_cublass_ints_go_to_a_generated_kernel(cuda, monkeypatch):
         ("float32", "int8", "float32", 1, 100, 136, False, AXPY),
         ("int8", "uint8", "int16", 6, 33, 67, False, AXPY),
         ("float32", "int8", "float32", 130, 48, 133, True, TILED),
-        ("bfloat16", "int8", "float16", 129, 21, 132, False, TILED),
+        ("bfloat16", "int16", "float16", 129, 21, 132, False, TILED),
         ("int8", "int8", "float32", 17, 35, 18, True, TILED),
         ("int16", "int64", "int64", 65, 18, 70, False, TILED),
         ("float32", "int8", "float32", 20, 0, 20, False, TILED),
@@ -194,13 +241,14 @@ def scattered(rng, values):
     return view
 
 
-@pytest.mark.parametrize(("lhs", "rhs"), [("float32", "float32"), ("int8", "int8")])
+@pytest.mark.parametrize(("lhs", "rhs"), [("float32", "float32"), ("int8", "int8"), (FLOAT8, FLOAT8)])
 def test_random_batches_strides_and_scales_give_numpys_answer(cuda, monkeypatch, lhs, rhs):
     monkeypatch.setattr(library, "SLAB_ELEMENTS", 512)
+    monkeypatch.setattr(library, "PANEL_ELEMENTS", 1024)
     rng = np.random.default_rng(0)
     for _ in range(60):
         batch = rng.integers(1, 4, rng.integers(3))
-        m, k, n = rng.choice([1, 3, 20, 36], 3)
+        m, k, n = rng.choice([20, 32, 48] if lhs == FLOAT8 else [1, 3, 20, 36], 3)
         shapes = (m, k), (k, n), (m,), (n,)
         a, b, a_scale, b_scale = (
             (*np.where(rng.random(len(batch)) < 0.5, batch, 1), *each) for each in shapes

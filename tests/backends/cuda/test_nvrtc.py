@@ -109,6 +109,8 @@ SIGNATURES = {
     "tiled int8": matmul("int8", "int8", "float32", "int32", m=64),
     "tiled mixed": matmul("float32", "int8", "float32", "float32", m=64, along_k=False),
     "tiled float64": matmul("float64", "float32", "float64", "float64", m=64, k=63),
+    "widen int8": matmul("bfloat16", "int8", "bfloat16", "float32", m=64),
+    "widen float8": matmul("float16", "float8_e4m3fn", "float16", "float32", m=64, along_k=False),
     "finish": matmul("bfloat16", "bfloat16", "float8_e4m3fn", "float32", m=64),
     **{f"topk {dtype}": topk(dtype) for dtype in ("int8", "float16", "float32", "float64")},
 }

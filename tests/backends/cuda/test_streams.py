@@ -1,4 +1,4 @@
-"""Transfers, fences and memory: what keeps work on three streams and the host in order."""
+"""Transfers and fences: what keeps work on three streams and the host in order."""
 
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -9,14 +9,12 @@ import numpy as np
 import pytest
 
 from tensorrelay_workers.backends.base import DeviceLostError
-from tensorrelay_workers.backends.cuda import memory, ring, transfers
+from tensorrelay_workers.backends.cuda import ring, transfers
 from tensorrelay_workers.protocol.dtypes import DTYPES
 from tensorrelay_workers.protocol.errors import OutOfMemoryError
 from tensorrelay_workers.protocol.layout import Layout
 from tensorrelay_workers.protocol.signature import READ, WRITE, Operand, Signature
 from tests.support import device
-from tests.support.cuda.gpu import Gpu
-from tests.support.cuda.rig import opened
 
 
 @pytest.fixture
@@ -145,8 +143,9 @@ def test_the_double_notices_a_fence_that_does_not_wait(doubled, monkeypatch):
 
 
 def test_the_double_notices_a_library_call_on_the_wrong_stream(doubled, monkeypatch):
-    monkeypatch.setattr(type(doubled._device.stream), "__enter__", lambda stream: None)
-    monkeypatch.setattr(type(doubled._device.stream), "__exit__", lambda stream, *exception: None)
+    blas = doubled._libraries.blas
+    use = blas._use
+    monkeypatch.setattr(blas, "_use", lambda stream: use(0))
     ones, out = np.ones((3, 3), "float32"), np.zeros((3, 3), "float32")
     device.matmul(doubled, ones, ones, out)
     assert not (out == 3).any()
@@ -187,20 +186,6 @@ def test_more_than_the_device_has_is_refused_and_the_back_end_lives(cuda):
     cuda.check()
     assert cuda.used == 0
     assert round_trip(cuda, 100)
-
-
-@pytest.mark.parametrize(("capacity", "returned"), [(1 << 20, True), (1 << 30, False)])
-def test_idle_memory_goes_back_only_when_the_card_is_short_of_it(
-    small_rings, monkeypatch, capacity, returned
-):
-    monkeypatch.setattr(memory, "WORTH_RETURNING", 1024)
-    gpu = Gpu(capacity)
-    with opened("cuda-double", gpu=gpu) as mine, opened("cuda-double", gpu=gpu) as neighbours:
-        before = gpu.device.nbytes
-        mine.free(mine.allocate(700_000))
-        mine.fence()()
-        assert (gpu.device.nbytes == before) == returned
-        neighbours.allocate(700_000)
 
 
 def test_a_sticky_error_is_a_lost_device_for_the_wait_the_next_fence_and_the_check(doubled):

@@ -51,7 +51,7 @@ def test_without_cupy_the_error_names_both_extras():
             "NVRTC for CUDA 12 is missing",
             'uninstall cupy-cuda12x`, then `pip install ".[cuda13]"',
         ),
-        ({"cuda.cublas.create": raising(RuntimeError("ALLOC_FAILED"))}, "ALLOC_FAILED", "nvidia-smi"),
+        ({"cuda.Memory": raising(CUDARuntimeError(2))}, "MemoryAllocation", "nvidia-smi"),
     ],
 )
 def test_each_fault_is_named_with_its_remedy(changes, cause, remedy):

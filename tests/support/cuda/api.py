@@ -14,6 +14,7 @@ from tests.support.cuda.gpu import (
     ILLEGAL_ADDRESS,
     RELAXED,
     THREAD_LOCAL,
+    Capture,
     Gpu,
 )
 
@@ -66,6 +67,10 @@ class ThreadState(threading.local):
 class Runtime:
     CUDARuntimeError = CUDARuntimeError
     cudaDevAttrMultiProcessorCount = 16
+    cudaDevAttrMemoryPoolsSupported = 115
+    cudaMemPoolAttrReleaseThreshold = 4
+    cudaMemPoolAttrReservedMemCurrent = 5
+    cudaMemPoolAttrUsedMemCurrent = 7
     memcpyHostToDevice = 1
     memcpyDeviceToHost = 2
     memcpyDeviceToDevice = 3
@@ -73,9 +78,12 @@ class Runtime:
     streamCaptureModeThreadLocal = THREAD_LOCAL
     streamCaptureModeRelaxed = RELAXED
 
-    def __init__(self, gpu: Gpu, thread: ThreadState):
+    def __init__(self, gpu: Gpu, thread: ThreadState, pool):
         self._gpu = gpu
         self._thread = thread
+        self._pool = pool
+        self._graphs = {}
+        self._handles = itertools.count(1 << 41)
 
     def _use(self):
         self._gpu.cards_used.add(self._gpu.cards()[self._thread.device])
@@ -96,11 +104,59 @@ class Runtime:
         self._use()
 
     def deviceGetAttribute(self, attrib, device):
-        return {self.cudaDevAttrMultiProcessorCount: 4}[attrib]
+        return {
+            self.cudaDevAttrMultiProcessorCount: 4,
+            self.cudaDevAttrMemoryPoolsSupported: self._gpu.has_pools,
+        }[attrib]
+
+    def deviceGetMemPool(self, device):
+        assert self._gpu.has_pools
+        return id(self._pool)
+
+    def memPoolSetAttribute(self, pool, attr, value):
+        assert (pool, attr) == (id(self._pool), self.cudaMemPoolAttrReleaseThreshold)
+        self._pool.threshold = value
+
+    def memPoolGetAttribute(self, pool, attr):
+        assert pool == id(self._pool)
+        names = {
+            self.cudaMemPoolAttrReservedMemCurrent: "reserved",
+            self.cudaMemPoolAttrUsedMemCurrent: "used",
+        }
+        return getattr(self._pool, names[attr])
+
+    def memPoolTrimTo(self, pool, size):
+        assert pool == id(self._pool)
+        self._pool.trim(size)
+
+    def streamBeginCapture(self, stream, mode=RELAXED):
+        gpu = self._gpu
+        with gpu.lock:
+            queue = gpu.queues[stream]
+            self._check(ILLEGAL_STATE if queue.capture is not None else 0)
+            queue.capture = Capture(mode)
+            gpu.captures.append(queue)
+
+    def streamEndCapture(self, stream):
+        gpu = self._gpu
+        with gpu.lock:
+            queue = gpu.queues[stream]
+            capture, queue.capture = queue.capture, None
+            if capture is None:
+                raise CUDARuntimeError(ILLEGAL_STATE)
+            gpu.captures.remove(queue)
+        if capture.mode != RELAXED and capture.thread != threading.get_ident():
+            raise CUDARuntimeError(CAPTURE_WRONG_THREAD)
+        self._check(0 if capture.valid else CAPTURE_INVALIDATED)
+        self._graphs[graph := next(self._handles)] = capture.nodes
+        return graph
+
+    def graphDestroy(self, graph):
+        del self._graphs[graph]
 
     def memGetInfo(self):
         self._check()
-        return self._gpu.capacity - self._gpu.device.nbytes, self._gpu.capacity
+        return self._gpu.room(), self._gpu.capacity
 
     def streamQuery(self, stream):
         self._use()

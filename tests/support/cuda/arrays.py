@@ -83,7 +83,7 @@ def define(cupy, gpu) -> None:
         def __init__(self, shape, dtype=float, memptr=None, strides=None, order="C"):
             shape, dtype = np.broadcast_shapes(shape), np.dtype(dtype)
             if memptr is None:
-                memptr = cupy.get_default_memory_pool().malloc(max(int(np.prod(shape)) * dtype.itemsize, 1))
+                memptr = cupy.cuda.alloc(max(int(np.prod(shape)) * dtype.itemsize, 1))
             self.data = memptr
             self._host = view(memptr.ptr, shape, dtype, strides or None)
 

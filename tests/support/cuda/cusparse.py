@@ -7,6 +7,7 @@ import numpy as np
 
 from tests.support.cuda.arrays import view
 from tests.support.cuda.gpu import ILLEGAL_ADDRESS
+from tests.support.cuda.native import Status
 
 INVALID_VALUE = 3
 NOT_SUPPORTED = 10
@@ -39,6 +40,7 @@ class Cusparse:
         self._gpu = gpu
         self._current_stream = current_stream
         self._live = {}
+        self._streams = {}
         self._ids = itertools.count(1)
 
     def _made(self, kind, *fields):
@@ -87,17 +89,10 @@ class Cusparse:
         assert (opA, opB, alg) == (0, 0, _SPMM_CSR_ALG3), "the sums would differ from run to run"
         return self._checked(handle, matA, "matrix", matB, matC, computeType)
 
-    def spMV(self, handle, opA, alpha, matA, vecX, beta, vecY, computeType, alg, externalBuffer):
-        nbytes = self.spMV_bufferSize(handle, opA, alpha, matA, vecX, beta, vecY, computeType, alg)
-        self._multiply(alpha, matA, "vector", vecX, beta, vecY, externalBuffer, nbytes)
-
-    def spMM(self, handle, opA, opB, alpha, matA, matB, beta, matC, computeType, alg, externalBuffer):
-        nbytes = self.spMM_bufferSize(handle, opA, opB, alpha, matA, matB, beta, matC, computeType, alg)
-        self._multiply(alpha, matA, "matrix", matB, beta, matC, externalBuffer, nbytes)
-
     def _checked(self, handle, sparse, kind, source, target, compute):
         """Gives the size of the workspace."""
         self._gpu.refuse_library("cuSPARSE", self._current_stream().ptr)
+        self._streams[handle] = self._current_stream().ptr  # CuPy does this before every call.
         _require(("handle", handle) in self._live)
         rows, cols, nnz, *_, stored = self._live["sparse", sparse]
         (x, x_shape, _, x_type, x_order), (y, y_shape, _, y_type, y_order) = (
@@ -107,7 +102,7 @@ class Cusparse:
         _require(stored == x_type == y_type == compute in _DATA_TYPES and x_order == y_order, NOT_SUPPORTED)
         return 8 + nnz // 4
 
-    def _multiply(self, alpha, sparse, kind, source, beta, target, workspace, nbytes):
+    def _multiply(self, stream, alpha, sparse, kind, source, beta, target, workspace, nbytes):
         rows, cols, nnz, indptr, indices, values, code = self._live["sparse", sparse]
         dtype = _DATA_TYPES[code]
         scalar = np.ctypeslib.as_ctypes_type(dtype)
@@ -132,7 +127,7 @@ class Cusparse:
                 y[...] = alpha * sums + beta * y  # Even if beta is 0.
             return None
 
-        self._gpu.submit(self._current_stream().ptr, run, "cusparse")
+        self._gpu.submit(stream, run, "cusparse")
 
     def _array(self, address, shape, strides, dtype):
         dtype = np.dtype(dtype)
@@ -140,3 +135,29 @@ class Cusparse:
         if not self._gpu.device.holds(address, reach * dtype.itemsize):
             return None
         return view(address, shape, dtype, [stride * dtype.itemsize for stride in strides])
+
+
+class CusparseInC:
+    """The calls that the back end makes of the library itself, on the binding's descriptors."""
+
+    def __init__(self, binding):
+        self._binding = binding
+
+    def cusparseSetStream(self, handle, stream):
+        self._binding._streams[handle] = stream or 0
+
+    def cusparseSpMV(self, handle, *args):
+        self._run(self._binding.spMV_bufferSize, "vector", handle, args)
+
+    def cusparseSpMM(self, handle, *args):
+        self._run(self._binding.spMM_bufferSize, "matrix", handle, args)
+
+    def _run(self, measure, kind, handle, args):
+        *_, alpha, sparse, source, beta, target, _, _, workspace = args
+        stream = self._binding._streams[handle]
+        try:
+            nbytes = measure(handle, *args[:-1])
+        except CuSparseError as error:
+            raise Status(error.status) from None
+        self._binding._streams[handle] = stream
+        self._binding._multiply(stream, alpha, sparse, kind, source, beta, target, workspace, nbytes)

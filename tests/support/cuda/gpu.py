@@ -92,6 +92,10 @@ class Gpu:
     def __init__(self, capacity: int = 8 << 30) -> None:
         self.lock = _running
         self.capacity = capacity
+        self.has_pools = True
+        self.freed: deque[tuple[int, int]] = deque()
+        """Plain allocations that have ended. Finalisers add to it, and so take no lock."""
+        self._taken = 0
         self.device = Spans()
         self.pinned = Spans()
         self.queues: dict[int, Queue] = {0: Queue()}
@@ -184,16 +188,28 @@ class Gpu:
             for stream in list(self.queues):
                 self.reach(self.point(stream))
 
-    def allocate(self, nbytes: int) -> int | None:
+    def room(self) -> int:
         with self.lock:
-            if self.device.nbytes + nbytes > self.capacity:
-                return None
+            while self.freed:
+                address, nbytes = self.freed.popleft()
+                self.synchronise()
+                self.device.unmap(address)
+                self._taken -= nbytes
+            return self.capacity - self._taken
+
+    def reserve(self, nbytes: int) -> bool:
+        """Takes some of the card's memory, or gives it back."""
+        with self.lock:
+            if is_possible := nbytes <= self.room():
+                self._taken += nbytes
+            return is_possible
+
+    def map(self, nbytes: int) -> int:
+        with self.lock:
             address = self.device.map(nbytes)
         # All ones are NaN in every float type. The rest of a large allocation stays untouched.
         ctypes.memset(address, 0xFF, min(nbytes, _POISONED_BYTES))
         return address
 
-    def free(self, address: int) -> None:
-        with self.lock:
-            self.synchronise()
-            self.device.unmap(address)
+    def allocate(self, nbytes: int) -> int | None:
+        return self.map(nbytes) if self.reserve(nbytes) else None

@@ -9,8 +9,8 @@ from tests.support.cuda.api import INVALID_VALUE, CUDADriverError
 class LibCuda:
     """It takes what ctypes would pass on whole: a bare Python integer would be cut to 32 bits."""
 
-    def __init__(self, gpu, driver):
-        self._gpu, self._driver = gpu, driver
+    def __init__(self, gpu, driver, captured):
+        self._gpu, self._driver, self._captured = gpu, driver, captured
         self._handles = itertools.count(1 << 40)
         self.graphs, self.executables = {}, {}
         self.updates = 0
@@ -24,7 +24,7 @@ class LibCuda:
         words = (ctypes.c_uint32 * 18).from_buffer(params._obj)
         function, *_, parameters, extra, kernel, context = (ctypes.c_uint64 * 9).from_buffer(params._obj)
         assert kernel == context == 0
-        return self._driver._prepare(function, *words[2:9], parameters, extra)
+        return [self._driver._prepare(function, *words[2:9], parameters, extra)]
 
     def cuGraphCreate(self, out, flags):
         assert flags.value == 0
@@ -37,6 +37,19 @@ class LibCuda:
             return self._give(out, nodes, self._node(params))
         except CUDADriverError as error:
             return error.status
+
+    def cuGraphAddChildGraphNode(self, out, graph, dependencies, count, child):
+        nodes = self.graphs[graph.value]
+        assert dependencies[: count.value] == [*nodes][-1:], "nodes without an edge may run in any order"
+        return self._give(out, nodes, [*self._captured[child.value]])
+
+    def cuGraphExecChildGraphNodeSetParams(self, executable, node, child):
+        nodes, new = self.executables[executable.value][1], self._captured[child.value]
+        if [name for _, name in new] != [name for _, name in nodes[node.value]]:
+            return INVALID_VALUE
+        nodes[node.value] = [*new]
+        self.updates += 1
+        return 0
 
     def cuGraphInstantiateWithFlags(self, out, graph, flags):
         assert flags.value == 0
@@ -55,7 +68,7 @@ class LibCuda:
             if status := self._gpu.error or self._gpu.refusal(stream.value, capturable=False):
                 return status
             self._gpu.graph_launches += 1
-            for work, name in self.executables[executable.value][1].values():
+            for work, name in itertools.chain(*self.executables[executable.value][1].values()):
                 self._gpu.submit(stream.value, work, name)
         return 0
 

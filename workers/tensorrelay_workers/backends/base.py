@@ -1,7 +1,8 @@
 """What a worker needs from a device.
 
 One op at a time reaches a back end, though not always from the same thread. Only `Compiler.compile`,
-`Backend.load` and the function that `Backend.fence` returns run beside it, on other threads.
+`Backend.load` and the functions that `Backend.fence` and `Backend.give_back` return run beside it, on
+other threads.
 """
 
 import math
@@ -172,6 +173,15 @@ class Backend(ABC):
     @abstractmethod
     def _available(self) -> int:
         """Bytes that the device could still give."""
+
+    @property
+    def may_hold_idle_memory(self) -> bool:
+        """Whether `give_back` is worth calling, once the worker has nothing to do."""
+        return False
+
+    def give_back(self) -> Callable[[], None]:
+        """Gives a function that returns freed memory to the device. It blocks, and runs as a fence's does."""
+        return lambda: None
 
     @abstractmethod
     def clear(self, block: Block) -> None:

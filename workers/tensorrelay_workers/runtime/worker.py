@@ -31,6 +31,8 @@ SLOW = 20_000
 PATIENCE = 10.0
 """Seconds for which an op waits for memory while no earlier op ends, before it takes what there is."""
 TICK_SECONDS = 0.005
+IDLE_SECONDS = 0.5
+"""After this long with nothing to do, or at most twice that, freed memory goes back to the device."""
 MAX_STEPS = 8192
 MAX_STEP_BYTES = 16 << 20
 
@@ -63,6 +65,8 @@ class Worker:
         self._scheduled = False
         self._timing = False
         self._ticking = False
+        self._watching_idleness = False
+        self._advances = 0
 
     def exchange(self, message: Encoded, reply: Reply) -> None:
         batch = self.reporter.receive(message, reply)
@@ -257,6 +261,22 @@ class Worker:
         if engine.lookahead.is_pausing and not self._ticking:
             self._ticking = True
             self._host.later(TICK_SECONDS * self._player.pace, self._tick)
+        self._advances += 1
+        if not self._watching_idleness and self._backend.may_hold_idle_memory:
+            self._watching_idleness = True
+            self._host.later(IDLE_SECONDS, partial(self._check_idle, self._advances))
+
+    def _check_idle(self, advances: int) -> None:
+        def done(_: Any, error: BaseException | None) -> None:
+            if error is not None:
+                raise error
+
+        if advances != self._advances:
+            self._host.later(IDLE_SECONDS, partial(self._check_idle, self._advances))
+            return
+        self._watching_idleness = False
+        if self.engine.running is None:  # Otherwise the end of that op starts the watch again.
+            self._host.background("fence", self._backend.give_back(), done)
 
     def _tick(self) -> None:
         self._ticking = False

@@ -17,6 +17,8 @@ from tensorrelay_workers.backends.cuda.custom import CudaC
 from tensorrelay_workers.backends.cuda.device import Device, lost
 from tensorrelay_workers.backends.cuda.kernels import THREADS
 from tensorrelay_workers.backends.cuda.matmul.cublas import Cublas
+from tensorrelay_workers.backends.cuda.matmul.cublaslt import CublasLt
+from tensorrelay_workers.backends.cuda.matmul.library import Libraries
 from tensorrelay_workers.backends.cuda.memory import Memory
 from tensorrelay_workers.backends.cuda.recorder import CudaRecorder
 from tensorrelay_workers.backends.cuda.sparse_library import Cusparse
@@ -41,9 +43,10 @@ class CudaBackend(Backend):
         self._device = device = Device(toolkit)
         # The number of multiprocessors decides how a reduction is shared out, and which kernel cuBLAS picks.
         self.numerics = f"{self.compiler.target} x{device.multiprocessors} {self.compiler.version}"
-        self._memory = Memory(self._device)
+        self._memory = Memory(device, memory_limit)
         self._transfers = Transfers(self._device, self.compiler)
-        self._cublas = Cublas(self._device)
+        blas = Cublas(device)
+        self._libraries = Libraries(blas, CublasLt(device, blas.workspace.ptr))
         self._cusparse = Cusparse(self, self._device)
         self._library = OnCupy(self, toolkit.cupy, lambda: device.mark(device.stream).synchronize())
         self._cupy_cache: CupyCache | None = None
@@ -56,10 +59,23 @@ class CudaBackend(Backend):
         return self._memory.allocate(nbytes)
 
     def _release(self, block: Block) -> None:
-        block.owner = None
+        block.owner, self._memory.may_be_idle = None, True
 
     def _available(self) -> int:
         return self._memory.available()
+
+    @property
+    def may_hold_idle_memory(self) -> bool:
+        return self._memory.may_be_idle
+
+    def give_back(self) -> Callable[[], None]:
+        self._memory.may_be_idle = False
+
+        def work() -> None:
+            with self._fatal():
+                self._memory.give_back()
+
+        return work
 
     def clear(self, block: Block) -> None:
         if block.nbytes:
@@ -103,7 +119,7 @@ class CudaBackend(Backend):
         if signature.kind in elementwise.KINDS:
             return elementwise.prepare(self, signature, render.CUDA, self._launcher)
         if signature.kind == "matmul":
-            return matmul.prepare(self, self._device, self._cublas, signature)
+            return matmul.prepare(self, self._device, self._libraries, signature)
         if signature.kind in ("reduce", "softmax"):
             return reduction.prepare(self, self._device, signature)
         if signature.kind == "totals":

@@ -1,11 +1,13 @@
 """The GPU as the rest of the back end uses it: one compute stream, its kernels and its events."""
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
 from tensorrelay_workers.backends.base import DeviceLostError
+from tensorrelay_workers.backends.cuda import libraries
+from tensorrelay_workers.backends.cuda.libraries import Library, LibraryError
 from tensorrelay_workers.backends.cuda.toolkit import Toolkit
 from tensorrelay_workers.backends.trace import Call, open_trace
 
@@ -25,7 +27,7 @@ class Device:
         self.ordinal = toolkit.ordinal
         self.runtime = self.cupy.cuda.runtime
         self._driver = self.cupy.cuda.driver
-        self.errors = (self.runtime.CUDARuntimeError, self._driver.CUDADriverError)
+        self.errors = (self.runtime.CUDARuntimeError, self._driver.CUDADriverError, LibraryError)
         self._shared: dict[int, int] = {}
         self.activate()
         self.multiprocessors: int = self.runtime.deviceGetAttribute(
@@ -34,6 +36,9 @@ class Device:
         # A blocking stream is ordered against CUDA's default stream, so fences also cover libraries that
         # a user's function leaves on that one.
         self.stream = self.cupy.cuda.Stream(non_blocking=False)
+        self.capturing = self.cupy.cuda.Stream(non_blocking=True)
+        """For relaxed captures. As it does not block, other threads may meanwhile query the compute stream,
+        wait for events, load modules and free memory."""
 
     def activate(self) -> None:
         """Binds the context to this thread: the driver needs that, and ops come from any thread."""
@@ -56,11 +61,33 @@ class Device:
             trace.calls.append(Call(function, padded, (tuple(geometry), [*map(len, values)])))
         else:
             self.activate()
-            self.enqueue(self.stream, function, geometry, (ctypes.c_char_p * len(values))(*values))
+            self.enqueue(self.stream.ptr, function, geometry, (ctypes.c_char_p * len(values))(*values))
 
-    def enqueue(self, stream: Any, function: int, geometry: Sequence[int], parameters: Any) -> None:
+    def enqueue(self, stream: int, function: int, geometry: Sequence[int], parameters: Any) -> None:
         """`parameters` is a ctypes run of pointers."""
-        self._driver.launchKernel(function, *geometry, stream.ptr, ctypes.addressof(parameters), 0)
+        self._driver.launchKernel(function, *geometry, stream, ctypes.addressof(parameters), 0)
+
+    def call(self, issue: Callable[[int, bytes], None], arguments: bytes) -> None:
+        """Starts a library's work. `issue` takes a stream, and words that hold all of its addresses."""
+        if (trace := open_trace()) is not None:
+            trace.calls.append(Call(issue, arguments, None))
+        else:
+            self.activate()
+            issue(self.stream.ptr, arguments)
+
+    def repeat(self, stream: int, call: Call) -> None:
+        """Starts what a trace holds."""
+        if is_kernel(call):
+            self.enqueue(stream, call.function, call.options[0], parameters_of(call))
+        else:
+            call.function(stream, call.arguments)
+
+    def open(self, name: str) -> Library:
+        self.activate()
+        return Library(name, self._load(name))
+
+    def _load(self, name: str) -> Any:
+        return libraries.load(name)
 
     @cached_property
     def library(self) -> Any:
@@ -90,6 +117,11 @@ class Device:
         if status not in (_SUCCESS, _NOT_READY):
             raise lost(self.runtime.CUDARuntimeError(status))
         return bool(status == _SUCCESS)
+
+
+def is_kernel(call: Call) -> bool:
+    """Otherwise it is a library's."""
+    return call.options is not None
 
 
 def parameters_of(call: Call) -> Any:

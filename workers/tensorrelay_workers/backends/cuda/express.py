@@ -61,12 +61,12 @@ class CudaExpress:
     def _launch(self, stages: range) -> None:
         stale = self._stale.intersection(stages) if self._stale else ()
         self._device.activate()
-        if stages.start in self._graphs:
-            graph, nodes = self._graphs[stages.start]
-            for stage in stale:
-                for node, call in enumerate(self._calls(stage), nodes[stage]):
-                    graph.update(node, call)
-        else:
+        graph, nodes = self._graphs.get(stages.start) or (None, {})
+        if graph is None or not all(
+            graph.update(node, call)
+            for stage in stale
+            for node, call in enumerate(self._calls(stage), nodes[stage])
+        ):
             calls = [*map(self._calls, stages)]
             graph = Graph(self._device, [call for own in calls for call in own])
             firsts = itertools.accumulate(map(len, calls), initial=0)

@@ -1,12 +1,13 @@
 """CUDA graphs whose kernels can be given other arguments. CuPy has no call for that."""
 
+import contextlib
 import ctypes
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from ctypes import byref, c_size_t, c_uint, c_ulonglong, c_void_p
 from typing import Any
 
-from tensorrelay_workers.backends.cuda.device import Device, parameters_of
+from tensorrelay_workers.backends.cuda.device import Device, is_kernel, parameters_of
 from tensorrelay_workers.backends.trace import Call
 
 
@@ -24,7 +25,7 @@ class NodeParams(ctypes.Structure):
 
 
 class Graph:
-    """Kernels that run one after another."""
+    """Calls that run one after another. A library's is captured, and becomes a child graph."""
 
     def __init__(self, device: Device, calls: Sequence[Call]) -> None:
         self._device = device
@@ -37,21 +38,46 @@ class Graph:
         weakref.finalize(self, _destroy, device, graph, self._executable).atexit = False
         for call in calls:
             node, last = c_void_p(), (c_void_p * 1)(*self._nodes[-1:])
-            params, _kept = _params(call)
-            self._check(
-                driver.cuGraphAddKernelNode_v2(
-                    byref(node), graph, last, c_size_t(bool(self._nodes)), byref(params)
-                )
-            )
+            place = byref(node), graph, last, c_size_t(bool(self._nodes))
+            if is_kernel(call):
+                params, _kept = _params(call)
+                self._check(driver.cuGraphAddKernelNode_v2(*place, byref(params)))
+            else:
+                with self._captured(call) as child:
+                    self._check(driver.cuGraphAddChildGraphNode(*place, child))
             self._nodes.append(node)
         self._check(driver.cuGraphInstantiateWithFlags(byref(self._executable), graph, c_ulonglong(0)))
 
-    def update(self, at: int, call: Call) -> None:
-        """Launches that are under way keep the arguments that they had."""
+    def update(self, at: int, call: Call) -> bool:
+        """Launches that are under way keep the arguments that they had.
+
+        False if a library now starts other kernels, so that the graph has to be made anew.
+        """
+        node = self._executable, self._nodes[at]
+        if not is_kernel(call):
+            with self._captured(call) as child:
+                return not self._driver.cuGraphExecChildGraphNodeSetParams(*node, child)
         params, _kept = _params(call)
-        self._check(
-            self._driver.cuGraphExecKernelNodeSetParams_v2(self._executable, self._nodes[at], byref(params))
-        )
+        self._check(self._driver.cuGraphExecKernelNodeSetParams_v2(*node, byref(params)))
+        return True
+
+    @contextlib.contextmanager
+    def _captured(self, call: Call) -> Iterator[c_void_p]:
+        """The driver takes a copy of a child graph."""
+        runtime, stream = self._device.runtime, self._device.capturing.ptr
+        runtime.streamBeginCapture(stream, runtime.streamCaptureModeRelaxed)
+        try:
+            self._device.repeat(stream, call)
+        except BaseException:
+            # Ending a capture that has been invalidated raises, but does end it.
+            with contextlib.suppress(*self._device.errors):
+                runtime.graphDestroy(runtime.streamEndCapture(stream))
+            raise
+        child = runtime.streamEndCapture(stream)
+        try:
+            yield c_void_p(child)
+        finally:
+            runtime.graphDestroy(child)
 
     def launch(self) -> None:
         self._check(self._driver.cuGraphLaunch(self._executable, c_void_p(self._device.stream.ptr)))

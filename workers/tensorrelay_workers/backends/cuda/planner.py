@@ -15,5 +15,5 @@ class Planner(CudaBackend):
         Backend.__init__(self, None)
         self.compiler = Nvrtc(cupy, f"sm_{arch}")
         # The count of multiprocessors shapes grids, never code.
-        absent: Any = SimpleNamespace(arch=arch, multiprocessors=1)
-        self._device = self._cublas = absent
+        absent: Any = SimpleNamespace(arch=arch, multiprocessors=1, blas=None, lt=None)
+        self._device = self._libraries = absent

@@ -1,11 +1,11 @@
-"""Runs of kernels become CUDA graphs."""
+"""Runs of kernels and of calls of libraries become CUDA graphs."""
 
 import contextlib
 from collections.abc import Sequence
 from typing import Any
 
 from tensorrelay_workers.backends.base import Backend, CommandBuffer, Placed, noting
-from tensorrelay_workers.backends.cuda.device import Device, parameters_of
+from tensorrelay_workers.backends.cuda.device import Device
 from tensorrelay_workers.backends.cuda.express import CudaExpress
 from tensorrelay_workers.backends.recording import NativeRecorder, Traced
 from tensorrelay_workers.protocol.replay import Express, Hop
@@ -42,17 +42,13 @@ class CudaRecorder(NativeRecorder):
 
 
 def _capture(device: Device, kernels: Sequence[Traced]) -> Any:
-    """Other threads query the compute stream, wait for events, load modules and free memory meanwhile.
-
-    None of that disturbs a relaxed capture on a stream of its own that does not block.
-    """
     device.activate()
-    stream = device.cupy.cuda.Stream(non_blocking=True)
+    stream = device.capturing
     stream.begin_capture(device.runtime.streamCaptureModeRelaxed)
     try:
         for kernel, site in kernels:
             with noting(site):
-                device.enqueue(stream, kernel.function, kernel.options[0], parameters_of(kernel))
+                device.repeat(stream.ptr, kernel)
     except BaseException:
         # Ending a capture that has been invalidated raises, but does end it.
         with contextlib.suppress(*device.errors):

@@ -1,12 +1,13 @@
 """Plans for `spmm` and `sddmm`: cuSPARSE where it suits, and otherwise the kernels of those names."""
 
+import ctypes
 from collections.abc import Sequence
 from typing import Any
 
 from tensorrelay_workers.backends import sparse
 from tensorrelay_workers.backends.base import Backend, Block, Launch, Plan
 from tensorrelay_workers.backends.cuda import kernels
-from tensorrelay_workers.backends.cuda.device import Device
+from tensorrelay_workers.backends.cuda.device import MAX_BLOCKS, Device
 from tensorrelay_workers.backends.cuda.kernels import THREADS, words
 from tensorrelay_workers.backends.cuda.sparse_library import Cusparse
 from tensorrelay_workers.protocol.signature import Signature
@@ -22,18 +23,23 @@ def _plan(device: Device, library: Cusparse, problem: sparse.Problem) -> Plan:
     shift = _lanes(problem).bit_length() - 1
     grid = -(-(problem.output.size << shift) // THREADS)
     head, pack = words(1 << shift, shift), problem.packer()
-    by_library = library.bind(problem)
+
+    def arguments(blocks: Sequence[Block], scalars: Sequence[Any]) -> bytes:
+        return head + pack(blocks, scalars)
 
     def bind(programs: Sequence[Any]) -> Launch:
         def launch(blocks: Sequence[Block], scalars: Sequence[Any]) -> None:
-            if by_library is None or not by_library(blocks, scalars):
-                device.launch(programs[0], grid, THREADS, head + pack(blocks, scalars))
+            device.launch(programs[0], grid, THREADS, arguments(blocks, scalars))
 
-        return launch
+        def instead(stream: int, packed: bytes) -> None:
+            geometry = (min(grid, MAX_BLOCKS), 1, 1, THREADS, 1, 1, 0)
+            device.enqueue(stream, programs[0], geometry, (ctypes.c_char_p * 1)(packed))
+
+        return library.bind(problem, arguments, instead) or launch
 
     source = kernels.source(problem.signature.kind, problem.defines(), headers=("sparse.cuh",))
     source = source._replace(text=source.text.replace('#include "sparse.h"', sparse.header()))
-    return Plan((source,), bind, recordable=by_library is None)
+    return Plan((source,), bind, recordable=True)
 
 
 def _lanes(problem: sparse.Problem) -> int:

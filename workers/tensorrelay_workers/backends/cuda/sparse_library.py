@@ -1,4 +1,4 @@
-"""cuSPARSE's products, through CuPy's binding. That has no SDDMM.
+"""cuSPARSE's products, with descriptors from CuPy's binding. That has no SDDMM.
 
 `cupyx.cusparse` is passed over: it chooses algorithms whose sums differ from run to run, and waits for the
 device to learn whether a matrix is sorted.
@@ -6,14 +6,16 @@ device to learn whether a matrix is sorted.
 
 import ctypes
 import functools
+import struct
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
-from tensorrelay_workers.backends.base import Backend, Block
+from tensorrelay_workers.backends.base import Backend, Block, Launch
 from tensorrelay_workers.backends.cuda.device import Device
-from tensorrelay_workers.backends.cuda.matmul.cublas import DATA_TYPES
+from tensorrelay_workers.backends.cuda.libraries import Library, LibraryError
+from tensorrelay_workers.backends.cuda.matmul.cublas import DATA_TYPES, SCALARS
 from tensorrelay_workers.backends.sparse import Problem
 from tensorrelay_workers.protocol.layout import Layout
 
@@ -26,10 +28,8 @@ SPMV_ALGORITHM = 3
 SPMM_ALGORITHM = 12
 _STATUS_NOT_SUPPORTED = 10
 _ALIGNMENT = 16
-_SCALARS: dict[str, Any] = {"float32": ctypes.c_float, "float64": ctypes.c_double}
-
-Attempt = Callable[[Sequence[Block], Sequence[Any]], bool]
-"""A launch that gives False if cuSPARSE refuses it. The old output then stands, if the op reads it."""
+_ARGUMENTS = struct.Struct("<6Q2d")
+"""The three arrays of the matrix, the two dense operands and the workspace; then alpha and beta."""
 
 
 class Cusparse:
@@ -38,8 +38,8 @@ class Cusparse:
         self._device = device
 
     @functools.cached_property
-    def _opened(self) -> tuple[Any, int] | None:
-        """The binding and a handle. The library is large, so it loads on first use, and it may be absent."""
+    def _opened(self) -> tuple[Any, Library, int] | None:
+        """The binding, the C interface and a handle. It is large, so it loads late, and it may be absent."""
         try:
             api = self._device.cupy.cuda.cusparse
         except ImportError:
@@ -47,18 +47,29 @@ class Cusparse:
         self._device.activate()
         handle = api.create()
         weakref.finalize(self, api.destroy, handle).atexit = False
-        return api, handle
+        return api, self._device.open("cusparse"), handle
 
-    def bind(self, problem: Problem) -> Attempt | None:
+    def bind(
+        self,
+        problem: Problem,
+        pack: Callable[[Sequence[Block], Sequence[Any]], bytes],
+        instead: Callable[[int, bytes], None],
+    ) -> Launch | None:
+        """Should cuSPARSE refuse at the last moment, `instead` gets the stream and what `pack` gave."""
         if not _suits(problem) or self._opened is None:
             return None
-        (api, handle), device = self._opened, self._device
+        (api, library, handle), device = self._opened, self._device
         x, y, dtype = problem.by_column, problem.by_row, problem.values.dtype
         kind, index, plain = DATA_TYPES[dtype], api.CUSPARSE_INDEX_32I, api.CUSPARSE_OPERATION_NON_TRANSPOSE
         if problem.width == 1:
-            ops, algorithm, measure, run = [plain], SPMV_ALGORITHM, api.spMV_bufferSize, api.spMV
+            ops, algorithm, measure, run = [plain], SPMV_ALGORITHM, api.spMV_bufferSize, library.cusparseSpMV
         else:
-            ops, algorithm, measure, run = [plain, plain], SPMM_ALGORITHM, api.spMM_bufferSize, api.spMM
+            ops, algorithm, measure, run = (
+                [plain, plain],
+                SPMM_ALGORITHM,
+                api.spMM_bufferSize,
+                library.cusparseSpMM,
+            )
 
         def dense(stack: ExitStack, address: int, layout: Layout) -> int:
             lines, width = layout.shape
@@ -72,36 +83,47 @@ class Cusparse:
                 stack.callback(api.destroyDnMat, made)
             return made
 
-        def multiply(stack: ExitStack, blocks: Sequence[Block], scalars: Sequence[Any]) -> None:
-            *stored, source, target = (
-                block.address + each.layout.byte_offset
-                for block, each in zip(blocks, problem.signature.operands, strict=True)
-            )
+        def described(stack: ExitStack, addresses: Sequence[int], alpha: Any, beta: Any) -> tuple[int, ...]:
+            *stored, source, target = addresses
             sizes = (problem.rows, x.shape[0], problem.entries)
             matrix = api.createCsr(*sizes, *stored, index, index, api.CUSPARSE_INDEX_BASE_ZERO, kind)
             stack.callback(api.destroySpMat, matrix)
-            alpha, beta = map(_SCALARS[dtype], scalars)
             product = (ctypes.addressof(alpha), matrix, dense(stack, source, x))
-            call = (handle, *ops, *product, ctypes.addressof(beta), dense(stack, target, y), kind, algorithm)
-            workspace = stack.enter_context(self._backend.scratch(measure(*call)))
+            return (handle, *ops, *product, ctypes.addressof(beta), dense(stack, target, y), kind, algorithm)
+
+        def issue(stream: int, arguments: bytes) -> None:
+            *addresses, workspace, alpha, beta = _ARGUMENTS.unpack_from(arguments)
+            factors = SCALARS[dtype](alpha), SCALARS[dtype](beta)
             if not problem.reads_output:
                 # It does not promise to leave the output unread, and 0 times an old NaN is NaN.
-                device.runtime.memsetAsync(target, 0, y.nbytes, device.stream.ptr)
-            run(*call, workspace.address)
-
-        def attempt(blocks: Sequence[Block], scalars: Sequence[Any]) -> bool:
-            device.activate()
+                device.runtime.memsetAsync(addresses[-1], 0, y.nbytes, stream)
+            library.cusparseSetStream(handle, stream)
             try:
-                # CuPy points the handle at the thread's current stream before every call.
-                with device.stream, ExitStack() as stack:
-                    multiply(stack, blocks, scalars)
-            except api.CuSparseError as error:
+                with ExitStack() as stack:
+                    run(*described(stack, addresses, *factors), workspace)
+            except LibraryError as error:
                 if error.status != _STATUS_NOT_SUPPORTED:
                     raise
-                return False
-            return True
+                instead(stream, arguments[_ARGUMENTS.size :])
 
-        return attempt
+        def launch(blocks: Sequence[Block], scalars: Sequence[Any]) -> None:
+            pairs = zip(blocks, problem.signature.operands, strict=True)
+            addresses = [block.address + each.layout.byte_offset for block, each in pairs]
+            with self._backend.scratch(nbytes) as workspace:
+                device.call(
+                    issue, _ARGUMENTS.pack(*addresses, workspace.address, *scalars) + pack(blocks, scalars)
+                )
+
+        device.activate()
+        try:
+            with ExitStack() as stack:  # The size depends on no address.
+                one = SCALARS[dtype](1)
+                nbytes: int = measure(*described(stack, [_ALIGNMENT] * 5, one, one))
+        except api.CuSparseError as error:
+            if error.status != _STATUS_NOT_SUPPORTED:
+                raise
+            return None
+        return launch
 
 
 def _by_rows(problem: Problem) -> bool:
@@ -115,7 +137,7 @@ def _suits(problem: Problem) -> bool:
         and params["canonical"]
         and (problem.halo, params["first"]) == (None, 0)
         and problem.indices.dtype == "int32"
-        and problem.values.dtype == x.dtype == y.dtype in _SCALARS
+        and problem.values.dtype == x.dtype == y.dtype in ("float32", "float64")
         and 0 < problem.entries <= max(problem.entries, x.size, y.size) <= MAX_SIZE
         and problem.width <= MAX_WIDTH
         and not any(each.byte_offset % _ALIGNMENT for each in (x, y))

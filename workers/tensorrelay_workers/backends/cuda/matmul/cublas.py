@@ -1,27 +1,38 @@
 """One cuBLAS GEMM, for matrices that are described by rows."""
 
 import ctypes
+import struct
 import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from tensorrelay_workers.backends.base import Block, Launch
 from tensorrelay_workers.backends.cuda.device import Device
+from tensorrelay_workers.backends.cuda.libraries import created
 from tensorrelay_workers.backends.cuda.matmul.problem import Matrix, Problem
 
 MAX_SIZE = (1 << 31) - 1
 """Sizes and leading dimensions are C ints."""
+WORKSPACE_BYTES = 32 << 20
+"""What NVIDIA advises for Hopper. Without one of ours, a call in a graph would allocate."""
 
-# From library_types.h and cublas_api.h. CuPy 14.2 does not name them all.
-DATA_TYPES = {"float32": 0, "float64": 1, "float16": 2, "int8": 3, "int32": 10, "bfloat16": 14}
+# From library_types.h and cublas_api.h.
+DATA_TYPES = {
+    "float32": 0,
+    "float64": 1,
+    "float16": 2,
+    "int8": 3,
+    "int32": 10,
+    "bfloat16": 14,
+    "float8_e4m3fn": 28,
+}
 COMPUTE_TYPES = {"float32": 68, "float64": 70, "int32": 72}
+TRANSPOSED = 1
+_GEMM_DEFAULT = -1
 _DISALLOW_REDUCED_PRECISION_REDUCTION = 16
-_STATUS_NOT_SUPPORTED = 15
-_SCALARS: dict[str, Any] = {"float32": ctypes.c_float, "float64": ctypes.c_double, "int32": ctypes.c_int32}
 
-
-class NotSupportedError(RuntimeError):
-    """cuBLAS has no kernel for these sizes and types on this GPU. It has written nothing."""
+SCALARS: dict[str, Any] = {"float32": ctypes.c_float, "float64": ctypes.c_double, "int32": ctypes.c_int32}
+_ARGUMENTS = struct.Struct("<3Q2d")
 
 
 class Storage(NamedTuple):
@@ -46,12 +57,14 @@ def storage(matrix: Matrix, rows: int, columns: int) -> Storage | None:
 class Cublas:
     def __init__(self, device: Device) -> None:
         self._device = device
-        self._api = device.cupy.cuda.cublas
+        self._api = api = device.open("cublas")
+        self.workspace = device.cupy.cuda.Memory(WORKSPACE_BYTES)
+        self._stream: int | None = None
         # A handle of our own, whose math mode no user's function changes. The compute types above rule out
         # TF32; this rules out adding the parts of a split sum in a 16-bit output's type.
-        self._handle = self._api.create()
-        weakref.finalize(self, self._api.destroy, self._handle).atexit = False
-        self._api.setMathMode(self._handle, _DISALLOW_REDUCED_PRECISION_REDUCTION)
+        self._handle = created(api.cublasCreate_v2)
+        weakref.finalize(self, api.cublasDestroy_v2, self._handle).atexit = False
+        api.cublasSetMathMode(self._handle, _DISALLOW_REDUCED_PRECISION_REDUCTION)
 
     def bind(self, problem: Problem) -> Launch:
         """For a problem with one batch axis, matrices that have a `storage`, and `out` stored by rows."""
@@ -62,7 +75,7 @@ class Cublas:
         if of_lhs is None or of_rhs is None or of_out is None or of_out.by_columns:
             raise ValueError(f"cuBLAS cannot take {problem}")
         # cuBLAS reads by columns, so it sees every matrix transposed, and is asked for out.T = rhs.T @ lhs.T.
-        ops = [api.CUBLAS_OP_T if each.by_columns else api.CUBLAS_OP_N for each in (of_rhs, of_lhs)]
+        ops = [TRANSPOSED * each.by_columns for each in (of_rhs, of_lhs)]
         head = (self._handle, *ops, n, m, k)
         a, b, c = (
             (DATA_TYPES[matrix.dtype], stored.leading, *(matrix.batch if batches > 1 else ()))
@@ -71,24 +84,27 @@ class Cublas:
         tail = (
             *(problem.batch if batches > 1 else ()),
             COMPUTE_TYPES[problem.accumulator],
-            api.CUBLAS_GEMM_DEFAULT,
+            _GEMM_DEFAULT,
         )
-        gemm = api.gemmStridedBatchedEx if batches > 1 else api.gemmEx
-        scalar = _SCALARS[problem.accumulator]
+        gemm = api.cublasGemmStridedBatchedEx if batches > 1 else api.cublasGemmEx
+        scalar = SCALARS[problem.accumulator]
+
+        def issue(stream: int, arguments: bytes) -> None:
+            at_a, at_b, at_c, *factors = _ARGUMENTS.unpack(arguments)
+            alpha, beta = (ctypes.byref(scalar(each)) for each in factors)
+            self._use(stream)
+            gemm(*head, alpha, at_a, *a, at_b, *b, beta, at_c, *c, *tail)
 
         def launch(blocks: Sequence[Block], scalars: Sequence[Any]) -> None:
-            alpha, beta = map(scalar, scalars)
-            operands = (ctypes.addressof(alpha), rhs.address(blocks), *a, lhs.address(blocks), *b)
-            self._device.activate()
-            try:
-                # CuPy points the handle at the thread's current stream before every call.
-                with self._device.stream:
-                    gemm(*head, *operands, ctypes.addressof(beta), out.address(blocks), *c, *tail)
-            except api.CUBLASError as error:
-                if error.status == _STATUS_NOT_SUPPORTED:
-                    raise NotSupportedError(
-                        f"cuBLAS refuses {m} × {k} by {k} × {n} in {lhs.dtype}"
-                    ) from error
-                raise
+            addresses = rhs.address(blocks), lhs.address(blocks), out.address(blocks)
+            self._device.call(issue, _ARGUMENTS.pack(*addresses, *scalars))
 
         return launch
+
+    def _use(self, stream: int) -> None:
+        if stream != self._stream:
+            self._stream = None
+            self._api.cublasSetStream_v2(self._handle, stream)
+            # Setting the stream has reset it.
+            self._api.cublasSetWorkspace_v2(self._handle, self.workspace.ptr, WORKSPACE_BYTES)
+            self._stream = stream
