@@ -102,6 +102,7 @@ def _readers_folder(tmp_path, monkeypatch):
 
 @each([page for page in PAGES if blocks(page, "python")])
 @pytest.mark.usefixtures("_readers_folder")
+@pytest.mark.slow
 def test_a_pages_python_runs_as_one_program_and_its_assertions_hold(page, lend, monkeypatch):
     monkeypatch.setattr(tr, "Executor", lend)
     names = {"__name__": "__main__"}

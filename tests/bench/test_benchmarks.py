@@ -19,6 +19,7 @@ SMALL = {
     "fusion": ["--mib=1", "--expressions=20"],
     "search": ["--rows=2000", "--dim=32", "--queries=20", "--workers=2"],
     "jobs": ["--megabytes=1"],
+    "loops": ["--side=9", "--steps=40", "--layers=1", "--tokens=2", "--workers=2"],
     "latency": ["--megabytes=8"],
 }
 
@@ -29,7 +30,7 @@ def bench(name, *options):
         name,
         *SMALL[name],
         "--repeats=1",
-        *["--device=cpu"] * (name != "sharding"),
+        *["--device=cpu"] * (name not in ("sharding", "loops")),
         *options,
     ]
     return CliRunner().invoke(main, arguments, catch_exceptions=False)
@@ -40,6 +41,7 @@ def bench(name, *options):
     [
         ("dispatch", [100, 5, 4, 4, 6, 6]),
         ("sharding", [1.3, 1.3, 2, 1024]),
+        ("loops", [10, 10, 10, 10, 3, 1]),
         ("kernels", [4, 1.5]),
         ("search", [1.0, 1.2, 1.25, 0.5]),
         ("latency", [50, 50, 50]),

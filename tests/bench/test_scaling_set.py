@@ -29,7 +29,7 @@ def tiny(monkeypatch):
         _metg: {"_SAMPLE_SECONDS": 0, "_LONGEST_TASK": 0, "_PEAK_ITERATIONS": 100_000, "_PILOTS": 1},
         _devices: {
             "_SAMPLE_SECONDS": 0,
-            "_LEAST_TURNS": {"streamed": 1, "replayed": 2},
+            "_LEAST_ITERATIONS": 2,
             "_LENGTHS_MS": (5,),
         },
     }
@@ -81,7 +81,8 @@ def test_a_replay_that_runs_an_iteration_too_few_is_caught(cpu_ex, monkeypatch):
 @pytest.mark.parametrize("workers", [2, 4] if FULL else [2])
 def test_every_system_runs_every_pattern_of_task_bench(cluster, workers):
     report = bench("metg", f"--workers={workers}")
-    assert targets(report) == ([("Ray actors", 10), ("Ray Compiled Graph", 5)] if workers == 2 else [])
+    graph = [("Ray Compiled Graph", least) for least in (3, 5, 3)]
+    assert targets(report) == ([("Ray actors", 10), *graph] if workers == 2 else [])
     (figure,) = report["figures"]
     systems = {_metg.STREAMED, _metg.REPLAYED, _metg.ACTORS, _metg.COMPILED, _metg.DASK}
     assert {pattern: set(found) for pattern, found in curves(figure).items()} == dict.fromkeys(
@@ -111,11 +112,11 @@ def test_a_job_with_one_wrong_value_is_caught(job):
 
 
 @pytest.mark.parametrize("workers", [3, 16] if FULL else [3])
-def test_simulated_devices_are_labelled_and_only_sixteen_replayed_have_a_target(cluster, workers):
+def test_simulated_devices_are_labelled_and_only_sixteen_have_a_target(cluster, workers):
     report = bench("devices", f"--workers={workers}")
     counts = doublings(workers)
     assert curves(report["figures"][0]) == {"5 ms steps": {"streamed": counts, "replayed": counts}}
-    assert targets(report) == ([("One device", 0.85)] if workers == 16 else [])
+    assert targets(report) == ([("One device", 0.85)] * 2 if workers == 16 else [])
     assert all("simulated devices" in row["work"] for row in report["rows"] if row["peer"])
 
 
@@ -127,7 +128,7 @@ def test_the_efficiency_of_devices_is_against_one_in_the_same_mode():
         ("replayed", 5, 16): 5.1 / 0.9,
     }
     rows = _devices._efficiencies(times, 16)
-    assert [(row.ratio, row.at_least) for row in rows] == [(0.5, None), (pytest.approx(0.9), 0.85)]
+    assert [(row.ratio, row.at_least) for row in rows] == [(0.5, 0.85), (pytest.approx(0.9), 0.85)]
 
 
 @pytest.mark.parametrize(("poison", "what"), [("_u", "stencil"), ("_occupied", "device")])

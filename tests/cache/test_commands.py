@@ -16,6 +16,8 @@ from tensorrelay_workers.loading import catalogue, warm
 from tensorrelay_workers.protocol.signature import Signature
 from tests.cache.rig import cli, entry, path
 
+pytestmark = pytest.mark.slow
+
 KINDS = {"tensor_op", "copy", "fill", "matmul", "topk"}
 
 
@@ -148,7 +150,6 @@ def test_warm_covers_the_search_job_and_ordinary_ops_on_both_devices(cpu_ex):
         assert [each for each in planned if not known.issuperset(backend.prepare(each).kernels)] == []
 
 
-@pytest.mark.slow
 def test_the_coldstart_benchmark_judges_both_targets(cluster):
     words = ["bench", "coldstart", "--workers=1", "--repeats=1", "--device=cpu", "--json"]
     report = json.loads(CliRunner().invoke(main, words, catch_exceptions=False).stdout)

@@ -33,6 +33,7 @@ def key(source=SOURCE, **compiler):
     return cache_key(source, SimpleNamespace(**COMPILER | compiler))
 
 
+@pytest.mark.slow
 def test_keys_are_the_same_in_any_process_folder_and_hash_seed(tmp_path):
     first, second = (
         subprocess.check_output(

@@ -15,6 +15,8 @@ from tensorrelay.cli import _output, _search, main
 from tensorrelay.jobs import Hits
 from tests.jobs.reference import assert_exact, normal
 
+pytestmark = pytest.mark.slow
+
 CORPUS, QUERIES = normal(60, 8), normal(3, 8)
 
 
@@ -130,7 +132,6 @@ def running(processes):
     return [process for process in processes if alive(process)]
 
 
-@pytest.mark.slow
 def test_ctrl_c_ends_a_search_in_seconds_and_leaves_no_process():
     np.save("large.npy", normal(400_000, 32))
     job = subprocess.Popen(

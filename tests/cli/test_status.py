@@ -22,6 +22,8 @@ from tensorrelay.cli._checks import CHECKS
 from tensorrelay_workers.actors import status_store
 from tests.support.sandbox import Sandbox
 
+pytestmark = pytest.mark.slow
+
 
 def status(*args):
     return CliRunner().invoke(main, ["status", *args], catch_exceptions=False)
@@ -85,9 +87,7 @@ def scrape(ray, name):
 
 
 # Ray exports its metrics only every 10 s.
-@pytest.mark.parametrize(
-    "scrapes", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["shown", "exported"]
-)
+@pytest.mark.parametrize("scrapes", [False, True], ids=["shown", "exported"])
 async def test_a_stuck_executors_figures_are_shown_and_exported(
     cluster, address, look, gate, tmp_path, scrapes
 ):
@@ -270,7 +270,6 @@ def complaint(address):
     return status("--address", address).stderr
 
 
-@pytest.mark.slow
 def test_an_embedded_executor_is_found_and_says_nothing_where_ray_has_no_metrics_agent():
     with Sandbox() as sandbox:
         # As if ray[default] were not installed.

@@ -5,7 +5,6 @@ import itertools
 import os
 import resource
 import signal
-from functools import partial
 
 import numpy as np
 import pytest
@@ -22,9 +21,9 @@ from tests.support.gates import block, eventually
 from tests.support.nodes import whole
 from tests.support.sandbox import is_alive
 
+pytestmark = pytest.mark.slow
+
 LARGE = np.arange(1 << 21, dtype=np.int32)
-# Each death waits for a new process to start, so only one of each kind is among the quick tests.
-variant = partial(pytest.param, marks=pytest.mark.slow)
 
 
 @pytest.fixture(scope="module")
@@ -109,10 +108,10 @@ def test_a_death_in_an_op_fails_all_that_depends_on_it_and_nothing_else(ex, gate
 @pytest.mark.parametrize(
     ("route", "dying", "moment"),
     [
-        variant("copy", 0, "granted"),
-        variant("copy", 1, "granted"),
+        ("copy", 0, "granted"),
+        ("copy", 1, "granted"),
         ("read", 0, "stored"),
-        variant("ref", 0, "stored"),
+        ("ref", 0, "stored"),
     ],
 )
 def test_a_death_in_a_transfer_gives_the_values_or_the_loss(ex, gate, monkeypatch, route, dying, moment):
@@ -167,7 +166,7 @@ def die_at_the_second_chunk(method):
     setattr(SharedChannels if method == "send" else Mailbox, method, dying)
 
 
-@pytest.mark.parametrize(("dying", "method"), [(0, "send"), variant(1, "deliver")])
+@pytest.mark.parametrize(("dying", "method"), [(0, "send"), (1, "deliver")])
 def test_a_death_half_way_through_a_copy_fails_it_and_the_replacement_is_a_neighbour(ex, dying, method):
     victim, pair = ex.workers[dying], [ex.create_dn_tensor(LARGE, on=on) for on in range(2)]
     ex.call(die_at_the_second_chunk, method, on=dying).result(timeout=60)
@@ -183,7 +182,7 @@ def segfault():
     ctypes.string_at(0)
 
 
-@pytest.mark.parametrize("crash", [variant(lambda: os._exit(3)), segfault], ids=["exit", "segfault"])
+@pytest.mark.parametrize("crash", [lambda: os._exit(3), segfault], ids=["exit", "segfault"])
 def test_a_crash_in_a_users_function_is_a_death(ex, crash):
     victim = ex.workers[0]
     assert_lost(ex.call(crash), victim, "worker process has died")

@@ -1,5 +1,6 @@
 """One seeded schedule: a random program, run by the real driver and engines while things go wrong."""
 
+import collections
 import contextlib
 import gc
 import logging
@@ -57,11 +58,20 @@ def small_limits(choose):
 def simulated(seed, workers, *, memory_limit=None, limits=None, channels="ray"):
     """An executor on a `Network`. A call that would wait runs the network instead."""
 
+    events = collections.Counter()
+
+    def is_due(owner, ops):
+        """A check walks every op that is under way, so with many it comes only after every few events."""
+        events[owner] += 1
+        return events[owner] % (1 + ops // 6) == 0
+
     def check(event):
-        invariants.check_client(client)
+        if is_due("driver", len(client.table.unsettled)):
+            invariants.check_client(client)
         for process in network.workers:
             # A worker changes only in events of its own.
-            if process.alive and event.startswith(f"{process.name} "):
+            is_own = process.alive and event.startswith(f"{process.name} ")
+            if is_own and is_due(process.name, len(process.worker.engine._held)):
                 invariants.check_worker(process)
 
     def wait():

@@ -10,6 +10,8 @@ from tensorrelay.jobs import SearchIndex, _index, _shard, _vectors
 from tests.jobs.reference import assert_exact, normal
 from tests.support.interpreter import interpreted
 
+pytestmark = pytest.mark.slow
+
 # Each shard is three pieces, so a kill can fall between two of them.
 CORPUS, QUERIES = normal(40_000, 256), normal(12, 256)
 

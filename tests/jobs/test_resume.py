@@ -133,6 +133,7 @@ def test_only_losses_without_progress_end_a_job(tmp_path, monkeypatch):
                 ).finish()
 
 
+@pytest.mark.slow
 def test_a_job_survives_a_real_kill(cluster, tmp_path, monkeypatch, caplog):
     made, executor = [], tr.Executor
     monkeypatch.setattr(tr, "Executor", lambda *a, **k: made.append(executor(*a, **k)) or made[0])

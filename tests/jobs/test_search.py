@@ -214,6 +214,7 @@ def test_threads_may_share_an_index(cpu_ex):
             assert_exact(hits, corpus, query, 10)
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_corpus_times_queries(cluster):
     corpus, queries = normal(100_000, 4), normal(2000, 4)  # All their scores would take 800 MB.
     with tr.Executor(1, device="cpu", memory_limit=48 << 20) as ex:

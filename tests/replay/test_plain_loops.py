@@ -111,6 +111,11 @@ for i in range(60):
     assert alone.call_count < 120
 
 
+def never_pausing():
+    """No run is cut short because the machine is busy."""
+    return mock.patch.object(Replayer, "_look", lambda self, *_: setattr(self, "_is_timing", False))
+
+
 def one_by_one():
     return mock.patch.object(Replayer, "opens", return_value=False)
 
@@ -146,7 +151,7 @@ def test_on_a_gpu_a_run_is_one_graph_whose_nodes_are_updated(executors):
 
     ex = executors("cuda")
     x, expected = ex.zeros(4, dtype="int64"), np.zeros(4, int)
-    with mock.patch.multiple(replay, PAUSE_SECONDS=60, LOOPING_SECONDS=60):
+    with never_pausing():
         for sample in range(2):
             before = ex.call(counts, on=0).result(60)
             for step in range(1600):

@@ -92,6 +92,7 @@ def test_another_compiler_gives_the_same_answers_under_another_version(monkeypat
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="runs x86-64 code")
+@pytest.mark.slow
 def test_kernels_need_no_avx2_and_build_for_aarch64(monkeypatch):
     backend = open_backend("cpu", threads=2, memory_limit=None)
     backend.compiler = CCompiler("x86_64")

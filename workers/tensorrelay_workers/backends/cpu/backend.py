@@ -1,6 +1,7 @@
 """The `Backend` interface over host memory."""
 
 import ctypes
+import functools
 from typing import Any
 
 import numpy as np
@@ -37,6 +38,12 @@ _PLANNERS = {
 }
 
 
+@functools.cache
+def _blas() -> Any:
+    """The libraries that are loaded, NumPy's among them. Finding them reads the whole memory map."""
+    return threadpoolctl.ThreadpoolController().select(user_api="blas")
+
+
 class CpuBackend(Backend):
     name = "cpu"
 
@@ -48,12 +55,8 @@ class CpuBackend(Backend):
         self._unchecked = 0
         self._spares = Spares()
         # This raises the count as well as lowering it: Ray starts workers with OMP_NUM_THREADS=1.
-        threadpoolctl.threadpool_limits(threads, user_api="blas")
-        blas = [
-            (each["version"], each.get("architecture"), each["num_threads"])
-            for each in threadpoolctl.threadpool_info()
-            if each["user_api"] == "blas"
-        ]
+        _blas().limit(limits=threads)
+        blas = [(each["version"], each.get("architecture"), each["num_threads"]) for each in _blas().info()]
         self.numerics = f"{self.compiler.target} NumPy {np.__version__} {blas}"
 
     def _allocate(self, nbytes: int) -> Block | None:
