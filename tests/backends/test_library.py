@@ -1,14 +1,17 @@
 """The table on each back end. Pieces are cut tiny here, so that small tensors cross many of their edges."""
 
 import math
+from functools import partial
 
 import numpy as np
 import pytest
+import scipy.stats
 
+from tensorrelay_workers.backends.cuda import indexing
 from tensorrelay_workers.backends.library import on_cupy, on_numpy
 from tensorrelay_workers.protocol.dtypes import DTYPES, FLOATS
 from tensorrelay_workers.protocol.errors import OutOfMemoryError
-from tensorrelay_workers.protocol.signature import READ, WRITE
+from tensorrelay_workers.protocol.signature import READ, WRITE, Operand, Signature
 from tests.support import device
 from tests.support.device import assert_same_bits, sample
 
@@ -161,19 +164,74 @@ def test_gathering_from_a_tensor_of_over_32_bits_of_elements_takes_no_copy_of_it
     assert out.tolist() == [[0, 0], [1, 1], [2, 2]]
 
 
-def test_a_gpu_refuses_what_cupy_counts_in_32_bits(backend, monkeypatch):
+def test_a_gpu_refuses_a_sort_that_cupy_counts_in_32_bits(backend, monkeypatch):
     monkeypatch.setattr(on_cupy, "LONGEST", 3)
-    x, index = np.zeros(4, "int32"), np.array([3])
-    scatter = [("x", x, READ | WRITE), ("values", np.ones(1, "int32"), READ), ("index", index, READ)]
-    sort = [("x", x, READ), ("out", np.zeros(4, "int32"), WRITE)]
-    for function, uses, params in [
-        ("scatter", scatter, {"axis": 0, "labels": (0,)}),
-        ("scatter_add", scatter, {"axis": 0, "labels": (0,)}),
-        ("sort", sort, {"dtype": "int32", "descending": True}),
-    ]:
-        if backend.name == "cuda":
-            with pytest.raises(ValueError, match="at most 3 positions at once, got 4"):
-                run(backend, function, uses, **params)
-        else:
-            run(backend, function, uses, **params)
-    assert sort[1][1].tolist() == ([0, 0, 0, 0] if backend.name == "cuda" else [2, 0, 0, 0])
+    x, out = np.arange(4, dtype="int32"), np.zeros(4, "int32")
+    sort = partial(
+        run, backend, "sort", [("x", x, READ), ("out", out, WRITE)], dtype="int32", descending=True
+    )
+    if backend.name == "cuda":
+        with pytest.raises(ValueError, match="at most 3 positions at once, got 4"):
+            sort()
+    else:
+        sort()
+    assert out.tolist() == ([0] * 4 if backend.name == "cuda" else [3, 2, 1, 0])
+
+
+def test_a_scatter_reaches_positions_past_32_bits(backend):
+    hosts = np.zeros(1, "int32"), np.array([4, 5], "int32"), np.array([2**33 - 1, -1])
+    blocks, (cell, values, index) = [backend.allocate(16) for _ in hosts], [*map(device.layout_of, hosts)]
+    for block, layout, host in zip(blocks, (cell, values, index), hosts, strict=True):
+        backend.upload(block, layout, host)
+    x = Operand("x", READ | WRITE, 0, cell.broadcast_to((2**33,)))
+    operands = x, Operand("values", READ, 1, values), Operand("index", READ, 2, index)
+    for function, expected in ("scatter", 5), ("scatter_add", 14):
+        params = {"function": function, "axis": 0, "labels": (0,)}
+        device.bind(backend, Signature("library", operands, params))(blocks, ())
+        found = backend.download(blocks[0], cell)
+        backend.fence()()
+        assert found[0] == expected
+    for block in blocks:
+        backend.free(block)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize(("dtype", "width"), [("uint8", 48), ("float32", 6), ("int16", 3)])
+def test_rows_move_whole_in_wide_units_and_the_last_duplicate_wins_across_batches(
+    backend, monkeypatch, dtype, width, axis
+):
+    monkeypatch.setattr(indexing, "BATCH_PICKS", 16)
+    x = sample(dtype, (7, 7, width))
+    for index in picks(7, 50).astype("int16"), picks(7, 50).astype("uint32") % 7:
+        out, uses = np.zeros_like(x.take(index, axis), order="C"), [("index", index, READ)]
+        run(backend, "gather", [("x", x, READ), ("out", out, WRITE), *uses], axis=axis, labels=(None,))
+        assert_same_bits(out, x.take(index, axis))
+        values, expected = sample(dtype, out.shape, 1), x.copy()
+        expected[(slice(None),) * axis + (index,)] = values
+        run(
+            backend,
+            "scatter",
+            [("x", x, READ | WRITE), ("values", values, READ), *uses],
+            axis=axis,
+            labels=(None,),
+        )
+        assert_same_bits(x, expected)
+
+
+@pytest.mark.parametrize("shape", [(8, 5), (2, 1, 2)])
+def test_one_pick_gathers_all_that_lies_before_and_behind_it(backend, shape):
+    x = np.asfortranarray(sample("float32", shape)) if len(shape) == 2 else sample("float32", shape)
+    out, index = np.zeros_like(x[:, :1]), np.array([-1])
+    run(
+        backend,
+        "gather",
+        [("x", x, READ), ("out", out, WRITE), ("index", index, READ)],
+        axis=1,
+        labels=(None,),
+    )
+    assert_same_bits(out, x[:, index])
+
+
+def test_normal_draws_have_the_normal_distribution(backend):
+    draws = made(backend, "normal", 20_000, "float64", 0, KEY, 0.0, 1.0)
+    assert scipy.stats.kstest(draws, "norm").pvalue > 0.001

@@ -82,7 +82,22 @@ def sparse(kind, index, values, dense, *, halo=False):
     return describe(kind, tensors, canonical=False, first=0, low=0, skip=0)
 
 
+def indexed(function, table, rows):
+    tensors = {"x": (array(table, 8, 64), READ | WRITE), "rows": (array(rows, 4, 64), READ | WRITE)}
+    return describe(
+        "library", tensors | {"index": (array("int32", 4), READ)}, function=function, axis=0, labels=(0,)
+    )
+
+
 SIGNATURES = {
+    "gather": indexed("gather", "float32", "float32"),
+    "scatter": indexed("scatter", "int8", "int8"),
+    "scatter_add int64": indexed("scatter_add", "int64", "int64"),
+    "scatter_add floats": indexed("scatter_add", "float64", "float32"),
+    **{
+        f"sequence {dtype}": describe("library", {"out": (array(dtype, 9), WRITE)}, function="arange")
+        for dtype in ("float16", "int64")
+    },
     "spmm float64": sparse("spmm", "int32", "float64", "float64", halo=True),
     "spmm mixed": sparse("spmm", "int64", "int8", "float16"),
     "sddmm float32": sparse("sddmm", "int32", "float32", "float32"),
@@ -149,7 +164,9 @@ def ptx(source):
     return text
 
 
-@pytest.mark.parametrize("case", ["add float32", "add int8", "dot int8", "dot mixed", "topk float32"])
+@pytest.mark.parametrize(
+    "case", ["add float32", "add int8", "dot int8", "dot mixed", "topk float32", "gather"]
+)
 def test_memory_bound_kernels_load_sixteen_bytes_at_a_time(case):
     assert re.search(r"ld\.global\S*\.(v4\.[ufb]32|v2\.[ufb]64)", ptx(sources()[case][0]))
 

@@ -39,7 +39,11 @@ template <typename T> static inline T __shfl_xor_sync(unsigned mask, T value, in
     return value;
 }
 
-static inline unsigned atomicAdd(unsigned *total, unsigned more) { return (*total += more) - more; }
+// No other thread runs between two barriers.
+template <typename T> static inline T shim_exchange(T *at, T value) { const T old = *at; *at = value; return old; }
+template <typename T, typename U> static inline T atomicAdd(T *at, U more) { return shim_exchange<T>(at, *at + more); }
+template <typename T> static inline T atomicMax(T *at, T value) { return shim_exchange(at, *at > value ? *at : value); }
+template <typename T> static inline T atomicCAS(T *at, T old, T value) { return shim_exchange(at, *at == old ? value : *at); }
 
 static inline int __dp4a(int x, int y, int sum) {
     unsigned total = sum;

@@ -18,8 +18,7 @@ def cost_of(signature: Signature, *, on_gpu: bool) -> float:
         return 3
     if signature.kind == "collective":
         return 100  # For each stretch between two waits.
-    if signature.kind == "library":
-        # CuPy may compile, or wait for the stream, in a call of any size.
+    if signature.kind == "library" and (not on_gpu or library.blocks_on_a_gpu(signature)):
         return math.inf if on_gpu else library.cost(signature)
     layouts = [operand.layout for operand in signature.operands]
     flops = 2 * layouts[2].size * layouts[0].shape[-1] if signature.kind == "matmul" else 0

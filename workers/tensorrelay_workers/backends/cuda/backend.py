@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from tensorrelay_workers.backends import custom, elementwise, library, totals
 from tensorrelay_workers.backends.base import Backend, Block, Plan, Recorder
-from tensorrelay_workers.backends.cuda import matmul, reduction, sparse, topk
+from tensorrelay_workers.backends.cuda import indexing, matmul, reduction, sequences, sparse, topk
 from tensorrelay_workers.backends.cuda.compiler import Nvrtc
 from tensorrelay_workers.backends.cuda.cupy_cache import CupyCache
 from tensorrelay_workers.backends.cuda.custom import CudaC
@@ -25,6 +25,7 @@ from tensorrelay_workers.backends.cuda.sparse_library import Cusparse
 from tensorrelay_workers.backends.cuda.toolkit import Toolkit
 from tensorrelay_workers.backends.cuda.transfers import Transfers
 from tensorrelay_workers.backends.library.on_cupy import OnCupy
+from tensorrelay_workers.backends.staging import with_staging
 from tensorrelay_workers.cache.tiers import Tiers
 from tensorrelay_workers.kernels import render
 from tensorrelay_workers.kernels.source import KernelSource
@@ -115,7 +116,7 @@ class CudaBackend(Backend):
         if custom.handles(signature):
             return custom.prepare(self, signature, CudaC(self._device))
         if signature.kind == "library":
-            return library.prepare(self._library, signature)
+            return self._from_table(signature)
         if signature.kind in elementwise.KINDS:
             return elementwise.prepare(self, signature, render.CUDA, self._launcher)
         if signature.kind == "matmul":
@@ -129,6 +130,16 @@ class CudaBackend(Backend):
         if signature.kind == "topk":
             return topk.prepare(self, self._device, signature)
         raise ValueError(f"the CUDA back end has no op {signature.kind!r}")
+
+    def _from_table(self, signature: Signature) -> Plan:
+        function = signature.params["function"]
+        if not library.TABLE[function].has_kernel:
+            return library.prepare(self._library, signature)
+        if function in sequences.KINDS:
+            return sequences.prepare(self._device, signature)
+        if function == "concat":
+            return with_staging(self, signature, partial(indexing.concat, self))
+        return with_staging(self, signature, partial(indexing.through_indices, self._library, self._device))
 
     def _launcher(self, function: int, lines: int) -> Callable[[bytes], None]:
         return partial(self._device.launch, function, -(-lines // THREADS), THREADS)

@@ -24,32 +24,40 @@ class Row(NamedTuple):
     """The roles that it gets as unsigned integers, which either library can move whatever the dtype."""
     effort: float = 1
     """Its time for each byte, in copies."""
+    has_kernel: bool = False
+    """Whether a GPU runs a kernel of our own in its place, so that the function is for NumPy alone."""
 
 
 TABLE = {
-    "gather": Row(indexing.gather, ("x", "out"), 4),
-    "take_along": Row(indexing.take_along, ("x", "out"), 8),
-    "scatter": Row(indexing.scatter, ("x", "values"), 8),
-    "scatter_add": Row(indexing.scatter_add, (), 2),
-    "batch_gather": Row(partial(indexing.batch, indexing.gather), ("x", "out"), 4),
-    "batch_scatter": Row(partial(indexing.batch, indexing.scatter), ("x", "values"), 8),
-    "batch_scatter_add": Row(partial(indexing.batch, indexing.scatter_add), (), 2),
+    "gather": Row(indexing.gather, ("x", "out"), 4, has_kernel=True),
+    "take_along": Row(indexing.take_along, ("x", "out"), 8, has_kernel=True),
+    "scatter": Row(indexing.scatter, ("x", "values"), 8, has_kernel=True),
+    "scatter_add": Row(indexing.scatter_add, (), 2, has_kernel=True),
+    "batch_gather": Row(partial(indexing.batch, indexing.gather), ("x", "out"), 4, has_kernel=True),
+    "batch_scatter": Row(partial(indexing.batch, indexing.scatter), ("x", "values"), 8, has_kernel=True),
+    "batch_scatter_add": Row(partial(indexing.batch, indexing.scatter_add), (), 2, has_kernel=True),
     "bincount": Row(indexing.bincount, (), 2),
     "nonnegative": Row(indexing.nonnegative),
     "alike": Row(indexing.alike, ("x",), 0),
-    "concat": Row(indexing.concat, ("part", "out")),
+    "concat": Row(indexing.concat, ("part", "out"), 1, has_kernel=True),
     "cumulative_sum": Row(ordering.cumulative_sum, (), 3),
     "sort": Row(ordering.sort, ("x", "out"), 20),
     "argsort": Row(ordering.argsort, ("x",), 40),
-    "arange": Row(creation.arange, (), 2),
-    "linspace": Row(creation.linspace, (), 2),
-    "uniform": Row(creation.uniform, (), 5),
-    "normal": Row(creation.normal, (), 10),
+    "arange": Row(creation.arange, (), 2, has_kernel=True),
+    "linspace": Row(creation.linspace, (), 2, has_kernel=True),
+    "uniform": Row(creation.uniform, (), 5, has_kernel=True),
+    "normal": Row(creation.normal, (), 10, has_kernel=True),
 }
 
 
+def blocks_on_a_gpu(signature: Signature) -> bool:
+    """CuPy may compile, or wait for the stream, in a call of any size. It also checks the indices."""
+    is_checked = any(label is not None for label in signature.params.get("labels", ()))
+    return is_checked or not TABLE[signature.params["function"]].has_kernel
+
+
 def cost(signature: Signature) -> float:
-    """A guess in microseconds. Even a small op makes a dozen calls, and on a GPU most wait for the stream."""
+    """A guess in microseconds. Even a small op makes a dozen calls."""
     nbytes = sum(operand.layout.nbytes for operand in signature.operands)
     return 100 + TABLE[signature.params["function"]].effort * nbytes / 5_000
 

@@ -50,16 +50,9 @@ class Library(ABC):
         """The values of 0-d integer arrays."""
 
     @abstractmethod
-    def take(self, x: Array, index: Array, axis: int, out: Array) -> None:
-        """`index` is int64 and in range, here and below."""
-
-    @abstractmethod
-    def put(self, x: Array, indices: Sequence[Array], axis: int, values: Array) -> None:
-        """Assigns through vectors that index the axes from `axis` on. The last duplicate wins."""
-
-    @abstractmethod
     def add_at(self, x: Array, index: Array, axis: int, values: Array) -> None:
-        """Adds through a vector. `x` has 32 or 64 bits, and `values` its dtype, or float32 for float64."""
+        """Adds through an int64 vector in range. `x` has 32 or 64 bits, and `values` its dtype, or float32
+        for float64."""
 
     @abstractmethod
     def order(self, keys: Array, *, stable: bool) -> Array:
@@ -72,7 +65,3 @@ class Library(ABC):
     @abstractmethod
     def sort_floats(self, bits: Array, dtype: str, *, descending: bool) -> Array:
         """The bits of floats in stable order along the last axis, or None if sorting keys is as fast."""
-
-    @abstractmethod
-    def draws(self, normal: bool, key: tuple[int, int], first: int, count: int) -> Array:
-        """A stretch of a stream of float64: standard normal, or else uniform in [0, 1)."""

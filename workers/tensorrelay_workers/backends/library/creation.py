@@ -6,25 +6,28 @@ and each depends on its position alone, so a tensor may be made in parts.
 
 from collections.abc import Iterator
 
-from tensorrelay_workers.backends.library.base import Array, Library
+import numpy as np
+
+from tensorrelay_workers.backends.library.base import Array
+from tensorrelay_workers.backends.library.on_numpy import OnNumpy
 
 
-def arange(library: Library, out: Array, first: int, start: float, second: float) -> None:
+def arange(library: OnNumpy, out: Array, first: int, start: float, second: float) -> None:
     """The step is the difference of the first two elements, as in NumPy. Integers come as 64 bits."""
     whole = out.dtype.kind != "f"
     arithmetic = "uint64" if whole else "float64" if out.itemsize == 8 else "float32"
     for part, at in _parts(library, out, first):
-        values = _positions(library, at, part.size, arithmetic)
+        values = _positions(at, part.size, arithmetic)
         typed = values.dtype.type
         values *= typed((second - start) % (1 << 64)) if whole else typed(second) - typed(start)
         values += typed(start)
         part[...] = values
     for position, value in enumerate(() if whole else (start, second)):
-        _pin(library, out, position - first, value)
+        _pin(out, position - first, value)
 
 
 def linspace(
-    library: Library,
+    library: OnNumpy,
     out: Array,
     first: int,
     start: float,
@@ -35,17 +38,17 @@ def linspace(
 ) -> None:
     """`position / divisor * factor + start`, but `stop` at the position `last`."""
     for part, at in _parts(library, out, first):
-        values = _positions(library, at, part.size, "float64")
+        values = _positions(at, part.size, "float64")
         if divisor != 1:
             values /= float(divisor)
         values *= factor
         values += start
-        _pin(library, values, last - at, stop)
-        part[...] = library.xp.floor(values) if out.dtype.kind in "iu" else values
+        _pin(values, last - at, stop)
+        part[...] = np.floor(values) if out.dtype.kind in "iu" else values
 
 
 def uniform(
-    library: Library,
+    library: OnNumpy,
     out: Array,
     first: int,
     key: tuple[int, int],
@@ -58,10 +61,10 @@ def uniform(
         values = library.draws(False, key, at, part.size)
         values *= width
         values += low
-        part[...] = library.xp.clip(values, *bounds, out=values)
+        part[...] = np.clip(values, *bounds, out=values)
 
 
-def normal(library: Library, out: Array, first: int, key: tuple[int, int], loc: float, scale: float) -> None:
+def normal(library: OnNumpy, out: Array, first: int, key: tuple[int, int], loc: float, scale: float) -> None:
     for part, at in _parts(library, out, first):
         values = library.draws(True, key, at, part.size)
         values *= scale
@@ -69,16 +72,15 @@ def normal(library: Library, out: Array, first: int, key: tuple[int, int], loc: 
         part[...] = values
 
 
-def _parts(library: Library, out: Array, first: int) -> Iterator[tuple[Array, int]]:
+def _parts(library: OnNumpy, out: Array, first: int) -> Iterator[tuple[Array, int]]:
     """Views that cover `out`, each with the position of its first element."""
     return ((out[piece], first + piece.start) for (piece,) in library.pieces(out.shape))
 
 
-def _positions(library: Library, first: int, count: int, dtype: str) -> Array:
-    return library.xp.arange(first, first + count, dtype="int64").astype(dtype)
+def _positions(first: int, count: int, dtype: str) -> Array:
+    return np.arange(first, first + count, dtype="int64").astype(dtype)
 
 
-def _pin(library: Library, values: Array, at: int, value: float) -> None:
+def _pin(values: Array, at: int, value: float) -> None:
     if 0 <= at < values.size:
-        # CuPy's `fill` loses the sign of a zero.
-        values[at : at + 1] = library.xp.asarray([value], values.dtype)
+        values[at] = value

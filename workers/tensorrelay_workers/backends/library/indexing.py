@@ -8,13 +8,14 @@ None if the driver has seen that it is in range.
 from collections.abc import Callable, Sequence
 
 from tensorrelay_workers.backends.library.base import ALL, Array, Library, Piece
+from tensorrelay_workers.backends.library.on_numpy import OnNumpy
 from tensorrelay_workers.protocol.errors import UsageError
 
 Labels = Sequence[int | None]
 
 
-def gather(library: Library, x: Array, out: Array, *indices: Array, axis: int, labels: Labels) -> None:
-    _require_in_range(library, indices, x.shape[axis:], labels)
+def gather(library: OnNumpy, x: Array, out: Array, *indices: Array, axis: int, labels: Labels) -> None:
+    require_in_range(library, indices, x.shape[axis:], labels)
     for piece in library.pieces(out.shape):
         part, picks = _cut(library, x, indices, axis, piece)
         if len(picks) == 1:
@@ -25,14 +26,14 @@ def gather(library: Library, x: Array, out: Array, *indices: Array, axis: int, l
 
 def take_along(library: Library, x: Array, out: Array, index: Array, *, axis: int, labels: Labels) -> None:
     """`index` has the shape of `out`, and so has `x` but for that axis."""
-    _require_in_range(library, [index], x.shape[axis:], labels)
+    require_in_range(library, [index], x.shape[axis:], labels)
     for piece in library.pieces(out.shape):
         part = x[(*piece[:axis], ALL, *piece[axis + 1 :])]
         out[piece] = library.xp.take_along_axis(part, _wide(library, index[piece]), axis)
 
 
-def scatter(library: Library, x: Array, values: Array, *indices: Array, axis: int, labels: Labels) -> None:
-    _require_in_range(library, indices, x.shape[axis:], labels)
+def scatter(library: OnNumpy, x: Array, values: Array, *indices: Array, axis: int, labels: Labels) -> None:
+    require_in_range(library, indices, x.shape[axis:], labels)
     for piece in library.pieces(values.shape):
         part, picks = _cut(library, x, indices, axis, piece)
         library.put(part, [pick.reshape(-1) for pick in picks], axis, _lined_up(values[piece], picks, axis))
@@ -41,7 +42,7 @@ def scatter(library: Library, x: Array, values: Array, *indices: Array, axis: in
 def scatter_add(
     library: Library, x: Array, values: Array, index: Array, *, axis: int, labels: Labels
 ) -> None:
-    _require_in_range(library, [index], x.shape[axis:], labels)
+    require_in_range(library, [index], x.shape[axis:], labels)
     for piece in library.pieces(values.shape):
         part, picks = _cut(library, x, [index], axis, piece)
         library.add_at(part, picks[0].reshape(-1), axis, _lined_up(values[piece], picks, axis))
@@ -111,7 +112,7 @@ def _lined_up(values: Array, picks: Sequence[Array], axis: int) -> Array:
     return values.reshape((*values.shape[:axis], picks[0].size, *values.shape[axis + picks[0].ndim :]))
 
 
-def _require_in_range(
+def require_in_range(
     library: Library, indices: Sequence[Array], sizes: Sequence[int], labels: Labels
 ) -> None:
     unseen = [at for at, label in enumerate(labels) if label is not None]

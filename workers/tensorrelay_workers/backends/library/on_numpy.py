@@ -36,6 +36,7 @@ class OnNumpy(Library):
         return [int(value) for value in values]
 
     def take(self, x: Array, index: Array, axis: int, out: Array) -> None:
+        """`index` is int64 and in range, here and below."""
         # `take` is the faster, but copies the whole of an `x` that is not contiguous.
         if x.flags.c_contiguous:
             x.take(index, axis, out, mode="wrap")
@@ -43,6 +44,7 @@ class OnNumpy(Library):
             out[...] = x[(ALL,) * axis + (index,)]
 
     def put(self, x: Array, indices: Sequence[Array], axis: int, values: Array) -> None:
+        """Assigns through vectors that index the axes from `axis` on. The last duplicate wins."""
         x[(ALL,) * axis + tuple(indices)] = values
 
     def add_at(self, x: Array, index: Array, axis: int, values: Array) -> None:
@@ -87,6 +89,7 @@ class OnNumpy(Library):
         return result
 
     def draws(self, normal: bool, key: tuple[int, int], first: int, count: int) -> Array:
+        """A stretch of a stream of float64: standard normal, or else uniform in [0, 1)."""
         skipped = first % STREAM_BLOCK
         values = np.empty(skipped + count)
         for at in range(0, values.size, STREAM_BLOCK):
