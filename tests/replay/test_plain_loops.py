@@ -384,3 +384,12 @@ def test_a_view_moves_though_it_has_few_positions_in_each_shard_and_at_each_alig
         epochs()
         assert share_replayed(epochs) > 0.8
         assert ex.read(x).result()[:, 0].tolist() == [4 * row + 2 * 96 for row in range(96)]
+
+
+def test_ops_with_different_counts_of_scalars_fetch_the_same_moving_row():
+    with interpreted(0, 2, limits={windows: {"POSITIONS": 0, "_visited": {}}}) as (ex, _):
+        host = np.arange(32).reshape(-1, 4)
+        x, y = ex.shard(host), ex.create_dn_tensor([0] * 4)
+        for row in 5, 6:
+            for add in lambda a, b: a + b + 8, lambda a, b: a + b + 8 + 0, lambda a, b: a + b:
+                assert ex.read(add(y, x[row])).result().tolist() == add(0, host[row]).tolist()

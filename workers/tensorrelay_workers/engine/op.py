@@ -83,7 +83,7 @@ class Step:
         self.lower: Callable[[], Any] | None = None
         """Gives its `legs`, if it is a kernel or a small collective."""
         self.legs: Any = None
-        self.alone: Any = None
+        self.alone: dict[int, Any] = {}
         """These two are the player's."""
         self.is_opaque = signature.kind == "launch" and signature.params["language"] == "c"
         """Whether it is a user's kernel, of which only its runs tell how long it takes."""

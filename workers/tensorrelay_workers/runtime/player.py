@@ -113,9 +113,11 @@ class Player:
     def play_alone(self, step: Step, op_id: int, buffers: Sequence[int], scalars: Sequence[Any]) -> Played:
         if self._mailbox.tracer is not None or self._backend.asynchronous:
             return Played(0, 0, 1)
-        if step.alone is None:
-            step.alone = Segment([Row(0, 0, range(len(buffers)), range(len(scalars)), 0)], [step], 0)
-        return self._play(step.alone, 0, 1, op_id, buffers, None, lambda: scalars)
+        # Ops with different counts of scalars share a rank that only sends, whose shifts follow them.
+        if (segment := step.alone.get(count := len(scalars))) is None:
+            row = Row(0, 0, range(len(buffers)), range(count), 0)
+            segment = step.alone[count] = Segment([row], [step], 0)
+        return self._play(segment, 0, 1, op_id, buffers, None, lambda: scalars)
 
     def _play(
         self,
