@@ -244,6 +244,18 @@ def test_a_late_peer_delays_no_op_that_does_not_need_it():
         del x, own
 
 
+def test_a_worker_is_patient_only_for_a_while_after_a_loop_of_long_ops():
+    limits = {calls: {"WARM_UP": 1}, worker: {"cost_of": lambda *_, **__: 5000}}
+    with interpreted(limits=limits) as (ex, network):
+        x, (process,) = ex.create_dn_tensor([0]), network.workers
+        for _ in range(6):
+            [ex.memset(x, step) for step in range(8)][-1].result()
+        assert process.worker._player.pace > 1
+        network.schedule(2 * player.PACED_SECONDS, "pause", lambda: None)
+        network.run()
+        assert process.worker._player.pace == 1
+
+
 def test_a_run_that_is_left_open_goes_by_itself(ex):
     x = ex.create_dn_tensor([0])
     tokens = [ex.memset(x, step) for step in range(30)]

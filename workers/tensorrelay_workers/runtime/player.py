@@ -32,6 +32,8 @@ PATIENCE = 0.005
 MOST_PACE = 10
 """Both grow with the longest op, by up to this factor: a peer is often late by a few of those, and
 each stop costs all of its peers time."""
+PACED_SECONDS = 1.0
+"""For how long that lasts after a template."""
 SLOW_SECONDS = 0.02
 WARM_OPS = 256
 """The native loop is a kernel too, which is loaded once this many ops could have used it."""
@@ -79,8 +81,14 @@ class Player:
         self._loader = loader
         self._programs: Sequence[Any] | None = None
         self._ops = 0
-        self.pace = 1.0
-        """The factor on its times, from the latest template."""
+        self._pace, self._paced_until = 1.0, 0.0
+
+    @property
+    def pace(self) -> float:
+        """The factor on its times, from the latest template if that is recent."""
+        if self._pace > 1 and self._now() > self._paced_until:
+            self._pace = 1.0
+        return self._pace
 
     def play(self, cursor: Cursor, limit: int, step_of: Callable[[int], Step]) -> Played:
         template, at = cursor.template, cursor.at
@@ -99,7 +107,8 @@ class Player:
         if any(step.slow for step in segment.steps):
             template.compiled = None
             return Played(at, 0, segment.stop - at)
-        self.pace = min(1 + 1e-5 * max(step.cost for step in segment.steps) / PATIENCE, MOST_PACE)
+        self._pace = min(1 + 1e-5 * max(step.cost for step in segment.steps) / PATIENCE, MOST_PACE)
+        self._paced_until = self._now() + PACED_SECONDS
         return self._play(
             segment,
             at,
@@ -140,7 +149,7 @@ class Player:
             return Played(row, 0, segment.stop - row)
         if (memory := segment.take(store, ids, first, row)) is None:
             return Played(row, 0, segment.stop - row)
-        most, patience = SLICE_SECONDS * self.pace, PATIENCE * self.pace
+        most, patience = SLICE_SECONDS * (pace := self.pace), PATIENCE * pace
         way = Stretch(first, 0, segment.first_legs[row - segment.start], 1, most, patience)
         end = segment.first_legs[limit - segment.start]
         is_stuck = not self._go(segment, way, end, memory.blocks, values, began + most)
