@@ -30,7 +30,7 @@ LEAST_CALLS = 192
 MOST_CALLS = 1024
 FEWEST_CALLS = 4
 IDLE = 64
-"""A run that finishes fewer calls costs more than it saves, so its first call opens none for this many times."""
+"""A run that finishes fewer calls costs more than it saves, so its first call opens none this many times."""
 MOST_PENDING = 128
 """Pending results are part of an outline, so with more than this calls go one by one."""
 KEPT_CALLS = 1 << 15
