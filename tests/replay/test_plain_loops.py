@@ -154,6 +154,8 @@ def test_on_a_gpu_a_run_is_one_graph_whose_nodes_are_updated(executors):
                 x[2:] = x[:2]
                 expected[:] = np.tile(expected[:2] + expected[2:] * 3 + step, 2)
             np.testing.assert_array_equal(ex.read(x).result(60), expected, f"sample {sample}")
+    with ex._stream.lock:  # Or a later test's open run would wait for the minute's timer.
+        ex._stream.replayer._is_timing = False
     launches, updates, graphs = np.subtract(ex.call(counts, on=0).result(60), before)
     assert 10 <= launches <= 200
     assert 1500 <= updates <= 3200
