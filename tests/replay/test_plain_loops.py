@@ -160,6 +160,8 @@ def test_on_a_gpu_a_run_is_one_graph_whose_nodes_are_updated(executors):
                 x[2:] = x[:2]
                 expected[:] = np.tile(expected[:2] + expected[2:] * 3 + step, 2)
             np.testing.assert_array_equal(ex.read(x).result(60), expected, f"sample {sample}")
+    with ex._stream.lock:  # Or a later test's open run would wait for the minute's timer.
+        ex._stream.replayer._is_timing = False
     launches, updates, graphs = np.subtract(ex.call(counts, on=0).result(60), before)
     assert 10 <= launches <= 200
     assert 500 <= updates <= 3200
@@ -271,6 +273,18 @@ def test_a_late_peer_delays_no_op_that_does_not_need_it():
         resolve(None)
         assert ex.read(x).result().tolist() == [0, 1, 2, 3]
         del x, own
+
+
+def test_a_worker_is_patient_only_for_a_while_after_a_loop_of_long_ops():
+    limits = {calls: {"WARM_UP": 1}, worker: {"cost_of": lambda *_, **__: 5000}}
+    with interpreted(limits=limits) as (ex, network):
+        x, (process,) = ex.create_dn_tensor([0]), network.workers
+        for _ in range(6):
+            [ex.memset(x, step) for step in range(8)][-1].result()
+        assert process.worker._player.pace > 1
+        network.schedule(2 * player.PACED_SECONDS, "pause", lambda: None)
+        network.run()
+        assert process.worker._player.pace == 1
 
 
 def test_a_run_that_is_left_open_goes_by_itself(ex):
@@ -413,3 +427,12 @@ def test_a_view_moves_though_it_has_few_positions_in_each_shard_and_at_each_alig
         epochs()
         assert share_replayed(epochs) > 0.8
         assert ex.read(x).result()[:, 0].tolist() == [4 * row + 2 * 96 for row in range(96)]
+
+
+def test_ops_with_different_counts_of_scalars_fetch_the_same_moving_row():
+    with interpreted(0, 2, limits={windows: {"POSITIONS": 0, "_visited": {}}}) as (ex, _):
+        host = np.arange(32).reshape(-1, 4)
+        x, y = ex.shard(host), ex.create_dn_tensor([0] * 4)
+        for row in 5, 6:
+            for add in lambda a, b: a + b + 8, lambda a, b: a + b + 8 + 0, lambda a, b: a + b:
+                assert ex.read(add(y, x[row])).result().tolist() == add(0, host[row]).tolist()
