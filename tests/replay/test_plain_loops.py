@@ -160,8 +160,6 @@ def test_on_a_gpu_a_run_is_one_graph_whose_nodes_are_updated(executors):
                 x[2:] = x[:2]
                 expected[:] = np.tile(expected[:2] + expected[2:] * 3 + step, 2)
             np.testing.assert_array_equal(ex.read(x).result(60), expected, f"sample {sample}")
-    with ex._stream.lock:  # Or a later test's open run would wait for the minute's timer.
-        ex._stream.replayer._is_timing = False
     launches, updates, graphs = np.subtract(ex.call(counts, on=0).result(60), before)
     assert 10 <= launches <= 200
     assert 500 <= updates <= 3200
@@ -182,7 +180,7 @@ def test_on_a_gpu_a_step_with_products_is_part_of_one_graph(executors, is_sparse
         np.zeros(8),
     )
     ramp = ex.create_dn_tensor(np.arange(8.0))
-    with mock.patch.multiple(replay, PAUSE_SECONDS=60, LOOPING_SECONDS=60):
+    with never_pausing():
         for _ in range(2):
             before = ex.call(launches, on=0).result(60)
             for step in range(700):
