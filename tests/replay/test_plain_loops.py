@@ -112,6 +112,17 @@ for i in range(60):
     assert alone.call_count < 120
 
 
+def test_a_loop_that_carries_a_pending_result_needs_few_templates():
+    with interpreted() as (ex, _), never_pausing():
+        x = y = ex.create_dn_tensor(np.arange(4))
+        expected = host = np.arange(4)
+        for step in range(600):
+            y, expected = (x * 2 + y) * 3 - x * step, (host * 2 + expected) * 3 - host * step
+        assert len(ex._stream.replayer._templates) <= 4
+        assert not ex._stream.replayer._resting
+        assert ex.read(y).result().tolist() == expected.tolist()
+
+
 def never_pausing():
     """No run is cut short because the machine is busy."""
     return mock.patch.object(Replayer, "_look", lambda self, *_: setattr(self, "_is_timing", False))

@@ -18,6 +18,9 @@ from tensorrelay._passes.calls import Call
 from tensorrelay._passes.dispatch import resolved
 from tensorrelay._passes.fusion import Fusion, Staged
 
+LONG_KERNEL = 8
+"""In ops."""
+
 
 class Pending(NamedTuple):
     """A `Node`, with positions in place of its buffers and scalars. A window is its kin and a position."""
@@ -168,7 +171,10 @@ def compiled(outline: Outline, sizes: Sequence[int], like: Fusion) -> Template:
     if outline.is_followed:
         fusion.unstage()
         # Left pending, results that a loop collects in a list would give each of its runs another outline.
-        fusion.launch_small(earlier)
+        # So would a kernel that grows from one iteration to the next, by how far it has come.
+        fusion.launch_small(
+            [*earlier, *(node for node in fusion.pending.values() if node.size >= LONG_KERNEL)]
+        )
         fusion.collect_garbage()
     after = [*map(_described, fusion.pending.values())]
     kept = {*before} & {*after}
