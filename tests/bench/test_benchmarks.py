@@ -88,7 +88,7 @@ def test_the_jobs_benchmark_judges_each_job_against_its_peers_and_a_tenth_of_its
         (row["peer"], round(row["at_least"] or row["at_most"])) for row in rows if row["met"] is not None
     ]
     growth = [("A tenth of the size", 10)] * 2
-    dense = [("Dask Array", 3), ("NumPy", 1), *growth]
+    dense = [("Dask", 3), ("NumPy", 1), *growth]
     assert targets == [*dense, *dense, ("SciPy cg", 1), *growth, *[("Not traced", 1)] * 4, ("SciPy", 1)]
     assert os.environ == environment
 

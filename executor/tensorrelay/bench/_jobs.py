@@ -76,10 +76,7 @@ def _rows(
     }
     ours, small, alone = interleaved(samplers, repeats).values()
 
-    rows = [
-        faster(work.label, "ms", ours, name, time, 3 if name == "Dask Array" else None)
-        for name, time in dask.items()
-    ]
+    rows = [faster(work.label, "ms", ours, "Dask", min(dask.values()), 3)] if dask else []
     rows.append(faster(work.label, "ms", ours, work.peer, alone, 1))
     name, peer = work.label.partition(",")[0], "A tenth of the size"
     rows.append(within(f"{name}, time", "ms", ours, peer, small, growth))
