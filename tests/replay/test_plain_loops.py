@@ -123,6 +123,18 @@ def test_a_loop_that_carries_a_pending_result_needs_few_templates():
         assert ex.read(y).result().tolist() == expected.tolist()
 
 
+def test_an_expression_whose_first_calls_are_warm_is_still_one_kernel():
+    with interpreted() as (ex, _):
+        x = ex.create_dn_tensor(np.arange(4))
+        for _ in range(3):
+            y, before = x, ex.stats().result().launches
+            for _ in range(20):
+                y = y + x
+            y = y | x
+            assert ex.read(y).result().tolist() == [21 * each | each for each in range(4)]
+            assert ex.stats().result().launches == before + 1
+
+
 def never_pausing():
     """No run is cut short because the machine is busy."""
     return mock.patch.object(Replayer, "_look", lambda self, *_: setattr(self, "_is_timing", False))

@@ -100,7 +100,7 @@ class Replayer:
         if not (calls := self.calls):
             return False
         if call is self._anchor or (call is calls[0] and len(calls) >= 2 * LEAST_CALLS):
-            self.send()
+            self.send(comes_round=len(calls) >= 2 * LEAST_CALLS)
             self._anchor, self._is_looping = call, True
             return False
         if call.warming or len(calls) >= self.most:
@@ -183,10 +183,10 @@ class Replayer:
 
     # Sending
 
-    def send(self, *, is_followed: bool = True) -> None:
-        """Brings the stream up to date. `is_followed` says that an op comes next."""
+    def send(self, *, is_followed: bool = True, comes_round: bool = False) -> None:
+        """Brings the stream up to date. The flags are those of an `Outline`."""
         if self.calls:
-            self._sending, self.calls = self._prepare(is_followed), []
+            self._sending, self.calls = self._prepare(is_followed, comes_round), []
             self._anchor, self._is_looping = None, False
         if (sending := self._sending) is not None:
             try:
@@ -195,7 +195,7 @@ class Replayer:
                 self._finish(sending)
                 raise
 
-    def _prepare(self, is_followed: bool) -> _Sending:
+    def _prepare(self, is_followed: bool, comes_round: bool) -> _Sending:
         fusion, scalars = self.fusion, self._scalars
         places = dict(zip(dict.fromkeys(self._buffers), itertools.count()))
         nodes, pending, unheld = [*fusion.pending.values()], [], {}
@@ -233,6 +233,7 @@ class Replayer:
             (*map(_mask, buffers),),
             family,
             is_followed,
+            comes_round,
         )
         template = self._templates.get(key) or self._compile(key, buffers)
         self._credit = min(self._credit + len(self.calls) // 2, CREDIT)

@@ -69,6 +69,8 @@ class Outline(NamedTuple):
     family: Family | None
     is_followed: bool
     """Whether another op comes next, which launches what is staged."""
+    comes_round: bool
+    """Whether that op begins a loop's next iteration, after a run of full length."""
 
 
 class Template(NamedTuple):
@@ -172,9 +174,8 @@ def compiled(outline: Outline, sizes: Sequence[int], like: Fusion) -> Template:
         fusion.unstage()
         # Left pending, results that a loop collects in a list would give each of its runs another outline.
         # So would a kernel that grows from one iteration to the next, by how far it has come.
-        fusion.launch_small(
-            [*earlier, *(node for node in fusion.pending.values() if node.size >= LONG_KERNEL)]
-        )
+        growing = fusion.pending.values() if outline.comes_round else ()
+        fusion.launch_small([*earlier, *(node for node in growing if node.size >= LONG_KERNEL)])
         fusion.collect_garbage()
     after = [*map(_described, fusion.pending.values())]
     kept = {*before} & {*after}
