@@ -1,5 +1,6 @@
 """What a worker holds from its card, and when it gives that back."""
 
+import gc
 import time
 
 import pytest
@@ -35,6 +36,17 @@ def test_the_doubles_own_pool_lets_a_small_block_pin_a_large_one_as_cupys_does()
         pool.malloc(48 * MIB)
     del small
     pool.malloc(48 * MIB)
+
+
+def test_the_doubles_pool_keeps_a_block_whose_pointer_ends_in_a_reference_cycle():
+    cuda = make_cupy(Gpu()).cuda
+    pool = cuda.MemoryPool(cuda.malloc_async)
+    cycle = [pool.malloc(64)]
+    cycle.append(cycle)
+    del cycle
+    gc.collect()
+    one, other = pool.malloc(64), pool.malloc(64)
+    assert one.ptr != other.ptr
 
 
 def test_a_small_tensor_pins_no_large_block(card):

@@ -82,7 +82,8 @@ def define(cupy, gpu, pool):
             self._idle = defaultdict(list)
             """By stream and size."""
             self._cut = []
-            self._total = 0
+            self._sizes = {}
+            """Of every block. Held by its pointer alone, one could be collected with it."""
 
         def malloc(self, size):
             cuda.runtime._use()
@@ -118,16 +119,15 @@ def define(cupy, gpu, pool):
                         raise
                     self.free_all_blocks()
                 else:
-                    self._total += size
+                    self._sizes[block] = size
                     return block
-            raise OutOfMemoryError(size, self._total)
+            raise OutOfMemoryError(size, sum(self._sizes.values()))
 
         def free_all_blocks(self, stream=None):
             with gpu.lock:
-                for (_, size), idle in self._idle.items():
+                for idle in self._idle.values():
                     while idle:
-                        idle.pop()
-                        self._total -= size
+                        del self._sizes[idle.pop()]
 
         def free_bytes(self):
             cuda.runtime._use()
