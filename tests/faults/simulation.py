@@ -39,7 +39,7 @@ def small_limits(choose):
         transfer: {"INLINE_BYTES": inline},
         payload: {"INLINE_BYTES": inline},
         engine: {"SLICE": choose([1, 10, 5000])},
-        worker: {"SLOW": choose([3.02, 20_000]), "MAX_STEPS": choose([2, 8192])},
+        worker: {"SLOW": choose([3.02, 20_000]), "MAX_STEPS": choose([2, 4096])},
         builder: {"SMALL_BYTES": choose([0, 1 << 20])},
         patterns: {"CHUNK_BYTES": choose([16, 64, 1 << 20])},
         schedule: {"WINDOW": choose([1, 2])},

@@ -1,9 +1,10 @@
 """A kernel as the cache and the compilers see it."""
 
-from typing import NamedTuple, Protocol
+import sys
+from typing import NamedTuple, Protocol, Self
 
 
-class KernelSource(NamedTuple):
+class _Fields(NamedTuple):
     name: str
     """The family, for messages and listings."""
     args: bytes
@@ -14,6 +15,16 @@ class KernelSource(NamedTuple):
     """Compiler options beyond those that `Compiler.options` gives every kernel."""
     edition: int = 0
     """A worker reads the included files once for each edition. It is no part of the key."""
+
+
+class KernelSource(_Fields):
+    __slots__ = ()
+
+    def __new__(
+        cls, name: str, args: bytes, text: str, options: tuple[str, ...] = (), edition: int = 0
+    ) -> Self:
+        # Thousands of plans may name one kernel, and copies of its text would be half of their memory.
+        return super().__new__(cls, name, args, sys.intern(text), options, edition)
 
 
 class Compiler(Protocol):

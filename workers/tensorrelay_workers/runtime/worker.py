@@ -33,8 +33,8 @@ PATIENCE = 10.0
 TICK_SECONDS = 0.005
 IDLE_SECONDS = 0.5
 """After this long with nothing to do, or at most twice that, freed memory goes back to the device."""
-MAX_STEPS = 8192
-"""A step counts up to eight times, by the length of its signature: a collective's takes far more memory."""
+MAX_STEPS = 4096
+"""Each takes about 7 KB."""
 MAX_STEP_BYTES = 16 << 20
 
 
@@ -46,7 +46,7 @@ class Worker:
     ) -> None:
         """`lost` is what peers report when this worker takes a payload with it."""
         self.steps: dict[bytes, Step] = {}
-        self._step_count = self._step_bytes = 0
+        self._step_bytes = 0
         self.store = Store(backend)
         self.mailbox = Mailbox(
             host, channels, index, lost.origin, lambda each: self.ranks.wake(each), self._feed, self._stall
@@ -94,10 +94,9 @@ class Worker:
     def prepare(self, packed: bytes) -> Step:
         signature = Signature.unpack(packed)
         cost = cost_of(signature, on_gpu=self._backend.asynchronous)
-        if self._step_count >= MAX_STEPS or self._step_bytes > MAX_STEP_BYTES:
+        if len(self.steps) >= MAX_STEPS or self._step_bytes > MAX_STEP_BYTES:
             self.steps.clear()
-            self._step_count = self._step_bytes = 0
-        self._step_count += min(1 + len(packed) // 256, 8)
+            self._step_bytes = 0
         self._step_bytes += len(packed)
         step = self.steps[packed] = Step(signature, min(cost, SLOW), slow=cost > SLOW)
         if signature.kind == "signal":
