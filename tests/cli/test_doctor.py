@@ -86,7 +86,7 @@ def test_a_sound_machine_with_no_gpu_passes_and_is_left_as_it_was():
     assert rows.pop("Shared memory")[0] in ("ok", "warn")
     assert {label: verdict for label, (verdict, _) in rows.items()} == {
         **dict.fromkeys(["C compiler", "Kernel cache", "Channels", "Ray"], "ok"),
-        **dict.fromkeys(["Cluster", "NVIDIA driver", "CuPy", "GPU"], "skip"),
+        **dict.fromkeys(["Cluster", "NVIDIA driver", "CuPy", "GPU", "GPU to GPU"], "skip"),
     }
     assert status == 0
 
@@ -107,6 +107,7 @@ def test_a_broken_compiler_fails_the_run_and_every_gpu_still_runs_its_kernels(
     assert [(label, verdict) for label, (verdict, _) in rows.items()] == [
         ("C compiler", "FAIL"),
         *((label, "ok") for label in ("NVIDIA driver", "CuPy", "GPU 3", "GPU 5")),
+        ("GPU to GPU", "skip"),
     ]
     assert status == 1
 

@@ -25,6 +25,7 @@ from tensorrelay_workers.comm.switchboard import Switchboard
 from tensorrelay_workers.comm.uplink import Uplink
 from tensorrelay_workers.loading.loader import Loader
 from tensorrelay_workers.protocol.host import Unreachable
+from tensorrelay_workers.runtime.paths import Seat
 from tensorrelay_workers.runtime.worker import Worker
 from tests.faults.wires import Reactor, Wires
 from tests.support import kernels
@@ -253,7 +254,7 @@ class Network:
         loader = Loader(process, process.backend, Tiers(_BINARIES, _BINARIES, Counters()))
         lost = loss(incarnation, process.name, "in transit")
         channels, door = self._open_channels(process, lost)
-        process.worker = Worker(process, channels, process.backend, loader, index, lost)
+        process.worker = Worker(process, channels, process.backend, loader, index, lost, Seat())
         self._watch_patience(process.worker.engine.admission)
         self.workers.append(process)
         info = WorkerInfo(index, "cpu", "node", len(self.workers))

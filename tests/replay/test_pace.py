@@ -11,7 +11,7 @@ from tensorrelay_workers.runtime.scheduler import Scheduler
 
 ITERATIONS, QUICK_ITERATIONS = 40, 10
 INTERVALS = pytest.mark.parametrize(
-    "until", [None, (0, ("bool", (), (), 0, 1))], ids=["long intervals", "intervals of one iteration"]
+    "until", [None, (0, 0, ("bool", (), (), 0, 1))], ids=["long intervals", "intervals of one iteration"]
 )
 
 
@@ -53,9 +53,21 @@ def run(rig, until):
     mover = SimpleNamespace(run=lambda *_: (), breathe=lambda: ())
     script = SimpleNamespace(launches=1, collectives=1, sent=0, rank=0, members=[0])
     stages = [Kernels(rig.kernel, 1e-6, "a site"), Traffic((), (), {}, 0, ())]
-    recording = SimpleNamespace(stages=stages, express=rig, sent_natively=lambda way: 0, blocks=[None])
+    recording = SimpleNamespace(
+        stages=stages, express=rig, sent_natively=lambda way: 0, blocks=[None], on_device=None
+    )
     op = SimpleNamespace(args=(1, ITERATIONS, until), collective=1, cancellation=None)
-    running = replay.Replay(rig, rig, rig, mover, partial(Scheduler(rig.now).share, 1), script, recording, op)
+    running = replay.Replay(
+        rig,
+        rig,
+        rig,
+        SimpleNamespace(mover=mover),
+        None,
+        partial(Scheduler(rig.now).share, 1),
+        script,
+        recording,
+        op,
+    )
     return len([job() for job in running.run(list, print)])
 
 

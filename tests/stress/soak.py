@@ -1,6 +1,7 @@
 """Runs random programs on two nodes for a while, and watches everybody's memory."""
 
 import contextlib
+import ctypes
 import gc
 import itertools
 import os
@@ -51,6 +52,7 @@ def run(seconds, seed):
                 ops += _one_program(nodes, ex, seed + number) + _burst(ex, seed + number)
                 rig.check_nothing_is_left(ex)
             gc.collect()  # A program and its entries form cycles.
+            ctypes.CDLL(None).malloc_trim(0)  # The model's arrays are in this process, and leave holes.
             for name, pid in pids.items():
                 usage = psutil.Process(pid).memory_info()
                 # Pages of the store that a process has ever touched count as resident, and are not its own.

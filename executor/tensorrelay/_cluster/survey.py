@@ -29,6 +29,7 @@ ANSWER_SECONDS = 10
 SILENT_SECONDS = 3 * REPEAT_SECONDS
 _WORKER_FIELDS = (
     *("index", "device", "node", "pid", "has_work", "running", "channel", "channel_refusal", "peers_by_ray"),
+    "gpu_paths",
     *(name for name in GAUGES | COUNTERS if name not in ("unfinished_tokens", "worker_up")),
 )
 

@@ -2,7 +2,7 @@
 
 import bisect
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -60,12 +60,15 @@ class _Use:
         )
 
 
-def lower(capture: Capture, new_buffer: Callable[[int], Buffer]) -> Lowered:
+def lower(capture: Capture, new_buffer: Callable[[int], Buffer], gpus: Container[int]) -> Lowered:
     """Under the lock, with the garbage collected. `new_buffer` takes the mask of its workers."""
     by_worker = _by_worker(capture)
     members, inputs, signatures = sorted(by_worker), list[Input](), {}
     buffers: dict[Buffer, int] = {}
     spares: list[Buffer] = []
+    # Where the data goes depends on its values in these two, so the hosts route it.
+    patterns = {op.signature.params.get("pattern") for ops in by_worker.values() for op in ops}
+    direct = all(worker in gpus for worker in members) and not patterns & {"route", "partition"}
     for rank, worker in enumerate(members):
         ops = list(_with_fills(capture, list(_without_needless_copies(capture, by_worker[worker]))))
         uses = _uses(worker, ops)
@@ -84,6 +87,7 @@ def lower(capture: Capture, new_buffer: Callable[[int], Buffer]) -> Lowered:
             "rank": rank,
             "buffers": [buffers.setdefault(each, len(buffers)) for each in (*lasting, *spares[: len(own)])],
             "collectives": capture.collectives,
+            "direct": direct,
             "forms": list(forms),
             "sites": list(sites),
             "ops": [

@@ -3,6 +3,7 @@
 import ctypes
 import glob
 import importlib.metadata
+import itertools
 import json
 import os
 import re
@@ -19,7 +20,7 @@ from numpy.typing import NDArray
 
 import tensorrelay as tr
 from tensorrelay.cli._doctor import Finding
-from tensorrelay.cli._status import detours
+from tensorrelay.cli._status import detours, gpu_paths
 from tensorrelay.cli._text import count, size
 from tensorrelay_workers.backends import open_backend
 from tensorrelay_workers.backends.base import Backend
@@ -29,6 +30,7 @@ from tensorrelay_workers.comm import sockets, tls
 from tensorrelay_workers.comm.ring import Inbox, Ring
 from tensorrelay_workers.protocol.layout import Layout
 from tensorrelay_workers.protocol.signature import READ, WRITE, Operand, Signature
+from tensorrelay_workers.runtime.paths import OPENING
 
 _DEVICE_FILES = "/dev/nvidia[0-9]*"
 _LIBRARY = "libcuda.so.1"
@@ -247,9 +249,35 @@ def _gpu() -> Finding:
     return Finding("ok", f"{backend.compiler.target} ran a compiled kernel, a matmul and a kernel of CuPy's")
 
 
+def _peers() -> Finding:
+    """A copy between each two cards, or between two workers on the only one."""
+    import ray
+
+    from tensorrelay._cluster.survey import Survey
+
+    values = np.arange(1 << 17)
+    with tr.Executor(max(len(_driver().cards), 2), device="cuda", address="local") as ex:
+        pairs = [*itertools.combinations(range(len(ex.workers)), 2)]
+        for source, target in pairs:
+            copy = ex.create_dn_tensor(shape=values.shape, dtype=values.dtype, on=target)
+            ex.memcpy(copy, ex.create_dn_tensor(values, on=source))
+            _require_equal(f"a copy from worker {source} to {target}", ex.read(copy).result(), values)
+        survey = Survey(ray.get_runtime_context().gcs_address)
+        while True:  # The workers post their figures every second or so.
+            (seen,) = survey.executors() or [{"workers": []}]
+            paths = [path for worker in seen["workers"] for path in worker["gpu_paths"] or ()]
+            if len(paths) == 2 * len(pairs) and all(path["why"] != OPENING for path in paths):
+                break
+            time.sleep(0.1)
+    if any(path["path"] == "host" for path in paths):
+        remedy = "Until that is mended, their copies and collectives are several times slower."
+        return Finding("warn", "\n".join(gpu_paths(seen)), remedy)
+    return Finding("ok", "\n".join(gpu_paths(seen)))
+
+
 CHECKS: dict[str, Callable[[], Finding]] = {
     check.__name__[1:]: check
-    for check in (_ray, _cluster, _channels, _compiler, _cache, _shared_memory, _driver, _cupy, _gpu)
+    for check in (_ray, _cluster, _channels, _compiler, _cache, _shared_memory, _driver, _cupy, _gpu, _peers)
 }
 
 

@@ -50,6 +50,7 @@ MACHINE = (
 DRIVER = Check("driver", "NVIDIA driver", 60, _CHECK_DRIVER)
 CUPY = Check("cupy", "CuPy", 60, "Uninstall CuPy, and install the cuda12 or cuda13 extra again.")
 GPU = Check("gpu", "GPU", 90, _CHECK_DRIVER)
+PEERS = Check("peers", "GPU to GPU", 300, "Run it again with NCCL_DEBUG=WARN, and read the workers' logs.")
 
 
 class _Run:
@@ -119,12 +120,16 @@ def doctor() -> None:
         first = [running.enter_context(_Run(check)) for check in (*MACHINE, DRIVER)]
         findings = [run.report() for run in first]
         if not (cards := findings[-1].cards):
-            for check in CUPY, GPU:
+            for check in CUPY, GPU, PEERS:
                 _show(check.label, Finding("skip", "needs a GPU"))
         elif (cupy := running.enter_context(_Run(CUPY)).report()).verdict == "FAIL":
-            findings += cupy, _show(GPU.label, Finding("skip", "needs CuPy"))
+            findings += cupy, *(_show(check.label, Finding("skip", "needs CuPy")) for check in (GPU, PEERS))
         else:
             findings += [run.report() for run in [running.enter_context(_Run(GPU, card)) for card in cards]]
+            if any(finding.verdict == "FAIL" for finding in findings):
+                _show(PEERS.label, Finding("skip", "needs the other checks to pass"))
+            else:
+                findings.append(running.enter_context(_Run(PEERS)).report())
     if failed := sum(finding.verdict == "FAIL" for finding in findings):
         click.echo(f"\n{count(failed, 'check')} failed.")
         raise click.exceptions.Exit(1)

@@ -17,6 +17,7 @@ WATCH_SECONDS = 1.0
 
 Status = dict[str, Any]
 
+PATHS = {"nccl": "NCCL", "ipc": "CUDA IPC", "host": "host memory"}
 _COUNTS = {
     "Tensors": "live_tensors",
     "On driver": "driver_queued_ops",
@@ -92,7 +93,7 @@ def _text(look: Status) -> str:
             lines += ["", _heading(each)]
             header = ["Worker", "Device", "Host", "Pid", "Channel", "Memory", *_COUNTS, "Doing"]
             lines += ["  " + line for line in columns([header, *map(_row, each["workers"])])]
-            lines += ["  " + line for line in detours(each)]
+            lines += ["  " + line for line in (*detours(each), *gpu_paths(each))]
         lines.append("")
     return "\n".join(lines).rstrip()
 
@@ -110,6 +111,18 @@ def detours(executor: Status) -> list[str]:
             whom = f"worker{'s' * (len(indices) > 1)} {', '.join(indices)}"
             lines.append(f"Worker {worker['index']} reaches {whom} through Ray: {why}")
     return [*map(plain, lines)]
+
+
+def gpu_paths(executor: Status) -> list[str]:
+    """A sentence for each way that sets of GPU workers have found to one another."""
+    sets: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
+    for worker in executor["workers"]:
+        for path in worker["gpu_paths"] or ():
+            if path["workers"][0] == worker["index"]:
+                sets[path["path"], path["why"]].append("+".join(map(str, path["workers"])))
+    return [
+        plain(f"GPU workers {', '.join(own)} use {PATHS[path]}: {why}") for (path, why), own in sets.items()
+    ]
 
 
 def _heading(executor: Status) -> str:

@@ -16,9 +16,10 @@ import numpy as np
 import pytest
 
 from tensorrelay_workers.backends.base import Block
-from tensorrelay_workers.backends.cuda import libraries
+from tensorrelay_workers.backends.cuda import graphs, libraries
 from tensorrelay_workers.backends.cuda.backend import CudaBackend
 from tensorrelay_workers.backends.cuda.matmul import cublas, cublaslt
+from tensorrelay_workers.backends.cuda.peers import nccl
 from tensorrelay_workers.protocol.dtypes import DTYPES
 from tests.support.cuda import importing, routines
 from tests.support.cuda.double import make_cupy
@@ -93,29 +94,27 @@ def test_the_doubles_indexing_is_as_careless_as_cupys():
 
 
 def declared(library):
-    """NVIDIA's own transcript of a library's header, which comes with CuPy 14.3."""
-    return (
-        Path(importlib.util.find_spec("nvmath").origin)
-        .with_name("bindings")
-        .joinpath(f"cy{library}.pxd")
-        .read_text()
-    )
+    """NVIDIA's own transcript of a library's header. All but NCCL's come with CuPy 14.3."""
+    package, name = {"nccl": ("nccl", "nccl"), "cuda": ("cuda", "driver")}.get(library, ("nvmath", library))
+    folders = importlib.util.find_spec(f"{package}.bindings").submodule_search_locations
+    return Path(next(iter(folders)), f"cy{name}.pxd").read_text()
 
 
 @pytest.mark.parametrize("library", libraries.PROTOTYPES)
 def test_each_c_function_takes_what_its_library_declares(library):
     text = declared(library)
-    handles = {*re.findall(r"ctypedef (?:const )?\w+\s*\*\s*(\w+)", text), "cudaStream_t"}
+    handles = {*re.findall(r"ctypedef (?:const )?\w+\s*\*\s*(\w+)", text), "cudaStream_t", "CUstream"}
 
     def letter(parameter):
         kind = parameter.rpartition(" ")[0].removeprefix("const ")
         if "*" in parameter or "[" in parameter or kind in handles:
             return "p"
-        return "q" if kind in ("size_t", "int64_t", "uint64_t", "long long int") else "i"
+        wide = dict.fromkeys(("size_t", "int64_t", "uint64_t", "long long int", "CUdeviceptr"), "q")
+        return (wide | {"ncclUniqueId": "u"}).get(kind, "i")
 
     for entry, letters in libraries.PROTOTYPES[library].items():
         parameters = re.search(rf"cdef \w+ {entry.removesuffix('_v2')}\((.*)\)", text)[1]
-        assert "".join(map(letter, parameters.split(", "))) == letters, entry
+        assert "".join(map(letter, filter(None, parameters.split(", ")))) == letters, entry
 
 
 def test_the_libraries_numbers_are_those_that_they_declare():
@@ -130,6 +129,20 @@ def test_the_libraries_numbers_are_those_that_they_declare():
     theirs = dict(re.findall(r"CUBLASLT_(\w+) .*= (\d+)", declared("cublasLt")))
     assert len(names) > 10
     assert {name: getattr(cublaslt, name) for name in names} == {name: int(theirs[name]) for name in names}
+
+
+def test_nccls_and_the_drivers_numbers_and_structures_are_those_that_they_declare():
+    text, driver = declared("nccl"), importlib.import_module("cuda.bindings.driver")
+    assert f'"ncclInProgress" = {nccl.IN_PROGRESS}' in text
+    assert f'"ncclUint8" = {nccl.UINT8}' in text
+    fields = re.search(r"struct ncclConfig_t .*\n((?:    .*\n){4})", text)[1].splitlines()
+    assert [field.split()[-1] for field in fields] == [name for name, _ in nccl.Config._fields_]
+    theirs = driver.CUgraphNodeParams()
+    theirs.type = driver.CUgraphNodeType.CU_GRAPH_NODE_TYPE_CONDITIONAL
+    theirs.conditional.type = driver.CUgraphConditionalNodeType.CU_GRAPH_COND_TYPE_IF
+    theirs.conditional.handle, theirs.conditional.size, theirs.conditional.ctx = 5, 1, 7
+    ours = graphs.ConditionalParams((graphs.CONDITIONAL,), 5, graphs.IF, 1, None, 7)
+    assert bytes(ours) == ctypes.string_at(theirs.getPtr(), 256)
 
 
 def test_the_real_pinned_pointer_is_a_writable_buffer():

@@ -135,7 +135,7 @@ SIGNATURES = {
 def sources() -> dict[str, tuple[KernelSource, ...]]:
     with opened("cuda-double") as backend:
         planned = {case: backend.prepare(signature).kernels for case, signature in SIGNATURES.items()}
-    return planned | {"transfer": (kernels.source("transfer", {}),)}
+    return planned | {name: (kernels.source(name, {}),) for name in ("transfer", "gate")}
 
 
 def test_the_cases_cover_every_kernel_template():
@@ -144,7 +144,7 @@ def test_the_cases_cover_every_kernel_template():
 
 
 @pytest.mark.parametrize("target", TARGETS)
-@pytest.mark.parametrize("case", [*SIGNATURES, "transfer"])
+@pytest.mark.parametrize("case", [*SIGNATURES, "transfer", "gate"])
 def test_every_kernel_compiles_to_a_cubin_that_uses_no_local_memory(case, target):
     compiler = Nvrtc(real_cupy(), target)
     assert sources()[case]

@@ -3,12 +3,14 @@
 import ctypes
 import itertools
 import math
+import os
 import threading
 
-from tests.support.cuda import shim
+from tests.support.cuda import ipc, shim
 from tests.support.cuda.gpu import (
     CAPTURE_IMPLICIT,
     CAPTURE_INVALIDATED,
+    CAPTURE_UNJOINED,
     CAPTURE_UNSUPPORTED,
     GLOBAL,
     ILLEGAL_ADDRESS,
@@ -109,6 +111,25 @@ class Runtime:
             self.cudaDevAttrMemoryPoolsSupported: self._gpu.has_pools,
         }[attrib]
 
+    def getDeviceProperties(self, device):
+        self._use()
+        return {"uuid": self._gpu.uuid()}
+
+    def ipcGetMemHandle(self, devPtr):
+        handle = ipc.export(self._gpu, devPtr)
+        self._check(INVALID_VALUE * (handle is None))
+        return handle
+
+    def ipcOpenMemHandle(self, handle, flags=1):
+        address = ipc.open_handle(self._gpu, handle)
+        self._check(INVALID_CONTEXT * (address is None))
+        return address
+
+    def ipcCloseMemHandle(self, devPtr):
+        with self._gpu.lock:
+            os.close(self._gpu.imported.pop(devPtr))
+            self._gpu.device.unmap(devPtr)
+
     def deviceGetMemPool(self, device):
         assert self._gpu.has_pools
         return id(self._pool)
@@ -145,6 +166,9 @@ class Runtime:
             if capture is None:
                 raise CUDARuntimeError(ILLEGAL_STATE)
             gpu.captures.remove(queue)
+            for fork in capture.forks:
+                fork.capture = None
+        self._check(CAPTURE_UNJOINED * bool(capture.forks))
         if capture.mode != RELAXED and capture.thread != threading.get_ident():
             raise CUDARuntimeError(CAPTURE_WRONG_THREAD)
         self._check(0 if capture.valid else CAPTURE_INVALIDATED)
@@ -181,7 +205,10 @@ class Runtime:
             raise CUDARuntimeError(INVALID_VALUE)
 
         def copy():
+            if self._gpu.imported and kind == 3 and not all(self._gpu.is_live(at, size) for at in (dst, src)):
+                return ILLEGAL_ADDRESS
             ctypes.memmove(dst, src, size)
+            return None
 
         self._gpu.submit(stream, copy)
 

@@ -8,8 +8,10 @@ from tests.support.cuda import arrays, memory, native
 from tests.support.cuda.api import ILLEGAL_STATE, Driver, Nvrtc, Runtime, ThreadState
 from tests.support.cuda.cublas import Cublas, CublasLt
 from tests.support.cuda.cusparse import Cusparse, CusparseInC
-from tests.support.cuda.gpu import RELAXED, Gpu
+from tests.support.cuda.gpu import BLOCKED, CAPTURE_ISOLATION, RELAXED, Capture, Gpu
+from tests.support.cuda.ipc import StreamMemory
 from tests.support.cuda.libcuda import LibCuda
+from tests.support.cuda.nccl import Nccl
 from tests.support.cuda.pool import OrderedPool
 
 _real_library = Device.library.func
@@ -39,6 +41,8 @@ def make_cupy(gpu: Gpu) -> ModuleType:
         "cublas": Cublas(gpu),
         "cublasLt": CublasLt(gpu),
         "cusparse": CusparseInC(cuda.cusparse),
+        "cuda": StreamMemory(gpu),
+        "nccl": Nccl(gpu),
     }
     arrays.define(cupy, gpu)
     gpu.library = cupy._library = LibCuda(gpu, cuda.driver, cuda.runtime._graphs)
@@ -49,7 +53,7 @@ def _define_streams(cuda, gpu, thread):
     check = cuda.runtime._check
 
     def outside_capture(stream):
-        """The handle, for the calls that the double does not capture: those on events and graphs."""
+        """The handle, for the calls that the double does not capture."""
         handle = (stream or get_current_stream()).ptr
         check(gpu.refusal(handle, capturable=False))
         return handle
@@ -66,8 +70,18 @@ def _define_streams(cuda, gpu, thread):
             self._sleeps = block
             self._point = gpu.queues[0], 0
             self._timed, self.passed = not disable_timing, None
+            self._capturing = None
+
+        @property
+        def done(self):
+            is_done = gpu.advance(self._point)
+            check(ILLEGAL_STATE * (self._capturing is not None))
+            return is_done
 
         def record(self, stream=None):
+            if (queue := gpu.queues[(stream or get_current_stream()).ptr]).capture and not self._timed:
+                self._capturing = queue
+                return
             handle = outside_capture(stream)
             if self._timed:
                 gpu.submit(handle, lambda: setattr(self, "passed", time.monotonic()))
@@ -118,9 +132,19 @@ def _define_streams(cuda, gpu, thread):
             thread.streams.pop()
 
         def wait_event(self, event):
-            outside_capture(self)
-            point = event._point
-            gpu.submit(self.ptr, lambda: gpu.reach(point))
+            own, other, point = gpu.queues[self.ptr], event._capturing, event._point
+            if other is None:
+                check(
+                    CAPTURE_ISOLATION * (own.capture is not None) or gpu.refusal(self.ptr, capturable=False)
+                )
+                gpu.submit(self.ptr, lambda: None if gpu.advance(point) else BLOCKED)
+            elif own.capture is None:
+                own.capture = Capture(other.capture.mode)
+                other.capture.forks.append(own)
+            elif other in own.capture.forks:
+                own.capture.forks.remove(other)
+                own.capture.nodes += other.capture.nodes
+                other.capture = None
 
         def synchronize(self):
             outside_capture(self)

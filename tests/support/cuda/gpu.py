@@ -9,6 +9,7 @@ import ctypes
 import mmap
 import os
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 
@@ -17,12 +18,16 @@ ILLEGAL_ADDRESS = 700
 CAPTURE_UNSUPPORTED = 900
 CAPTURE_INVALIDATED = 901
 CAPTURE_IMPLICIT = 906
+CAPTURE_UNJOINED = 904
+CAPTURE_ISOLATION = 905
+BLOCKED = -1
+"""From work that waits for a peer, and is to be tried again."""
 GLOBAL, THREAD_LOCAL, RELAXED = range(3)
 ALIGNMENT = 64
 
 _GUARDED_ALLOCATIONS = 8192
 """A guard page costs a mapping, and a process has only so many."""
-_POISONED_BYTES = 1 << 20
+POISONED_BYTES = 1 << 20
 _mprotect = ctypes.CDLL(None).mprotect
 _mprotect.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 _running = threading.RLock()
@@ -41,6 +46,8 @@ class Capture:
         self.thread = threading.get_ident()
         self.nodes: list[tuple[Work, str | None]] = []
         self.valid = True
+        self.forks: list[Queue] = []
+        """Streams that have been drawn in. What they are given is put off until it is joined."""
 
 
 class Queue:
@@ -83,6 +90,9 @@ class Spans:
         self._starts.remove(start)
         self.nbytes -= self._live.pop(start)[0]
 
+    def size(self, start: int) -> int:
+        return self._live[start][0]
+
     def holds(self, address: int, nbytes: int) -> bool:
         at = bisect.bisect_right(self._starts, address) - 1
         return at >= 0 and address + nbytes <= self._starts[at] + self._live[self._starts[at]][0]
@@ -97,6 +107,12 @@ class Gpu:
         """Plain allocations that have ended. Finalisers add to it, and so take no lock."""
         self._taken = 0
         self.device = Spans()
+        self.card: str | None = None
+        """For GPUs of one process that stand for different cards."""
+        self.plain: set[int] = set()
+        self.exported: dict[int, int] = {}
+        self.imported: dict[int, int] = {}
+        """The files under shared allocations. One that has been freed loses its permissions."""
         self.pinned = Spans()
         self.queues: dict[int, Queue] = {0: Queue()}
         self.error = 0
@@ -117,6 +133,16 @@ class Gpu:
         if self.visible is None:
             self.visible = (os.environ.get("CUDA_VISIBLE_DEVICES") or "0").split(",")
         return self.visible
+
+    def uuid(self) -> bytes:
+        return (self.card or min(self.cards_used)).encode()
+
+    def is_live(self, address: int, nbytes: int) -> bool:
+        """Whether the memory is still there, a peer's too."""
+        return self.device.holds(address, nbytes) and not any(
+            0 <= address - start < self.device.size(start) and not os.fstat(file).st_mode & 0o700
+            for start, file in self.imported.items()
+        )
 
     def new_stream(self, blocking: bool) -> int:
         with self.lock:
@@ -174,19 +200,26 @@ class Gpu:
     def point(self, stream: int) -> Point:
         return self.queues[stream], self.queues[stream].submitted
 
-    def reach(self, point: Point) -> None:
+    def advance(self, point: Point) -> bool:
+        """Says whether it has come to the point, or to an error."""
         queue, count = point
         with self.lock:
             while queue.finished < count and not self.error:
-                status = queue.pending.popleft()()
+                if (status := queue.pending[0]()) == BLOCKED:
+                    return False
+                queue.pending.popleft()
                 self.error = self.error or status or 0
                 queue.finished += 1
+        return True
+
+    def reach(self, point: Point) -> None:
+        while not self.advance(point):
+            time.sleep(1e-4)
 
     def synchronise(self) -> None:
-        with self.lock:
-            self.device_synchronisations += 1
-            for stream in list(self.queues):
-                self.reach(self.point(stream))
+        self.device_synchronisations += 1
+        for stream in list(self.queues):
+            self.reach(self.point(stream))
 
     def room(self) -> int:
         with self.lock:
@@ -194,6 +227,10 @@ class Gpu:
                 address, nbytes = self.freed.popleft()
                 self.synchronise()
                 self.device.unmap(address)
+                self.plain.remove(address)
+                if (file := self.exported.pop(address, None)) is not None:
+                    os.fchmod(file, 0)
+                    os.close(file)
                 self._taken -= nbytes
             return self.capacity - self._taken
 
@@ -208,8 +245,11 @@ class Gpu:
         with self.lock:
             address = self.device.map(nbytes)
         # All ones are NaN in every float type. The rest of a large allocation stays untouched.
-        ctypes.memset(address, 0xFF, min(nbytes, _POISONED_BYTES))
+        ctypes.memset(address, 0xFF, min(nbytes, POISONED_BYTES))
         return address
 
     def allocate(self, nbytes: int) -> int | None:
-        return self.map(nbytes) if self.reserve(nbytes) else None
+        if not self.reserve(nbytes):
+            return None
+        self.plain.add(address := self.map(nbytes))
+        return address

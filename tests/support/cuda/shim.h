@@ -45,6 +45,8 @@ template <typename T, typename U> static inline T atomicAdd(T *at, U more) { ret
 template <typename T> static inline T atomicMax(T *at, T value) { return shim_exchange(at, *at > value ? *at : value); }
 template <typename T> static inline T atomicCAS(T *at, T old, T value) { return shim_exchange(at, *at == old ? value : *at); }
 
+static inline void cudaGraphSetConditional(unsigned long long handle, unsigned value) { *(unsigned *)handle = value; }
+
 static inline int __dp4a(int x, int y, int sum) {
     unsigned total = sum;
     for (int shift = 0; shift < 32; shift += 8) total += (signed char)(x >> shift) * (signed char)(y >> shift);

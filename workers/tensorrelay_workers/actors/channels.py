@@ -9,6 +9,7 @@ import ray
 from ray.exceptions import ActorDiedError, ActorUnavailableError
 
 from tensorrelay_workers.actors.host import RayHost
+from tensorrelay_workers.comm import tls
 from tensorrelay_workers.comm.address import Address
 from tensorrelay_workers.comm.calls import CallChannels
 from tensorrelay_workers.comm.gateway import Gateway, Listening
@@ -31,6 +32,18 @@ class ChannelSettings(NamedTuple):
     ports: str | None
     """The driver's value of PORTS_VARIABLE, for a node that has none of its own."""
 
+    @property
+    def own_ports(self) -> str | None:
+        return os.environ.get(PORTS_VARIABLE) or self.ports
+
+    def refusal_of_nccl(self) -> str:
+        """Why NCCL may not carry data to another node, if it may not."""
+        if tls.is_required():
+            return "Ray uses TLS, and NCCL would not encrypt"
+        if (self.own_ports or "").strip():
+            return f"{PORTS_VARIABLE} is set, and NCCL would listen on other ports"
+        return ""
+
 
 class WorkerChannels:
     """Between slow ops, the host's pool `op` listens to all channels, so that a batch and the messages that
@@ -50,7 +63,7 @@ class WorkerChannels:
         except AttributeError:
             return
         address = None if settings.is_embedded else ray.util.get_node_ip_address()
-        listening = Listening(address, os.environ.get(PORTS_VARIABLE) or settings.ports)
+        listening = Listening(address, settings.own_ports)
         own, call = Credentials(secret, lost.origin), partial(_call, host)
         gateway = Gateway(host, reactor, SystemSockets(), own, listening, call, self.calls, uplink.attach)
         host.listen("sockets", reactor)

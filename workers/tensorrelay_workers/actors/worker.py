@@ -1,6 +1,7 @@
 """The worker actor."""
 
 import gc
+import os
 import threading
 import traceback
 from functools import partial
@@ -25,6 +26,7 @@ from tensorrelay_workers.loading.loader import Loader
 from tensorrelay_workers.protocol.errors import UsageError
 from tensorrelay_workers.protocol.failure import Failure
 from tensorrelay_workers.protocol.messages import Encoded
+from tensorrelay_workers.runtime.paths import Seat
 from tensorrelay_workers.runtime.worker import Worker
 
 COMPILE_THREADS = 4
@@ -46,13 +48,15 @@ class WorkerActor:
         self._cache = cache
         self._options = {"card": str(ray.get_gpu_ids()[0])} if settings.device == "cuda" else {}
         self._last_words: SimpleQueue[str] = SimpleQueue()
-        pools = {"op": 1, "sockets": 1, "fence": 1, "load": 2, "compile": COMPILE_THREADS}
+        pools = {"op": 1, "sockets": 1, "fence": 1, "transfers": 1, "load": 2, "compile": COMPILE_THREADS}
         self._host = RayHost(pools, self._crashed)
 
     def open(self, index: int, lost: Failure, executor: str, secret: bytes) -> tuple[Door | None, str] | str:
         """Gives its door, if it has one, and its back end's numerics; or why the device cannot be used."""
         device, threads, memory_limit, cache, channels = self._settings
         node, counters = ray.get_runtime_context().get_node_id(), Counters()
+        if channels.is_embedded:  # NCCL would otherwise listen on the machine's outward interface.
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
         try:
             disk, may_compile = cache.disk(node), cache.may_compile(node)
             backend = open_backend(device, threads=threads, memory_limit=memory_limit, **self._options)
@@ -62,7 +66,8 @@ class WorkerActor:
         loader = Loader(self._host, backend, tiers)
         self._uplink = Uplink(lambda batch, reply: self._worker.exchange(batch, reply))
         self._channels = WorkerChannels(self._host, self._uplink, channels, secret, lost)
-        self._worker: Worker = Worker(self._host, self._channels.to_peers, backend, loader, index, lost)
+        seat = Seat(node, channels.refusal_of_nccl())
+        self._worker: Worker = Worker(self._host, self._channels.to_peers, backend, loader, index, lost, seat)
         post_worker(executor, index, device, memory_limit, self._figures)
         # Ray's and NumPy's modules are most of the heap, and every full collection would walk them.
         gc.freeze()

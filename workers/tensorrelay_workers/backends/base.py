@@ -10,10 +10,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from numpy.typing import NDArray
 
+from tensorrelay_workers.backends.communicator import Communicator
 from tensorrelay_workers.backends.trace import open_trace
 from tensorrelay_workers.cache.tiers import Tiers
 from tensorrelay_workers.kernels.source import Compiler, KernelSource
@@ -88,6 +89,15 @@ class Placed(NamedTuple):
 
 CommandBuffer = Callable[[int], None]
 """Runs some ops in order, that many times over. What an op raises gains a note that names its site."""
+
+
+class Gated(Protocol):
+    """A command buffer whose iterations the device skips after one that has set a flag."""
+
+    def __call__(self, times: int, /) -> None: ...
+
+    def outcome(self) -> tuple[int, bool]:
+        """Blocks, and gives the number of iterations that the last call ran and whether the flag was set."""
 
 
 @contextmanager
@@ -229,6 +239,18 @@ class Backend(ABC):
         """
         return lambda: None
 
+    def is_idle(self) -> bool:
+        """Whether a fence would be passed at once."""
+        return True
+
+    def card(self) -> str:
+        """On a back end that has communicators: equal for two workers that share a device."""
+        raise NotImplementedError
+
+    def communicator(self, path: str, rank: int, size: int) -> Communicator:
+        """It may block, and raises PathError."""
+        raise NotImplementedError
+
     def stamp(self) -> Any:
         """On an asynchronous back end: a mark behind the work so far, whose time the device notes."""
         raise NotImplementedError
@@ -257,6 +279,13 @@ class Recorder:
     def record(self, programs: Sequence[Any], ops: Sequence[Bound]) -> CommandBuffer:
         """Runs nothing. `programs` are what `Backend.load` gave for `kernels`."""
         return one_by_one([op.step() for op in ops])
+
+    def gated(
+        self, ops: Sequence[Bound], flag: tuple[Block, Layout] | None, spread: Callable[[int, int], None]
+    ) -> Gated | None:
+        """Of ops that have been recorded. `spread` starts the transfers that bring some bytes at an address
+        from the rank that has the flag to the others."""
+        return None
 
     def express(
         self,

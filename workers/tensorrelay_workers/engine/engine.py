@@ -44,6 +44,8 @@ class Engine(Held):
 
     @property
     def runnable(self) -> bool:
+        if (pinned := self._ranks.pinned) is not None:
+            return self.running is None and self._under_way[pinned.id]
         has_next = (self._queue or self._expanded or self._cursor) and not self.lookahead.is_pausing
         return self.running is None and bool(self._ready or self._garbage or has_next)
 
@@ -123,7 +125,11 @@ class Engine(Held):
                 heapq.heappush(self._ready, op.id)
             if budget <= 0 or not self.runnable:
                 return
-            if self._ready:
+            if (pinned := self._ranks.pinned) is not None:
+                self._ready.remove(pinned.id)
+                heapq.heapify(self._ready)
+                budget -= self._run(pinned)
+            elif self._ready:
                 if op := self._held.get(heapq.heappop(self._ready)):
                     budget -= self._run(op)
             elif self._expanded:

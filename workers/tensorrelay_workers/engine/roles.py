@@ -37,6 +37,10 @@ class Actions(Protocol):
 class Ranks(Protocol):
     """Runs the worker's ranks in collectives. The same holds for these as for `Actions`."""
 
+    @property
+    def pinned(self) -> Op | None:
+        """A rank that has promised its peers to act at once. Nothing else may start until it is free."""
+
     def admit(self, op: Op) -> None: ...
 
     def proceed(self, op: Op) -> Job | None:

@@ -3,7 +3,7 @@
 Its args are the op's id, then the scalars of its kernels. Its params are `pattern`, `members` (workers'
 indices), `rank` (its own position among them), `buffers` (for each operand, a position among the
 instruction's buffers), `small` (whether the data rides on the tree), `near` (whether it is cut for shared
-memory), and by pattern:
+memory), `direct` (whether it may go from GPU to GPU), and by pattern:
 
 all_reduce      tensor; `op`, and `totals` if the tensor holds the totals of that reduction, which are merged.
 reduce_scatter  input, output; `op`, `axis`, and `extents`, those of each rank's output along it.

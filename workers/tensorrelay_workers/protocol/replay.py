@@ -2,9 +2,10 @@
 
 Its operands are the whole buffers that the worker's ops use, as bytes. The last is empty, and stands for what
 the worker keeps from one replay to the next. Beside `members` and `rank`, its params are `forms` (packed
-signatures), `sites`, `ops` (each a `Recorded`) and `collectives`, how many of those the whole graph has.
+signatures), `sites`, `ops` (each a `Recorded`), `collectives`, how many of those the whole graph has, and
+`direct`, whether its data may go from GPU to GPU.
 
-Its args are the collective's id, the number of iterations, and None or the `Until` that this worker watches.
+Its args are the collective's id, the number of iterations, and None or an `Until`.
 """
 
 from collections.abc import Sequence
@@ -25,8 +26,10 @@ class Recorded(NamedTuple):
 
 
 class Until(NamedTuple):
-    slot: int
-    layout: Layout
+    worker: int
+    """The one that looks at it. The others get only this field."""
+    slot: int = 0
+    layout: Layout | None = None
 
 
 class Hop(NamedTuple):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorrelay_workers.backends.base import Backend, Block, Launch
+from tensorrelay_workers.backends.base import Backend, Block, DeviceLostError, Launch
 from tensorrelay_workers.engine.op import Job
 from tensorrelay_workers.protocol.collective import Loan
 from tensorrelay_workers.protocol.dtypes import DTYPES
@@ -51,8 +51,8 @@ class Mover:
         self.backend = backend
         self.worker = mailbox.index
         self._mailbox = mailbox
-        self._collective = collective
-        self._wake = wake
+        self.collective = collective
+        self.wake = wake
         self._patience = patience
         self._downloading = False
         self._moved = self._received = 0
@@ -69,7 +69,7 @@ class Mover:
         scalars: Sequence[Any] = (),
     ) -> Iterator[Job | None]:
         """`tag` tells the messages of this schedule from that of the rank's others."""
-        backend, mailbox, items, collective = self.backend, self._mailbox, self.items, self._collective
+        backend, mailbox, items, collective = self.backend, self._mailbox, self.items, self.collective
         loans, landed = self._loans, -1
         try:
             # A `match` on classes would take as long as all the rest of a small hop.
@@ -137,8 +137,8 @@ class Mover:
             payloads.append(payload)
             nbytes += len(payload)
         # A GPU's downloads lie in its pinned ring, which does not wait for a loan.
-        loan = Loan(self._wake) if nbytes >= DIRECT_BYTES and not self.backend.asynchronous else None
-        self._mailbox.send(self._collective, worker, step, names, payloads, loan)
+        loan = Loan(self.wake) if nbytes >= DIRECT_BYTES and not self.backend.asynchronous else None
+        self._mailbox.send(self.collective, worker, step, names, payloads, loan)
         if loan is not None and loan.recall is not None:
             self._loans[loan] = payloads
         else:
@@ -154,7 +154,7 @@ class Mover:
         self, window: NDArray[np.uint8], sender: int, step: tuple[int, int]
     ) -> Generator[None, None, bool]:
         """Says whether the payload is in place. Otherwise it is an item, as after any receive."""
-        mailbox, collective, memory = self._mailbox, self._collective, window.data
+        mailbox, collective, memory = self._mailbox, self.collective, window.data
         yield from self._await_loans(window)
         mailbox.expect(collective, sender, step, memory)
         try:
@@ -197,24 +197,33 @@ class Mover:
     def breathe(self) -> Iterator[None]:
         """Lets the worker look at the outside."""
         self._moved = 0
-        self._host.post(self._wake)
+        self._host.post(self.wake)
         yield
 
     def fence(self) -> Iterator[None]:
         """Ends when the device has caught up."""
-        passed = False
+        yield from self.in_background("fence", self.backend.fence())
+        self._downloading = False
+
+    def in_background(self, pool: str, wait: Callable[[], None]) -> Iterator[None]:
+        """Ends when a wait has, and raises what that did. The worker meanwhile goes on with other ops."""
+        ended: list[BaseException | None] = []
 
         def then(_: Any, error: BaseException | None) -> None:
-            nonlocal passed
-            if error is not None:
+            if isinstance(error, DeviceLostError):
                 raise error
-            passed = True
-            self._wake()
+            ended.append(error)
+            self.wake()
 
-        self._host.background("fence", self.backend.fence(), then)
-        while not passed:
+        self._host.background(pool, wait, then)
+        while not ended:
             yield
-        self._downloading = False
+        if ended[0] is not None:
+            raise ended[0]
+
+    def count(self, nbytes: int) -> None:
+        """Notes data that has left for peers by another way."""
+        self._mailbox.count(self.collective, nbytes)
 
     def _window(self, block: Block, layout: Layout) -> NDArray[np.uint8] | None:
         """A region's own bytes, if they are on the host and in one piece."""

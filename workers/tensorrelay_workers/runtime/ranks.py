@@ -15,10 +15,12 @@ from tensorrelay_workers.protocol.host import Host
 from tensorrelay_workers.protocol.payload import Plain
 from tensorrelay_workers.protocol.region import SCRATCH
 from tensorrelay_workers.protocol.signature import Signature
-from tensorrelay_workers.runtime import legs
+from tensorrelay_workers.runtime import direct, legs
 from tensorrelay_workers.runtime.costs import cost_of
 from tensorrelay_workers.runtime.mailbox import EAGER_SECONDS, Mailbox
+from tensorrelay_workers.runtime.meeting import Meeting
 from tensorrelay_workers.runtime.mover import Kernel, Mover
+from tensorrelay_workers.runtime.paths import Paths
 from tensorrelay_workers.runtime.patterns import schedule_of
 from tensorrelay_workers.runtime.recording import Recording, Script
 from tensorrelay_workers.runtime.replay import Replay
@@ -49,11 +51,14 @@ class Ranks:
         host: Host,
         store: Store,
         mailbox: Mailbox,
+        paths: Paths,
         wake: Callable[[Op], None],
         stall: Callable[[int, Failure], None],
     ) -> None:
         """After `wake`, the engine calls `proceed` once the back end is free."""
+        self.pinned: Op | None = None
         self._host = host
+        self._paths = paths
         self._store = store
         self._backend = store.backend
         self._mailbox = mailbox
@@ -74,17 +79,20 @@ class Ranks:
                 lambda programs: partial(self._replay, signature, script, programs),
                 None,
             )
-        schedule = schedule_of(signature)
+        # A meeting comes first, and shows that all have started.
+        is_direct = signature.params.get("direct", False)
+        schedule = schedule_of(signature, agreed=is_direct)
+        stages = direct.stages_of(schedule) if is_direct else None
         step.scratch = schedule.scratch
         are_slow = [cost_of(each, on_gpu=self._backend.asynchronous) > slow for each in schedule.kernels]
         together: Any = lambda *launches: [*map(Kernel, launches, are_slow)]  # noqa: E731
         plans = [self._backend.prepare(kernel) for kernel in schedule.kernels]
         is_simple = schedule.params["small"] and not (
-            any(are_slow) or step.metered or Routine in map(type, schedule.actions)
+            is_direct or any(are_slow) or step.metered or Routine in map(type, schedule.actions)
         )
         return Prepared(
             joined(plans, together),
-            lambda kernels: partial(self._run, signature, schedule, schedule.computes, kernels),
+            lambda kernels: partial(self._run, signature, schedule, stages, schedule.computes, kernels),
             partial(legs.of_rank, signature, schedule, plans) if is_simple else None,
         )
 
@@ -109,6 +117,8 @@ class Ranks:
     def end(self, op: Op, *, failed: bool) -> list[int]:
         rank = self._ranks.pop(op.collective)
         rank.coroutine = None
+        if self.pinned is op:
+            self.pinned = None
         self._mailbox.close(op.collective)
         self._scheduler.replays.discard(op.collective)
         return [-op.id, *rank.fresh] if failed else [-op.id]
@@ -120,11 +130,19 @@ class Ranks:
     def introduce(self, worker: int, address: Any) -> list[Op]:
         """Gives the ranks that may have been waiting for it."""
         self._mailbox.introduce(worker, address)
+        self._paths.forget(worker)
         return [rank.op for rank in self._ranks.values()]
 
     def _mover(self, collective: int, patience: Callable[[], float]) -> Mover:
         wake = partial(self.wake, collective)
         return Mover(self._host, self._backend, self._mailbox, collective, wake, patience)
+
+    def _meeting(self, op: Op, mover: Mover, members: Sequence[int]) -> Meeting:
+        def pin(is_pinned: bool) -> None:
+            if is_pinned or self.pinned is op:
+                self.pinned = op if is_pinned else None
+
+        return Meeting(self._host, self._mailbox, mover, members, pin)
 
     @contextmanager
     def _holding(self, signature: Signature, rank: _Rank, buffers: Sequence[int]) -> Iterator[list[Block]]:
@@ -137,6 +155,7 @@ class Ranks:
         self,
         signature: Signature,
         schedule: Schedule,
+        stages: Sequence[direct.Stage] | None,
         computes: bool,
         kernels: Sequence[Kernel],
         buffers: Sequence[int],
@@ -159,7 +178,13 @@ class Ranks:
             kernels = [
                 each._replace(launch=partial(self._timed, rank.op.site, each.launch)) for each in kernels
             ]
-        yield from mover.run(actions, schedule.members, blocks, kernels, 0, args[1:])
+        path = None
+        if stages is not None:
+            meeting = self._meeting(rank.op, mover, schedule.members)
+            if path := (yield from self._paths.convene(meeting)):
+                yield from direct.run(meeting, path, stages, blocks, kernels, args[1:])
+        if path is None:
+            yield from mover.run(actions, schedule.members, blocks, kernels, 0, args[1:])
         self._store.launches += computes
 
     def _timed(self, site: str, launch: Launch, blocks: Sequence[Block], scalars: Sequence[Any]) -> None:
@@ -179,8 +204,17 @@ class Ranks:
         self._scheduler.replays.add(args[0])
         share = partial(self._scheduler.share, args[0])
         mover = self._mover(args[0], lambda: share().patience)
+        meeting = self._meeting(rank.op, mover, script.members)
         replay = Replay(
-            self._host, store, self._mailbox, mover, share, script, store.recordings[key], rank.op
+            self._host,
+            store,
+            self._mailbox,
+            meeting,
+            self._paths,
+            share,
+            script,
+            store.recordings[key],
+            rank.op,
         )
         # Once an iteration has run, what it wrote can be recovered.
         return Plain((yield from replay.run(rank.fresh.clear, partial(self._stall, args[0]))))

@@ -10,9 +10,11 @@ from tensorrelay_workers.kernels.source import KernelSource
 from tensorrelay_workers.protocol.region import SCRATCH, Region
 from tensorrelay_workers.protocol.replay import Express, Hop, Recorded, Stretch
 from tensorrelay_workers.protocol.signature import Signature
+from tensorrelay_workers.runtime import direct
 from tensorrelay_workers.runtime.costs import cost_of
 from tensorrelay_workers.runtime.legs import by_message
 from tensorrelay_workers.runtime.mover import Kernel
+from tensorrelay_workers.runtime.on_device import OnDevice
 from tensorrelay_workers.runtime.patterns import schedule_of
 from tensorrelay_workers.runtime.schedule import (
     Action,
@@ -93,6 +95,9 @@ class Script:
         """Bytes for the collectives, which alternate at them."""
         self.sent = 0
         """About how many bytes leave in an iteration."""
+        self.is_direct: bool = params["direct"]
+        self.on_device: list[_Kernel | direct.Group | None] = []
+        """If it is direct: the same iteration, with transfers in place of the traffic."""
         self._backend = backend
         self._plans: dict[bytes, tuple[Plan, float]] = {}
 
@@ -100,12 +105,17 @@ class Script:
         schedules = {
             at: schedule_of(form, agreed=True) for at, form in enumerate(forms) if form.is_collective
         }
+        lowered = {at: schedule_of(forms[at], agreed=True) for at in schedules if self.is_direct}
+        stages = {at: direct.stages_of(schedule) for at, schedule in lowered.items()}
         for form, site, slots, args in map(Recorded._make, params["ops"]):
             if form in schedules:
                 self._add_rank(schedules[form], slots, args, params["sites"][site])
+                if self.is_direct:
+                    self._add_stages(lowered[form], stages[form], slots, args[1:], params["sites"][site])
             else:
                 self.launches += 1
-                self._add_kernel(params["forms"][form], slots, args, params["sites"][site])
+                kernel = self._add_kernel(params["forms"][form], slots, args, params["sites"][site])
+                self.on_device += [kernel] * self.is_direct
         wanted = (kernel for plan, _ in self._plans.values() for kernel in plan.kernels)
         self.kernels = tuple(dict.fromkeys((*backend.recorder().kernels, *wanted)))
 
@@ -117,10 +127,34 @@ class Script:
             self._plans[form] = plan, cost_of(signature, on_gpu=backend.asynchronous)
         return self._plans[form]
 
-    def _add_kernel(self, form: bytes, slots: Sequence[int], scalars: Sequence[Any], site: str) -> None:
+    def _add_kernel(self, form: bytes, slots: Sequence[int], scalars: Sequence[Any], site: str) -> _Kernel:
         if not self.stages or not isinstance(run := self.stages[-1], list):
             self.stages.append(run := [])
         run.append(_Kernel(*self._plan(form, site), slots, scalars, site))
+        return run[-1]
+
+    def _add_stages(
+        self,
+        schedule: Schedule,
+        stages: Sequence[direct.Stage],
+        slots: Sequence[int],
+        scalars: Sequence[Any],
+        site: str,
+    ) -> None:
+        self.scratch = max(self.scratch, schedule.scratch)
+        slots, is_ahead = (*slots, SCRATCH), False
+        for stage in stages:
+            if isinstance(stage, Compute):
+                plan, cost = self._plan(schedule.kernels[stage.kernel].pack(), site)
+                if is_ahead and not plan.recordable:  # A graph ends here, and its transfers with it.
+                    self.on_device.append(None)
+                    is_ahead = False
+                own = scalars if stage.is_own else ()
+                self.on_device.append(_Kernel(plan, cost, [slots[at] for at in stage.slots], own, site))
+            elif stage is not None or is_ahead:
+                self.on_device.append(stage and [span._replace(slot=slots[span.slot]) for span in stage])
+                is_ahead = stage is not None
+        self.on_device += [None] * is_ahead
 
     def _add_rank(self, schedule: Schedule, slots: Sequence[int], args: Sequence[Any], site: str) -> None:
         number, *scalars = args
@@ -188,6 +222,7 @@ class Recording:
         self._recorder = backend.recorder()
         self._scratch = backend.allocate(script.scratch)
         self.express: Express | None = None
+        self.on_device: OnDevice | None = None
         try:
             self._record(script, programs)
         except BaseException:
@@ -198,6 +233,18 @@ class Recording:
         own = [programs[kernel] for kernel in self._recorder.kernels]
         blocks = [*self.blocks, self._scratch]  # SCRATCH is -1.
         legs: list[CommandBuffer | Hop | None] = []
+
+        def bound(kernel: _Kernel) -> Bound:
+            plan, _, slots, args, site = kernel
+            return Bound(
+                plan, [programs[key] for key in plan.kernels], [blocks[at] for at in slots], args, site
+            )
+
+        if script.is_direct:
+            stages = [bound(each) if isinstance(each, _Kernel) else each for each in script.on_device]
+            self.on_device = OnDevice(
+                self._backend, self._recorder, own, stages, blocks, script.members, script.rank
+            )
         for stage in script.stages:
             if isinstance(stage, _Passage):
                 used = {at: blocks[slot] for at, slot in enumerate(stage.slots)} | {SCRATCH: self._scratch}
@@ -206,14 +253,10 @@ class Recording:
                 kernels = [Kernel(launch, is_slow=self._backend.asynchronous) for launch in launches]
                 self.stages.append(Traffic(stage.actions, stage.members, used, stage.number, kernels))
                 continue
-            bound = [
-                Bound(plan, [programs[key] for key in plan.kernels], [blocks[at] for at in slots], args, site)
-                for plan, _, slots, args, site in stage
-            ]
             guess = sum(kernel.cost for kernel in stage) / 1e6
             site = max(stage, key=lambda kernel: kernel.cost).site
             site += f", with {len(stage) - 1:,} more in one run" * (len(stage) > 1)
-            legs.append(command_buffer := self._recorder.record(own, bound))
+            legs.append(command_buffer := self._recorder.record(own, [*map(bound, stage)]))
             self.stages.append(Kernels(command_buffer, guess, site))
         sizes = (sum(span[1] for span in leg.spans) * leg.sends if type(leg) is Hop else 0 for leg in legs)
         self._sent_before = [0, *itertools.accumulate(sizes)]
@@ -225,6 +268,6 @@ class Recording:
         return way.iteration * self._sent_before[-1] + self._sent_before[way.at]
 
     def release(self) -> None:
-        self.stages, self.express = [], None
+        self.stages, self.express, self.on_device = [], None, None
         self._recorder.release()
         self._backend.free(self._scratch)

@@ -17,8 +17,11 @@ from tensorrelay_workers.protocol.failure import Failure
 from tensorrelay_workers.protocol.host import Host
 from tensorrelay_workers.protocol.layout import Layout
 from tensorrelay_workers.protocol.replay import Express, Stretch, Until
+from tensorrelay_workers.runtime.direct import count_sent
 from tensorrelay_workers.runtime.mailbox import Mailbox
-from tensorrelay_workers.runtime.mover import Mover
+from tensorrelay_workers.runtime.meeting import Meeting
+from tensorrelay_workers.runtime.on_device import OnDevice
+from tensorrelay_workers.runtime.paths import Path, Paths
 from tensorrelay_workers.runtime.patterns import above, below
 from tensorrelay_workers.runtime.recording import Kernels, Recording, Script
 from tensorrelay_workers.runtime.schedule import Action, Receive, Send
@@ -31,6 +34,8 @@ INTERVAL_BYTES = 16 << 20
 """What a worker may send in an interval of several iterations, and so what may pile up at a slower peer."""
 SLOW_SECONDS = 0.02
 """Kernels that take longer run off the loop."""
+LEAST_GATED = 16
+"""Iterations in an interval of a replay whose device looks at `until`, if time allows."""
 
 OVER, CANCELLED = 0, -1
 _OFFER = -1
@@ -44,7 +49,8 @@ class Replay:
         host: Host,
         store: Store,
         mailbox: Mailbox,
-        mover: Mover,
+        meeting: Meeting,
+        paths: Paths,
         share: Callable[[], Share],
         script: Script,
         recording: Recording,
@@ -54,13 +60,19 @@ class Replay:
         self._store = store
         self._backend = store.backend
         self._mailbox = mailbox
-        self._mover = mover
+        self._meeting = meeting
+        self._paths = paths
+        self._mover = meeting.mover
         self._share = share
         self._script = script
         self._recording = recording
         self._op = op
         self._times: int = op.args[1]
-        self._until = op.args[2] and Until(op.args[2][0], Layout(*op.args[2][1]))
+        self._until: Until | None = None
+        if op.args[2]:
+            worker, slot, layout = op.args[2]
+            self._until = Until(worker, slot, layout and Layout(*layout))
+        self._was_on_device = False
         self._done = 0
         self._rounds = 0
         self._pace: float | None = None
@@ -78,15 +90,10 @@ class Replay:
         iterations = yield from self._agree(is_set=False)
         while iterations > 0:
             started()
-            began = now()
-            yield from self._interval(iterations)
-            self._store.launches += iterations * self._script.launches
-            is_set = self._until is not None and (yield from self._is_set(self._until))
-            # After its last iteration a GPU is left to catch up, so that the next op can be queued behind it.
-            if not self._backend.asynchronous or self._done < self._times:
-                if self._backend.asynchronous and self._until is None:
-                    yield from self._mover.fence()
-                self._pace = max((now() - began) / iterations, _INSTANT)
+            began, before = now(), self._done
+            is_set = yield from self._some(iterations)
+            self._store.launches += (self._done - before) * self._script.launches
+            self._pace = max((now() - began) / (self._done - before), _INSTANT)
             iterations = yield from self._agree(is_set=is_set)
         self._account()
         if iterations == CANCELLED:
@@ -95,6 +102,39 @@ class Replay:
             while True:  # The driver breaks all ranks.
                 yield None
         return self._done
+
+    def _some(self, iterations: int) -> Generator[Job | None, None, bool]:
+        """Runs an interval, and says whether this rank knows `until` to be set."""
+        on_device, script, until = self._recording.on_device, self._script, self._until
+        if on_device is not None and len(script.members) > 1 and (script.collectives or until):
+            if path := (yield from self._paths.convene(self._meeting)):
+                with path.dropped_on_failure():
+                    return (yield from self._on_device(on_device, path, iterations))
+            if self._was_on_device:  # The offers counted on that.
+                self._was_on_device, iterations = False, 1
+        elif on_device is not None and until is not None:
+            return (yield from self._on_device(on_device, None, iterations))
+        yield from self._interval(iterations)
+        if until is not None and until.layout is not None:
+            return (yield from self._is_set(until.slot, until.layout))
+        # After its last iteration a GPU is left to catch up, so that the next op can be queued behind it.
+        if self._backend.asynchronous and self._done < self._times:
+            yield from self._mover.fence()
+        return False
+
+    def _on_device(self, on_device: OnDevice, path: Path | None, times: int) -> Generator[Job, None, bool]:
+        """The agreement that follows shows that no rank's transfers have failed."""
+        outcome: list[tuple[int, bool]] = []
+        began, communicator = self._host.now(), None if path is None else path.communicator
+        yield lambda: outcome.append(on_device.run(communicator, times, self._until))
+        ((iterations, is_set),) = outcome
+        self._done += iterations
+        self._was_on_device = True
+        if path is not None:
+            count_sent(self._meeting, path, iterations * on_device.sent)
+        if (tracer := self._mailbox.tracer) is not None:
+            tracer.computed(self._op.site, began, self._host.now())
+        return is_set
 
     def _interval(self, iterations: int) -> Iterator[Job | None]:
         now, mover, stages = self._host.now, self._mover, self._recording.stages
@@ -169,8 +209,8 @@ class Replay:
         if self._mailbox.tracer is not None:
             self._mailbox.tracer.computed(stage.site, began, ended)
 
-    def _is_set(self, until: Until) -> Generator[None, None, bool]:
-        value = self._backend.download(self._recording.blocks[until.slot], until.layout)
+    def _is_set(self, slot: int, layout: Layout) -> Generator[None, None, bool]:
+        value = self._backend.download(self._recording.blocks[slot], layout)
         if self._backend.asynchronous:
             yield from self._mover.fence()
         return bool(value)
@@ -181,10 +221,18 @@ class Replay:
             return OVER
         if self._op.cancellation is not None:
             return CANCELLED
-        if self._until is not None or pace is None:
+        if pace is None:
             return 1
+        on_device = self._recording.on_device if self._was_on_device else None
+        if self._until is not None:
+            if on_device is None or not on_device.is_gated(self._until):
+                return 1
+            # The iterations after the last one are launched for nothing.
+            left = min(left, max(self._done, LEAST_GATED))
+        if on_device is None:
+            left = min(left, INTERVAL_BYTES // (self._script.sent or 1))
         seconds = min(max(self._host.now() - self._began, INTERVAL_SECONDS / 10), INTERVAL_SECONDS)
-        return min(left, max(int(min(seconds / pace, INTERVAL_BYTES / (self._script.sent or 1))), 1))
+        return max(min(left, int(seconds / pace)), 1)
 
     def _agree(self, *, is_set: bool) -> Generator[Job | None, None, int]:
         least, rank, size = self._offer(is_set=is_set), self._script.rank, len(self._script.members)

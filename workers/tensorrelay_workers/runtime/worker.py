@@ -20,6 +20,7 @@ from tensorrelay_workers.protocol.signature import Signature
 from tensorrelay_workers.runtime import legs, ops, signals
 from tensorrelay_workers.runtime.costs import cost_of
 from tensorrelay_workers.runtime.mailbox import Mailbox
+from tensorrelay_workers.runtime.paths import Paths, Seat
 from tensorrelay_workers.runtime.player import Player
 from tensorrelay_workers.runtime.ranks import Prepared, Ranks
 from tensorrelay_workers.runtime.reporter import Reporter
@@ -42,7 +43,14 @@ class Worker:
     """Lives on its host's loop thread. An exception out of any callback is the worker's death."""
 
     def __init__(
-        self, host: Host, channels: Channels, backend: Backend, loader: Loader, index: int, lost: Failure
+        self,
+        host: Host,
+        channels: Channels,
+        backend: Backend,
+        loader: Loader,
+        index: int,
+        lost: Failure,
+        seat: Seat,
     ) -> None:
         """`lost` is what peers report when this worker takes a payload with it."""
         self.steps: dict[bytes, Step] = {}
@@ -51,7 +59,8 @@ class Worker:
         self.mailbox = Mailbox(
             host, channels, index, lost.origin, lambda each: self.ranks.wake(each), self._feed, self._stall
         )
-        self.ranks: Ranks = Ranks(host, self.store, self.mailbox, self._wake, self._stall)
+        self._paths = Paths(backend, seat)
+        self.ranks: Ranks = Ranks(host, self.store, self.mailbox, self._paths, self._wake, self._stall)
         self._player = Player(host, self.store, self.mailbox, self.ranks, loader)
         self.engine = Engine(self, self.ranks, self._player)
         self._host = host
@@ -86,7 +95,7 @@ class Worker:
         """For `tensorrelay status`. Any thread may ask."""
         queued, held, running = self.engine.backlog()
         backlog = {"worker_queued_ops": queued, "held_ops": held, "running": running and running.site}
-        return self._ops.counts() | backlog
+        return self._ops.counts() | backlog | {"gpu_paths": self._paths.describe()}
 
     def _counters(self) -> dict[str, int]:
         return self._loader.counters() | {"sent_bytes": self.mailbox.sent_bytes}

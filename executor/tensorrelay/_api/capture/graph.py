@@ -91,8 +91,9 @@ class Graph:
                 if bindings is not None:
                     capture.require_work_ended(bindings.names())
                     bindings.require_unchanged(capture)
+                    gpus = {info.index for info in stream.client.pool.infos if info.device == "cuda"}
                     lowered = lowering.lower(
-                        capture, lambda mask: stream.dispatcher.new_buffer(mask, 0, None)
+                        capture, lambda mask: stream.dispatcher.new_buffer(mask, 0, None), gpus
                     )
                     inputs = {each.buffer for each in lowered.inputs}
                     pins = [_Pin(stream, buffer) for buffer in lowered.buffers if buffer not in inputs]
@@ -124,11 +125,10 @@ class Graph:
                 return joins.wait(stream, site, after, lambda: Plain(times))
             made = [leaf for buffer in lowered.buffers for leaf in buffer.leaves if leaf.capture is capture]
             written = [lowered.buffers[at] for at in plan.writes]
-            args = (
-                PerWorker({worker: (times, watched.get(worker)) for worker in members})
-                if watched
-                else (times, None)
-            )
+            args: Any = (times, None)
+            if watched is not None:
+                untils = dict.fromkeys(members, Until(watched.worker)) | {watched.worker: watched}
+                args = PerWorker({worker: (times, own) for worker, own in untils.items()})
             replicas.require_inputs_equal(stream, capture)
             replicas.replayed(capture, written)
             mark = stream.table.last_id
@@ -171,10 +171,9 @@ def _require_inputs(op: str, lowered: Lowered) -> None:
         )
 
 
-def _watched(lowered: Lowered, until: Any) -> dict[int, Until]:
-    """For the one worker that is to look at it."""
+def _watched(lowered: Lowered, until: Any) -> Until | None:
     if until is None:
-        return {}
+        return None
     if not isinstance(until, Tensor) or until.shape:
         raise UsageError(f"replay: until must be a 0-d tensor, got {until!r:.120}")
     until._require_alive("replay")
@@ -183,7 +182,7 @@ def _watched(lowered: Lowered, until: Any) -> dict[int, Until]:
             for slot, at in enumerate(form.positions(worker)):
                 is_written = form.signatures[worker].operands[slot].access & WRITE
                 if is_written and lowered.buffers[at].on(worker) is until._buffer.on(worker):
-                    return {worker: Until(slot, until._spec.layouts[worker])}
+                    return Until(worker, slot, until._spec.layouts[worker])
     raise UsageError(
         f"replay: no captured op writes until, {until!r}, so it could never stop the replay. "
         "Compute it, or assign to it, within the capture. An element of such a tensor is flags[0, ...]"

@@ -19,6 +19,8 @@ from tensorrelay_workers.protocol.signature import READ, WRITE, Operand, Signatu
 
 SMALL_BYTES = 1 << 20
 """Up to here the time of a collective is in the hops rather than the bytes, and a tree has the fewest."""
+HOST_BYTES = 16 << 10
+"""Up to here, data between GPUs rides on the hosts' messages that start a collective anyway."""
 NEAR_BYTES = 8 << 30
 """Beyond this, chunks cut for shared memory would be too many to plan."""
 
@@ -266,10 +268,11 @@ class Builder:
     ) -> None:
         """`nbytes` is about what a member sends."""
         small = params.setdefault("small", nbytes <= SMALL_BYTES)
-        near = (
-            not small and nbytes <= NEAR_BYTES and len({self.machines[worker].node for worker in ranks}) == 1
-        )
-        params |= {"pattern": pattern, "members": tuple(ranks), "near": near}
+        machines = [self.machines[worker] for worker in ranks]
+        on_gpus = len(ranks) > 1 and all(machine.device == "cuda" for machine in machines)
+        direct = on_gpus and nbytes > HOST_BYTES
+        near = not (small or on_gpus) and nbytes <= NEAR_BYTES and len({each.node for each in machines}) == 1
+        params |= {"pattern": pattern, "members": tuple(ranks), "near": near, "direct": direct}
         slots = tuple(dict.fromkeys(region.slot for uses, _ in ranks.values() for *_, region in uses))
         position = {slot: at for at, slot in enumerate(slots)}
         kernels = {

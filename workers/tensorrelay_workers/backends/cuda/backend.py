@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 
 from tensorrelay_workers.backends import custom, elementwise, library, totals
 from tensorrelay_workers.backends.base import Backend, Block, Plan, Recorder
-from tensorrelay_workers.backends.cuda import indexing, matmul, reduction, sequences, sparse, topk
+from tensorrelay_workers.backends.communicator import Communicator
+from tensorrelay_workers.backends.cuda import indexing, matmul, peers, reduction, sequences, sparse, topk
 from tensorrelay_workers.backends.cuda.compiler import Nvrtc
 from tensorrelay_workers.backends.cuda.cupy_cache import CupyCache
 from tensorrelay_workers.backends.cuda.custom import CudaC
@@ -148,7 +149,7 @@ class CudaBackend(Backend):
         return self._device.load(binary, source.name)
 
     def recorder(self) -> Recorder:
-        return CudaRecorder(self, self._device)
+        return CudaRecorder(self, self._device, self._transfers.load)
 
     def fence(self) -> Callable[[], None]:
         device = self._device
@@ -166,6 +167,16 @@ class CudaBackend(Backend):
 
         return wait
 
+    def is_idle(self) -> bool:
+        with self._fatal():
+            return self._device.is_idle()
+
+    def card(self) -> str:
+        return peers.card(self._device)
+
+    def communicator(self, path: str, rank: int, size: int) -> Communicator:
+        return peers.open_communicator(self, self._device, path, rank, size)
+
     def stamp(self) -> Any:
         self._device.activate()
         return self._device.mark(self._device.stream, timed=True)
@@ -179,8 +190,7 @@ class CudaBackend(Backend):
         return float(self._device.cupy.cuda.get_elapsed_time(first, second)) / 1e3
 
     def check(self) -> None:
-        with self._fatal():
-            self._device.is_idle()
+        self.is_idle()
 
     @contextmanager
     def _fatal(self) -> Iterator[None]:

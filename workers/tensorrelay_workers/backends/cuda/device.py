@@ -1,5 +1,6 @@
 """The GPU as the rest of the back end uses it: one compute stream, its kernels and its events."""
 
+import contextlib
 import ctypes
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -19,7 +20,8 @@ _NOT_READY = 600
 
 
 class Device:
-    """Every tensor is touched on `stream` alone, so stream order is all that guards its memory."""
+    """Stream order is all that guards a tensor's memory: only `stream` touches it, and transfers to peers,
+    whose op ends after them."""
 
     def __init__(self, toolkit: Toolkit) -> None:
         self.cupy = toolkit.cupy
@@ -29,6 +31,7 @@ class Device:
         self._driver = self.cupy.cuda.driver
         self.errors = (self.runtime.CUDARuntimeError, self._driver.CUDADriverError, LibraryError)
         self._shared: dict[int, int] = {}
+        self._beside: dict[int, Any] = {}
         self.activate()
         self.multiprocessors: int = self.runtime.deviceGetAttribute(
             self.runtime.cudaDevAttrMultiProcessorCount, self.ordinal
@@ -82,6 +85,34 @@ class Device:
         else:
             call.function(stream, call.arguments)
 
+    def capture(self, work: Callable[[Any], None]) -> Any:
+        """A graph of what `work` starts on the stream that it is given."""
+        self.activate()
+        self.capturing.begin_capture(self.runtime.streamCaptureModeRelaxed)
+        try:
+            work(self.capturing)
+        except BaseException:
+            # Ending a capture that has been invalidated raises, but does end it.
+            with contextlib.suppress(*self.errors):
+                self.capturing.end_capture()
+            raise
+        graph = self.capturing.end_capture()
+        graph.upload(self.stream)
+        return graph
+
+    def stream_at(self, handle: int) -> Any:
+        return self.stream if handle == self.stream.ptr else self.capturing
+
+    def beside(self, stream: Any) -> Any:
+        """The stream for transfers to peers that goes with the compute stream, or with the capturing one."""
+        if stream.ptr not in self._beside:
+            # A transfer's kernel holds up a peer for as long as it waits for room among the others.
+            self._beside[stream.ptr] = self.cupy.cuda.Stream(non_blocking=True, priority=-1)
+        return self._beside[stream.ptr]
+
+    def join(self, stream: Any) -> None:
+        stream.wait_event(self.mark(self.beside(stream)))
+
     def open(self, name: str) -> Library:
         self.activate()
         return Library(name, self._load(name))
@@ -92,7 +123,7 @@ class Device:
     @cached_property
     def library(self) -> Any:
         """The driver's own, for the calls that CuPy lacks."""
-        return ctypes.CDLL("libcuda.so.1")
+        return libraries.load("cuda")
 
     def allow_shared(self, function: int, nbytes: int) -> None:
         """With its static shared memory a kernel may pass the 48 KiB that it gets without asking.

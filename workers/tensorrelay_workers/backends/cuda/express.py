@@ -68,7 +68,10 @@ class CudaExpress:
             for node, call in enumerate(self._calls(stage), nodes[stage])
         ):
             calls = [*map(self._calls, stages)]
-            graph = Graph(self._device, [call for own in calls for call in own])
+            graph = Graph(self._device)
+            for call in itertools.chain(*calls):
+                graph.add(call)
+            graph.instantiate()
             firsts = itertools.accumulate(map(len, calls), initial=0)
             self._graphs[stages.start] = graph, dict(zip(stages, firsts, strict=False))
         self._stale.difference_update(stale)

@@ -3,8 +3,9 @@
 import contextlib
 import ctypes
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from ctypes import byref, c_size_t, c_uint, c_ulonglong, c_void_p
+from dataclasses import dataclass
 from typing import Any
 
 from tensorrelay_workers.backends.cuda.device import Device, is_kernel, parameters_of
@@ -24,29 +25,78 @@ class NodeParams(ctypes.Structure):
     )
 
 
+class ConditionalParams(ctypes.Structure):
+    """CUgraphNodeParams, with a CUDA_CONDITIONAL_NODE_PARAMS in its union."""
+
+    _fields_ = (
+        ("type", c_uint * 4),
+        ("handle", c_ulonglong),
+        ("kind", c_uint),
+        ("size", c_uint),
+        ("bodies", ctypes.POINTER(c_void_p)),
+        ("context", c_void_p),
+        ("reserved", c_ulonglong * 26),
+    )
+
+
+CONDITIONAL, IF = 13, 0
+
+
+@dataclass(frozen=True)
+class Aside:
+    """The function of a `Call` that starts work beside its stream; with None, that waits for such work."""
+
+    device: Device
+    work: Callable[[Any], None] | None
+
+    def __call__(self, stream: int, _: bytes) -> None:
+        (self.work or self.device.join)(self.device.stream_at(stream))
+
+    def joined(self, stream: int, arguments: bytes) -> None:
+        self(stream, arguments)
+        self.device.join(self.device.stream_at(stream))
+
+
 class Graph:
     """Calls that run one after another. A library's is captured, and becomes a child graph."""
 
-    def __init__(self, device: Device, calls: Sequence[Call]) -> None:
+    def __init__(self, device: Device) -> None:
         self._device = device
-        self._driver = driver = device.library
+        self._driver = device.library
         self._nodes: list[c_void_p] = []
-        graph, self._executable = c_void_p(), c_void_p()
+        self._graph, self._executable = c_void_p(), c_void_p()
         device.activate()
-        self._check(driver.cuGraphCreate(byref(graph), c_uint(0)))
+        self._check(self._driver.cuGraphCreate(byref(self._graph), c_uint(0)))
         # A node is named by the graph that it was added to, so that lives as long as the executable one.
-        weakref.finalize(self, _destroy, device, graph, self._executable).atexit = False
+        weakref.finalize(self, _destroy, device, self._graph, self._executable).atexit = False
+
+    def add(self, call: Call) -> None:
+        self._add(self._graph, self._nodes, call)
+
+    def add_conditional(self, setter: Callable[[int], Call], calls: Sequence[Call]) -> None:
+        """Calls that run only if a kernel before them, which is given the condition's handle, sets that."""
+        driver, context, handle = self._driver, c_void_p(), c_ulonglong()
+        self._check(driver.cuCtxGetCurrent(byref(context)))
+        unset = c_uint(0), c_uint(0)
+        self._check(driver.cuGraphConditionalHandleCreate(byref(handle), self._graph, context, *unset))
+        self.add(setter(handle.value))
+        params = ConditionalParams((CONDITIONAL,), handle, IF, 1, None, context)
+        self._check(driver.cuGraphAddNode(*_place(self._graph, self._nodes), byref(params)))
+        body: list[c_void_p] = []
         for call in calls:
-            node, last = c_void_p(), (c_void_p * 1)(*self._nodes[-1:])
-            place = byref(node), graph, last, c_size_t(bool(self._nodes))
-            if is_kernel(call):
-                params, _kept = _params(call)
-                self._check(driver.cuGraphAddKernelNode_v2(*place, byref(params)))
-            else:
-                with self._captured(call) as child:
-                    self._check(driver.cuGraphAddChildGraphNode(*place, child))
-            self._nodes.append(node)
-        self._check(driver.cuGraphInstantiateWithFlags(byref(self._executable), graph, c_ulonglong(0)))
+            self._add(c_void_p(params.bodies[0]), body, call)
+
+    def instantiate(self) -> None:
+        flags = c_ulonglong(0)
+        self._check(self._driver.cuGraphInstantiateWithFlags(byref(self._executable), self._graph, flags))
+
+    def _add(self, graph: c_void_p, nodes: list[c_void_p], call: Call) -> None:
+        if is_kernel(call):
+            params, _kept = _params(call)
+            self._check(self._driver.cuGraphAddKernelNode_v2(*_place(graph, nodes), byref(params)))
+        else:
+            with self._captured(call) as child:
+                self._check(self._driver.cuGraphAddChildGraphNode(*_place(graph, nodes), child))
 
     def update(self, at: int, call: Call) -> bool:
         """Launches that are under way keep the arguments that they had.
@@ -85,6 +135,13 @@ class Graph:
     def _check(self, status: int) -> None:
         if status:
             raise self._device.cupy.cuda.driver.CUDADriverError(status)
+
+
+def _place(graph: c_void_p, nodes: list[c_void_p]) -> tuple[Any, ...]:
+    """The first arguments of a call that adds a node behind the last, which `nodes` gains."""
+    last, count = (c_void_p * 1)(*nodes[-1:]), c_size_t(bool(nodes))
+    nodes.append(c_void_p())
+    return byref(nodes[-1]), graph, last, count
 
 
 def _params(call: Call) -> tuple[NodeParams, Any]:

@@ -35,9 +35,28 @@ PROTOTYPES = {
         "cusparseSpMV": "pipppppiip",
         "cusparseSpMM": "piipppppiip",
     },
+    "cuda": {"cuStreamWaitValue32_v2": "pqii", "cuStreamWriteValue32_v2": "pqii"},
+    "nccl": {
+        "ncclGetUniqueId": "p",
+        "ncclCommInitRankConfig": "piuip",
+        "ncclCommGetAsyncError": "pp",
+        "ncclCommAbort": "p",
+        "ncclGroupStart": "",
+        "ncclGroupEnd": "",
+        "ncclSend": "pqiipp",
+        "ncclRecv": "pqiipp",
+    },
 }
 """A letter for each parameter. All of the functions give a status."""
-C_TYPES: dict[str, Any] = {"p": ctypes.c_void_p, "i": ctypes.c_int, "q": ctypes.c_int64}
+
+
+class UniqueId(ctypes.Structure):
+    """NCCL's name for a communicator, which is passed by value."""
+
+    _fields_ = (("internal", ctypes.c_ubyte * 128),)
+
+
+C_TYPES: dict[str, Any] = {"p": ctypes.c_void_p, "i": ctypes.c_int, "q": ctypes.c_int64, "u": UniqueId}
 
 
 class LibraryError(RuntimeError):
@@ -48,6 +67,8 @@ class LibraryError(RuntimeError):
 
 def load(name: str) -> Any:
     """The very copy that CuPy uses."""
+    if name == "cuda":
+        return ctypes.CDLL("libcuda.so.1")
     return ctypes.CDLL(importlib.import_module("cuda.pathfinder").load_nvidia_dynamic_lib(name).abs_path)
 
 

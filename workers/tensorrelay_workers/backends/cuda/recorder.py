@@ -1,13 +1,17 @@
 """Runs of kernels and of calls of libraries become CUDA graphs."""
 
-import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from tensorrelay_workers.backends.base import Backend, CommandBuffer, Placed, noting
+from tensorrelay_workers.backends.base import Backend, Block, Bound, CommandBuffer, Gated, Placed, noting
+from tensorrelay_workers.backends.cuda import gating
 from tensorrelay_workers.backends.cuda.device import Device
 from tensorrelay_workers.backends.cuda.express import CudaExpress
+from tensorrelay_workers.backends.cuda.graphs import Aside
 from tensorrelay_workers.backends.recording import NativeRecorder, Traced
+from tensorrelay_workers.kernels.source import KernelSource
+from tensorrelay_workers.protocol.errors import Error
+from tensorrelay_workers.protocol.layout import Layout
 from tensorrelay_workers.protocol.replay import Express, Hop
 
 UNROLLED_KERNELS = 128
@@ -15,12 +19,15 @@ UNROLLED_KERNELS = 128
 
 
 class CudaRecorder(NativeRecorder):
-    def __init__(self, backend: Backend, device: Device) -> None:
+    def __init__(self, backend: Backend, device: Device, load: Callable[[KernelSource], int]) -> None:
         super().__init__(backend)
+        self._load = load
         self._device = device
 
     def _native(self, programs: Sequence[Any], kernels: Sequence[Traced]) -> CommandBuffer:
         device, most = self._device, max(UNROLLED_KERNELS // len(kernels), 1)
+        # NCCL wants a graph to meet the one that its peer captured from the same calls.
+        most = 1 if any(isinstance(kernel.function, Aside) for kernel, _ in kernels) else most
         graphs = {1: _capture(device, kernels)}
 
         def command_buffer(times: int) -> None:
@@ -35,6 +42,20 @@ class CudaRecorder(NativeRecorder):
 
         return command_buffer
 
+    def gated(
+        self, ops: Sequence[Bound], flag: tuple[Block, Layout] | None, spread: Callable[[int, int], None]
+    ) -> Gated | None:
+        device = self._device
+        if device.runtime.driverGetVersion() < gating.OLDEST_CUDA or not all(
+            op.plan.recordable for op in ops
+        ):
+            return None
+        calls = [call for call, _ in self._trace(ops)[0]]
+        try:
+            return gating.GatedGraph(self.backend, device, self._load(gating.SOURCE), calls, flag, spread)
+        except (*device.errors, Error, MemoryError):  # As when a library adds a node that it may not hold.
+            return None
+
     def relocatable(
         self, programs: Sequence[Any], stages: Sequence[Placed | Hop | None], worker: int
     ) -> Express:
@@ -42,18 +63,9 @@ class CudaRecorder(NativeRecorder):
 
 
 def _capture(device: Device, kernels: Sequence[Traced]) -> Any:
-    device.activate()
-    stream = device.capturing
-    stream.begin_capture(device.runtime.streamCaptureModeRelaxed)
-    try:
+    def work(stream: Any) -> None:
         for kernel, site in kernels:
             with noting(site):
                 device.repeat(stream.ptr, kernel)
-    except BaseException:
-        # Ending a capture that has been invalidated raises, but does end it.
-        with contextlib.suppress(*device.errors):
-            stream.end_capture()
-        raise
-    graph = stream.end_capture()
-    graph.upload(device.stream)
-    return graph
+
+    return device.capture(work)
