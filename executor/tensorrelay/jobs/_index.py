@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import tensorrelay as tr
+from tensorrelay.jobs import _half
 from tensorrelay.jobs._int8 import Rounding
 from tensorrelay.jobs._metrics import METRICS, Floats, MetricName, relative_error
 from tensorrelay.jobs._on_worker import Candidates, Lengths
@@ -28,6 +29,8 @@ logger = logging.getLogger("tensorrelay.jobs")
 MAX_RELOADS = 3
 # One running and one queued keep a worker busy while the driver merges.
 _IN_FLIGHT = 2
+# With fewer queries a scan is bound by memory, and rounding the rows would only add to its traffic.
+_FEWEST_IN_HALF = 64
 
 
 class Hits(NamedTuple):
@@ -44,6 +47,8 @@ class _Scan(NamedTuple):
     lengths: Floats
     width: int
     dtype: str
+    scaling: _half.Scaling | None
+    """Given if the operands are float16."""
     tokens: list[tr.Token[Candidates]]
 
 
@@ -69,7 +74,7 @@ class SearchIndex:
     ) -> None:
         check_metric(metric)
         self._corpus = vectors = open_corpus(corpus)
-        self._metric = METRICS[metric]
+        self._metric_name, self._metric = metric, METRICS[metric]
         self._progress = progress or (lambda stage, done, total: None)
         self._lock = threading.RLock()
         self._rounding = Rounding.of(vectors, metric) if int8 else Rounding()
@@ -77,6 +82,8 @@ class SearchIndex:
         self._shards = ShardedCorpus(ex, vectors, metric, self._rounding if int8 else None)
         self._losses: Counter[int] = Counter()
         """Each worker's deaths since the last scan that was answered."""
+        self._half_pays = True
+        """Until a float16 scan of the current search leaves most of its queries in doubt."""
         self._closed = False
         self._load()
 
@@ -98,13 +105,13 @@ class SearchIndex:
             if self._closed:
                 raise tr.UsageError("search: the index is closed")
             self._load()
-            done = 0
+            done, self._half_pays = 0, True
             self._progress("search", done, vectors.rows)
             pieces = vectors.pieces(0, vectors.rows)
             if self._rounding.centre is not None:
                 pieces = (piece - self._rounding.centre for piece in pieces)
             # The spare candidates leave a gap below the last hit, which is what proves it.
-            batches = self._best(pieces, top, top + max(8, top // 8), self._first_dtype)
+            batches = self._best(pieces, top, top + max(8, top // 8), self._first_dtype, may_halve=True)
             with closing(batches):
                 for indices, scores in batches:
                     rows = slice(done, done + len(indices))
@@ -155,10 +162,13 @@ class SearchIndex:
             self._shards.renew(worker)
 
     def _best(
-        self, pieces: Iterable[NDArray[Any]], top: int, width: int, dtype: str
+        self, pieces: Iterable[NDArray[Any]], top: int, width: int, dtype: str, *, may_halve: bool = False
     ) -> Generator[tuple[NDArray[np.int64], Floats], None, None]:
         """The hits for the queries in `pieces`, a batch at a time."""
-        size = self._shards.batch_size(width)
+        may_halve &= self._shards.device == "cuda"
+        # A wider error needs a wider gap below the last hit.
+        half_width = max(width, 2 * top + 12) if may_halve else None
+        size = self._shards.batch_size(half_width or width)
         flying: deque[_Scan] = deque()
         with withdrawing(lambda: [token for scan in flying for token in scan.tokens]):
             batches = (
@@ -166,17 +176,22 @@ class SearchIndex:
             )
             while True:
                 for batch in islice(batches, _IN_FLIGHT - len(flying)):
-                    flying.append(self._submit(batch, width, dtype))
+                    flying.append(self._submit(batch, width, dtype, half_width))
                 if not flying:
                     return
                 yield self._merge(flying[0], top)
                 flying.popleft()
 
-    def _submit(self, queries: NDArray[Any], width: int, dtype: str) -> _Scan:
+    def _submit(self, queries: NDArray[Any], width: int, dtype: str, half_width: int | None) -> _Scan:
         lengths = np.sqrt(np.einsum("ij,ij->i", queries, queries, dtype=np.float64))
+        scaling = None
         if not Lengths.of(lengths).joined(self._shards.lengths).suit_float32:
             dtype = "float64"
-        return _Scan(queries, lengths, width, dtype, self._shards.scan(queries, width, dtype))
+        elif half_width and self._half_pays and len(queries) >= _FEWEST_IN_HALF:
+            scaling = _half.Scaling.of(self._metric_name, lengths, self._shards.lengths.longest)
+            width, dtype = half_width, "float32"
+        tokens = self._shards.scan(queries, width, dtype, scaling)
+        return _Scan(queries, lengths, width, dtype, scaling, tokens)
 
     def _answers(self, scan: _Scan) -> list[Candidates]:
         while True:
@@ -185,7 +200,7 @@ class SearchIndex:
                     answers = [token.result() for token in scan.tokens]
             except tr.WorkerLostError as error:
                 self._load(error)
-                scan.tokens[:] = self._shards.scan(scan.queries, scan.width, scan.dtype)
+                scan.tokens[:] = self._shards.scan(scan.queries, scan.width, scan.dtype, scan.scaling)
             else:
                 self._losses.clear()
                 return answers
@@ -199,19 +214,24 @@ class SearchIndex:
 
         error = relative_error(self._corpus.dim, np.dtype(scan.dtype))
         if self._rounding.direction is not None:
-            error *= (
-                4  # A row's two parts are only nearly at right angles, so each may be longer than the row.
-            )
+            # A row's two parts are only nearly at right angles, so each may be longer than the row.
+            error *= 4
+        if scan.scaling is not None:
+            error += (1 + error) * _half.error(self._corpus.dim)
         doubtful = np.zeros(len(scores), bool)
         for span, found in answers:
             if scan.width < len(span):
-                ceiling = self._metric.ceiling(
-                    found.cutoff, scan.lengths, self._shards.lengths.longest, error
-                )
+                cutoff = found.cutoff if scan.scaling is None else found.cutoff / scan.scaling.gains
+                ceiling = self._metric.ceiling(cutoff, scan.lengths, self._shards.lengths.longest, error)
                 doubtful |= ceiling >= scores[:, -1]
         if doubtful.any():
             # Float64 settles what rounding left open, and more candidates settle true ties.
-            again = list(self._best([scan.queries[doubtful]], top, scan.width * 8, "float64"))
+            width, dtype = scan.width * 8, "float64"
+            if scan.scaling is not None:
+                # What float16 left open, the corpus's own precision mostly settles.
+                width, dtype = scan.width, self._first_dtype
+                self._half_pays &= bool(doubtful.mean() <= 0.5)
+            again = list(self._best([scan.queries[doubtful]], top, width, dtype))
             indices[doubtful] = np.concatenate([better for better, _ in again])
             scores[doubtful] = np.concatenate([better for _, better in again])
         return indices, scores

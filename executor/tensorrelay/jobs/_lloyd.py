@@ -1,7 +1,7 @@
 """Lloyd's iteration. The workers loop by themselves, and the driver steps in only for an empty cluster."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 import tensorrelay as tr
 from tensorrelay.jobs._centres import Summary
+from tensorrelay.jobs._cuda import lloyd as on_gpu
 from tensorrelay.jobs._placing import smallest_device
 from tensorrelay.jobs._resume import Run
 
@@ -19,9 +20,9 @@ _ROUNDING_ALLOWED = {"float32": 1e-3, "float64": 1e-7}
 
 
 class Rows:
-    """The data and its labels, which every worker goes through a block at a time.
+    """The data and its labels, which a CPU worker goes through a block at a time, and a GPU in two kernels.
 
-    Distances come from matrix products, which need rows that are centred and scaled to 1.
+    Distances come from products, which need rows that are centred and scaled to 1.
     """
 
     saved_as = "centres"
@@ -33,7 +34,7 @@ class Rows:
         self.dtype = np.dtype(dtype or x.dtype)
         """Of the centres and the distances."""
         self.labels = ex.zeros(len(x), dtype="int32", shard=0)
-        self._numbers = ex.replicate(np.arange(clusters, dtype=np.int32)[:, None])
+        self._clusters, self._on_gpus = clusters, smallest_device(ex) == "cuda"
         widest = max(clusters, x.shape[1]) * self.dtype.itemsize
         self._step = max(BLOCK_BYTES[smallest_device(ex)] // widest, 1)
 
@@ -65,12 +66,10 @@ class Rows:
 
     def summary(self, centres: Any) -> Summary:
         """Of the clusters that `assign` last made."""
-        sizes = self.ex.read(tr.bincount(self.labels, minlength=len(centres)))
         distances = self.distances(centres)
-        totals = self.ex.read(tr.bincount(self.labels, distances, minlength=len(centres)))
-        inertia = float(distances.sum(dtype="float64"))
-        spreads = totals.result() / np.maximum(sizes.result(), 1)
-        return Summary(np.asarray(centres), sizes.result(), spreads, inertia)
+        totals, counts = map(self.ex.read, self._totals(distances[:, None]))
+        inertia, sizes = float(distances.sum(dtype="float64")), counts.result().astype(np.int64)
+        return Summary(np.asarray(centres), sizes, totals.result()[:, 0] / np.maximum(sizes, 1), inertia)
 
     def farthest(self, centres: Any, most: int) -> tuple[NDArray[np.int64], float]:
         """The rows that lie farthest from any centre, and their share of the inertia."""
@@ -82,8 +81,15 @@ class Rows:
 
     def assign(self, centres: Any) -> Any:
         halves = tr.square(centres).sum(axis=1, keepdims=True) / 2
+        if self._on_gpus:
+            return self._assign_on_gpus(centres, halves.shards)
         for x, labels in self.blocks(self.x, self.labels):
             labels[...] = tr.argmin(halves - centres @ x.T, axis=0)
+        return self.labels
+
+    def _assign_on_gpus(self, centres: Any, halves: Sequence[Any]) -> Any:
+        for parts in zip(self.x.shards, centres.shards, halves, self.labels.shards, strict=True):
+            on_gpu.assign(self.ex, *parts)
         return self.labels
 
     def distances(self, centres: Any) -> Any:
@@ -102,7 +108,7 @@ class Rows:
         """
         with self.ex.capture() as iteration:
             self.assign(centres)
-            sums, sizes = self._sums(), tr.bincount(self.labels, minlength=len(centres))
+            sums, sizes = self._totals(self.x)
             complete = tr.all(sizes > 0)
             means = self._means(sums, sizes).astype(centres.dtype)
             moved = tr.square((means - centres).astype("float64")).sum()
@@ -124,17 +130,33 @@ class Rows:
     def _means(self, sums: Any, sizes: Any) -> Any:
         return sums / tr.maximum(sizes, 1)[:, None]
 
-    def _sums(self, origins: Any = None) -> Any:
-        """Of each cluster's rows, less that cluster's origin."""
+    def _totals(self, x: Any) -> tuple[Any, Any]:
+        """Each cluster's sum of the rows of `x`, in float64, and its size."""
+        if not self._on_gpus:
+            return self._sums(x), tr.bincount(self.labels, minlength=self._clusters)
+        dim = x.shape[1]
+        runs = on_gpu.runs(len(x.shards[0]), self._clusters, dim)
+        partial = self.ex.zeros((len(x.shards) * runs, self._clusters, dim + 1), shard=0)
+        for parts in zip(x.shards, self.labels.shards, partial.shards, strict=True):
+            on_gpu.totals(self.ex, *parts)
+        totals = partial.sum(axis=0)
+        return totals[:, :dim], totals[:, dim]
+
+    def _sums(self, data: Any, origins: Any = None) -> Any:
+        """Of each cluster's rows, less that cluster's origin, a block at a time."""
+        shape = self._clusters, data.shape[1]
         # Each worker has sums of its own, so that an iteration takes one all-reduce and not one a block.
-        partial = self.ex.zeros((len(self.ex.workers), len(self._numbers), self.x.shape[1]), shard=0)
-        for x, labels in self.blocks(self.x, self.labels):
+        partial = self.ex.zeros((len(self.ex.workers), *shape), shard=0)
+        for x, labels in self.blocks(data, self.labels):
             values = x if origins is None else x - origins[labels]
             for own, at, rows in zip(partial.shards, labels.shards, values.shards, strict=True):
                 if self.ex.workers[own.worker].device == "cpu":
                     tr.scatter_add(own[0], at, rows)
                 else:  # A GPU scatters in no fixed order, and a job must give the same bits every time.
-                    own += (at == self._numbers).astype(self.dtype) @ rows
+                    runs = on_gpu.runs(len(rows), *shape)
+                    totals = self.ex.zeros((runs, shape[0], shape[1] + 1), on=own.worker)
+                    on_gpu.totals(self.ex, rows, at, totals)
+                    own += totals[..., :-1].sum(axis=0)
         return partial.sum(axis=0)
 
     def _refilled(self, centres: Any, empty: NDArray[np.bool_]) -> NDArray[Any]:
@@ -147,8 +169,8 @@ class Rows:
                 if (own := (first <= rows) & (rows < first + len(labels))).any():
                     labels[rows[own] - first] = numbers[own]
                 first += len(labels)
-        sizes = tr.bincount(self.labels, minlength=len(centres))
-        means, sizes = np.asarray(self._means(self._sums(), sizes)), np.asarray(sizes)
+        sums, sizes = self._totals(self.x)
+        means, sizes = np.asarray(self._means(sums, sizes)), np.asarray(sizes)
         means[sizes == 0] = means[sizes.argmax()]
         return means.astype(self.dtype)
 
@@ -173,6 +195,8 @@ class ExactRows(Rows):
         return float(tr.square(self.x - mean).mean())
 
     def assign(self, centres: Any) -> Any:
+        if self._on_gpus:
+            return self._assign_on_gpus(centres, [None] * len(self.x.shards))
         for x, labels in self.blocks(self.x, self.labels):
             labels[...] = tr.argmin(tr.square(x[:, None] - centres).sum(axis=2), axis=1)
         return self.labels
@@ -180,4 +204,4 @@ class ExactRows(Rows):
     def _means(self, sums: Any, sizes: Any) -> Any:
         # A second pass takes out the rounding of the first, so that the mean of equal values is that value.
         means = super()._means(sums, sizes)
-        return means + super()._means(self._sums(means), sizes)
+        return means + super()._means(self._sums(self.x, means), sizes)

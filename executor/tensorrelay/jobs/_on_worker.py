@@ -91,8 +91,8 @@ def shortlist(
 ) -> Candidates:
     """Keeps the best `width` of what the tiles nominated, and scores them in float64.
 
-    A tile is its first row, its best scanned values, and their indices within it. NumPy does the scoring,
-    because the order of a device's sum changes with the shapes, and equal rows must tie on any worker.
+    A tile is its first row, its best scanned values, and their indices within it. Beside CPU workers, a GPU
+    worker too scores in NumPy, because equal rows must tie on any worker.
     """
     rows, scales = tensors["rows"], tensors.get("scales")
     scanned = np.concatenate([_read(values) for _, values, _ in tiles], axis=1)
@@ -116,6 +116,11 @@ def shortlist(
                 found += _gather(tensors["along float64"], indices[block])[..., None] * direction
             scores[block] = score(found, beside)
     return Candidates(indices, scores, scanned[:, -1].astype(np.float64))
+
+
+def fetched(indices: Any, scores: Any, scanned: Any) -> Candidates:
+    """Of a shortlist that the device has made."""
+    return Candidates(_read(indices), _read(scores), _read(scanned)[:, -1].astype(np.float64))
 
 
 def _read(array: Any) -> NDArray[Any]:

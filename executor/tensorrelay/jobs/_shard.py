@@ -1,10 +1,10 @@
 """The corpus as sharded tensors: how they are loaded, scanned, and mended when a worker is lost.
 
-It uses only ops whose kernels `tensorrelay cache warm` builds, and so no fused expression.
+On CPUs it uses only ops whose kernels `tensorrelay cache warm` builds, and so no fused expression.
 """
 
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 from numpy.typing import NDArray
 
 import tensorrelay as tr
-from tensorrelay.jobs import _on_worker
+from tensorrelay.jobs import _half, _on_worker
+from tensorrelay.jobs._cuda.shortlist import shortlist
 from tensorrelay.jobs._int8 import Rounding
 from tensorrelay.jobs._metrics import METRICS
 from tensorrelay.jobs._on_worker import Candidates, Lengths
@@ -32,6 +33,9 @@ TILINGS = {"cpu": Tiling(512, 1 << 22), "cuda": Tiling(2048, 1 << 26)}
 # A tile nominates at most this fraction of its rows, which keeps the nominees small beside the shard.
 _ROWS_A_NOMINEE = 64
 
+_Nominees = list[list[tuple[int, Any, Any]]]
+"""For each worker and tile: the first row, the best scanned values, and their indices within the tile."""
+
 
 class ShardedCorpus:
     def __init__(self, ex: tr.Executor, source: Vectors, metric: str, rounding: Rounding | None) -> None:
@@ -43,7 +47,8 @@ class ShardedCorpus:
         self._metric = metric
         self._rounding = rounding
         self._direction = None if rounding is None else rounding.direction
-        self._tiling = TILINGS[smallest_device(ex)]
+        self.device = smallest_device(ex)
+        self._tiling = TILINGS[self.device]
         self._tensors: dict[str, tr.ShardedTensor] = {}
         """The rows, the rest of `Rounded`, and under its name the metric's terms in each dtype of a scan."""
         self._unfilled: set[int] = set()
@@ -148,16 +153,41 @@ class ShardedCorpus:
         narrowest_tile = min(len(self.spans[0]), width * _ROWS_A_NOMINEE)
         return max(1, min(self._tiling.queries, self._tiling.scores // narrowest_tile))
 
-    def scan(self, queries: NDArray[Any], width: int, dtype: str) -> list[tr.Token[Candidates]]:
-        """Each worker's candidates. Merging them on the driver takes one round trip, and no collective."""
-        ex, op, count = self._ex, METRICS[self._metric].op, len(queries)
-        step = min(len(self.spans[0]), max(self._tiling.scores // count, width * _ROWS_A_NOMINEE))
-        lhs = self._replicated(queries.astype(dtype, copy=False))
+    def scan(
+        self, queries: NDArray[Any], width: int, dtype: str, scaling: _half.Scaling | None
+    ) -> list[tr.Token[Candidates]]:
+        """Each worker's candidates. Merging them on the driver takes one round trip, and no collective.
+
+        With a `scaling`, which is for GPUs, the operands are float16.
+        """
+        ex, metric = self._ex, self._metric
+        if self.device == "cuda":
+            exact = self._replicated(queries)
+            direction = None if self._direction is None else self._replicated(self._direction)
+            directions = [None] * len(self.spans) if direction is None else direction.shards
+            if scaling is not None:
+                nominees = self._nominate_in_half(exact, directions, width, scaling)
+            else:
+                lhs = exact if queries.dtype == dtype else self._replicated(queries.astype(dtype))
+                nominees = self._nominate(queries, lhs, width)
+            return [
+                shortlist(ex, self._own(at), tiles, exact.shards[at], width, metric, directions[at])
+                for at, tiles in enumerate(nominees)
+            ]
+        nominees = self._nominate(queries, self._replicated(queries.astype(dtype, copy=False)), width)
+        return [
+            ex.call(_on_worker.shortlist, self._own(at), tiles, queries, width, metric, self._direction)
+            for at, tiles in enumerate(nominees)
+        ]
+
+    def _nominate(self, queries: NDArray[Any], lhs: tr.ShardedTensor, width: int) -> _Nominees:
+        ex, op, count, dtype = self._ex, METRICS[self._metric].op, len(queries), lhs.dtype.name
+        step = self._tile_rows(self._tiling.scores // count, width)
         towards = None
         if self._direction is not None:
             towards = self._replicated((queries @ self._direction[:, None]).astype(dtype))
         scratch = [ex.zeros(count * step, dtype=dtype, on=worker) for worker in range(len(self.spans))]
-        nominees: list[list[Any]] = [[] for _ in self.spans]
+        nominees: _Nominees = [[] for _ in self.spans]
         for first in range(0, len(self.spans[0]), step):
             tile = {name: self._tile(x, first, step) for name, x in self._tensors.items()}
             heights = zip(scratch, map(len, tile["rows"].shards), strict=False)
@@ -171,12 +201,30 @@ class ShardedCorpus:
                 if op is not None:
                     ex.tensor_op(op, part, tile[dtype].shards[worker], part)
                 nominees[worker].append((first, *ex.topk(part, min(width, part.shape[1]))))
-        return [
-            ex.call(
-                _on_worker.shortlist, self._own(worker), tiles, queries, width, self._metric, self._direction
-            )
-            for worker, tiles in enumerate(nominees)
-        ]
+        return nominees
+
+    def _nominate_in_half(
+        self, queries: tr.ShardedTensor, directions: Sequence[Any], width: int, scaling: _half.Scaling
+    ) -> _Nominees:
+        ex, (count, dim) = self._ex, queries.shape
+        # The rounded tile is bounded as the scores are, and each line of the scores starts aligned.
+        step = self._tile_rows(self._tiling.scores // max(count, dim) // 16 * 16, width)
+        pairs = zip(queries.shards, directions, strict=True)
+        scans = [_half.HalfScan(ex, scaling, own, direction, step) for own, direction in pairs]
+        scratch = [ex.zeros(count * step, dtype="float32", on=worker) for worker in range(len(scans))]
+        nominees: _Nominees = [[] for _ in self.spans]
+        for first in range(0, len(self.spans[0]), step):
+            for worker, span in enumerate(self.spans):
+                if height := len(span[first : first + step]):
+                    tile = {name: x[first : first + step] for name, x in self._own(worker).items()}
+                    scores = scratch[worker][: count * height].reshape(count, height)
+                    lhs, rhs = scans[worker].operands(tile)
+                    ex.matmul(lhs, rhs.T, scores)
+                    nominees[worker].append((first, *ex.topk(scores, min(width, height))))
+        return nominees
+
+    def _tile_rows(self, fitting: int, width: int) -> int:
+        return min(len(self.spans[0]), max(fitting, width * _ROWS_A_NOMINEE))
 
     def _replicated(self, array: NDArray[Any]) -> tr.ShardedTensor:
         ex, workers = self._ex, len(self.spans)

@@ -31,13 +31,27 @@ __shared__ char shim_never_empty;
 static inline void __syncthreads() { shim_barrier(0); }
 static inline int __syncthreads_or(int vote) { return shim_barrier(vote) != 0; }
 
-template <typename T> static inline T __shfl_xor_sync(unsigned mask, T value, int lanes) {
+template <typename T> static inline T __shfl_sync(unsigned mask, T value, int lane) {
     unsigned long long bits = 0;
     __builtin_memcpy(&bits, &value, sizeof value);
-    bits = shim_shuffle(mask, bits, (threadIdx.x + blockDim.x * (threadIdx.y + blockDim.y * threadIdx.z)) ^ lanes);
+    bits = shim_shuffle(mask, bits, lane);
     __builtin_memcpy(&value, &bits, sizeof value);
     return value;
 }
+
+static inline int shim_lane() { return (threadIdx.x + blockDim.x * (threadIdx.y + blockDim.y * threadIdx.z)) % 32; }
+template <typename T> static inline T __shfl_xor_sync(unsigned mask, T value, int lanes) {
+    return __shfl_sync(mask, value, shim_lane() ^ lanes);
+}
+
+static inline unsigned __ballot_sync(unsigned mask, int vote) {
+    unsigned votes = (unsigned)(vote != 0) << shim_lane();
+    for (int gap = 1; gap < 32; gap *= 2) votes |= __shfl_xor_sync(mask, votes, gap);
+    return votes;
+}
+
+static inline int __ffs(int bits) { return __builtin_ffs(bits); }
+static inline double __longlong_as_double(long long bits) { return __builtin_bit_cast(double, bits); }
 
 // No other thread runs between two barriers.
 template <typename T> static inline T shim_exchange(T *at, T value) { const T old = *at; *at = value; return old; }
