@@ -1,8 +1,9 @@
 """A scan in float16, which tensor cores multiply, and the bound on its error.
 
-A tile is rounded as it is scanned, so the corpus takes no more memory. The metric is folded into the operands, so
-that nothing but `topk` reads the scores: a cosine's rows are brought to one length, and a distance's term is one
-more column. Operands are scaled to lengths of at most `_LENGTH`, so no value overflows.
+A tile is rounded as it is scanned, so the corpus takes no more memory. The metric is folded into the
+operands, so that nothing but `topk` reads the scores: a cosine's rows are brought to one length, and a
+distance's term is one more column. Operands are scaled to lengths of at most `_LENGTH`, so no value
+overflows.
 """
 
 import math
@@ -24,8 +25,9 @@ def error(dim: int) -> float:
     columns = dim + 1
     # Each operand is rounded to 11 bits, after up to eight steps in float32.
     rounding = 2 * (2.0**-11 + 8 * 2.0**-24)
-    # Products are exact. A tensor core cuts each addend, the running sum included, to 24 bits below the largest,
-    # and cuts the result again. Even a product at a time, that loses under 3 * 2**-23 of the magnitudes' sum.
+    # Products are exact. A tensor core cuts each addend, the running sum included, to 24 bits below the
+    # largest, and cuts the result again. Even a product at a time, that loses under 3 * 2**-23 of the
+    # magnitudes' sum.
     summing = columns * 2.0**-21
     # A value under 2**-14 may count as zero, which moves an operand by sqrt(columns) * 2**-28 of `_LENGTH`.
     # There are two, the term's column lengthens each by under half, and a distance is twice its scan.

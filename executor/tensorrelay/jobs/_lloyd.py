@@ -35,7 +35,7 @@ class Rows:
         """Of the centres and the distances."""
         self.labels = ex.zeros(len(x), dtype="int32", shard=0)
         self._clusters, self._on_gpus = clusters, smallest_device(ex) == "cuda"
-        widest = max(clusters, x.shape[1]) * self.dtype.itemsize
+        widest = max(1 if self._on_gpus else clusters, x.shape[1]) * self.dtype.itemsize
         self._step = max(BLOCK_BYTES[smallest_device(ex)] // widest, 1)
 
     def blocks(self, *tensors: Any) -> Iterator[list[Any]]:

@@ -7,7 +7,7 @@ from tensorrelay.jobs._cuda import C_TYPES, kernel
 
 _THREADS, _WARP, _SIDE = 128, 32, 8
 _BLOCKS = 1536
-"""About twice what the largest cards run at once. It is not the card's own number, so the bits are not either."""
+"""About twice what the largest cards run at once. It is fixed so that a sum's order is the same on any."""
 _SHORTEST_RUN = 512
 
 
