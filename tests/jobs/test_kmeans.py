@@ -76,11 +76,11 @@ def test_memory_does_not_grow_as_rows_times_clusters(monkeypatch):
     assert_sklearns(found, data, data[:100], max_iterations=1)
 
 
-def test_memory_beside_outliers_does_not_grow_as_rows_times_clusters_times_columns(cluster):
-    data = np.vstack([_seeded.blobs(20_000, 64, 5, 0), np.full((1, 64), 9.97e36, "float32")])
-    with tr.Executor(1, device="cpu", memory_limit=64 << 20) as ex:  # All the differences take 650 MB.
-        found = Run(ex, clustering(data, 64, data[-64:], max_iterations=1)).finish()
-    assert np.flatnonzero(found.labels == 63).tolist() == [20_000]
+def test_memory_beside_outliers_does_not_grow_as_rows_times_clusters_times_columns(monkeypatch):
+    monkeypatch.setitem(_lloyd.BLOCK_BYTES, "cpu", 1 << 18)  # Even one block's differences take 16 MiB.
+    data = np.vstack([_seeded.blobs(1000, 64, 5, 0), np.full((1, 64), 9.97e36, "float32")])
+    found = answer(clustering(data, 64, data[-64:], max_iterations=1), 1, memory_limit=4 << 20)
+    assert np.flatnonzero(found.labels == 63).tolist() == [1000]
 
 
 def test_a_value_that_cannot_be_clustered_is_reported():

@@ -24,7 +24,7 @@ def gpus(executors):
 
 @pytest.fixture
 def scans(monkeypatch):
-    """The operands' dtype and the number of queries, for each scan. Batches are of 4, and tiles of 256 rows."""
+    """Each scan's dtype of operands and number of queries. Batches are of 4, and tiles of 256 rows."""
     monkeypatch.setitem(_shard.TILINGS, "cuda", _shard.Tiling(queries=4, scores=1024))
     monkeypatch.setattr(_shard, "_ROWS_A_NOMINEE", 8)
     monkeypatch.setattr(_index, "_FEWEST_IN_HALF", 2)
