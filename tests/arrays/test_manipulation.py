@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tensorrelay as tr
-from tensorrelay._ops.manipulation import PARTS_AN_OP
+from tensorrelay._ops.concatenation import PARTS_AN_OP
 from tests.support.twins import check, dtypes, examples, shapes, twins
 
 

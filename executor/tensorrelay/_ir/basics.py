@@ -1,6 +1,7 @@
 """The primitives that the passes themselves need: copies, fills and fused kernels."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -64,8 +65,8 @@ class Map(Elementwise):
 
     def lower(self, worker: int, *operands: Region) -> Kernel:
         *inputs, output = operands
-        uses = [*_inputs(inputs, output.layout.shape, None), ("output", WRITE, output)]
-        return Kernel("fused", uses, {"nodes": _nodes(self.program, inputs)})
+        uses, params = _values(self.program, inputs, output.layout.shape, None)
+        return Kernel("fused", [*uses, ("output", WRITE, output)], params)
 
     def rounding(self, output: Spec) -> Rounding:
         return Rounding.BY_DEVICE if programs.is_approximate(self.program) else Rounding.EXACT
@@ -88,7 +89,8 @@ class Fold(Primitive):
         kept = [axis for axis in range(len(shape)) if axis not in self.axes]
         kept.sort(key=lambda axis: axis != self.first)
         order = (*kept, *self.axes)
-        params = {"nodes": _nodes(self.program, inputs), "reduced": len(self.axes)}
+        uses, params = _values(self.program, inputs, shape, order)
+        params["reduced"] = len(self.axes)
         if self.op == "softmax":
             kind, layout = "softmax", output.layout.permute(order)
         elif self.unfinished:
@@ -97,18 +99,21 @@ class Fold(Primitive):
             answers, wanted = output.layout, tuple(shape[axis] for axis in kept)
             answers = answers if answers.shape == wanted else output.dense(wanted).layout
             kind, layout, params = "reduce", answers, params | {"op": self.op}
-        return Kernel(
-            kind, [*_inputs(inputs, shape, order), ("output", WRITE, output.viewed(layout))], params
-        )
+        return Kernel(kind, [*uses, ("output", WRITE, output.viewed(layout))], params)
 
 
-def _inputs(inputs: Sequence[Region], shape: Shape, order: Shape | None) -> list[Use]:
-    layouts = (each.layout.broadcast_to(shape) for each in inputs)
-    return [
-        ("input", READ, each.viewed(layout if order is None else layout.permute(order)))
-        for each, layout in zip(inputs, layouts, strict=True)
-    ]
-
-
-def _nodes(program: Program, inputs: Sequence[Region]) -> object:
-    return programs.nodes(program, tuple(each.layout.dtype for each in inputs))
+def _values(
+    program: Program, inputs: Sequence[Region], shape: Shape, order: Shape | None
+) -> tuple[list[Use], dict[str, Any]]:
+    """The operands and the params that give a kernel the program's values."""
+    uses: list[Use] = []
+    params: dict[str, Any] = {"nodes": programs.nodes(program, tuple(each.layout.dtype for each in inputs))}
+    counted = programs.position_inputs(program)
+    for at, each in enumerate(inputs):
+        layout = each.layout.broadcast_to(shape)
+        layout = layout if order is None else layout.permute(order)
+        if at in counted:
+            params.setdefault("positions", []).append(layout)
+        else:
+            uses.append(("input", READ, each.viewed(layout)))
+    return uses, params

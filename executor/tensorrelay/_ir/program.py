@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from tensorrelay._ir.spec import Spec
 from tensorrelay_workers.protocol.dtypes import DType
-from tensorrelay_workers.protocol.fused import INPUT, SCALAR, Node
+from tensorrelay_workers.protocol.fused import INPUT, POSITION, SCALAR, SEQUENCES, Node
 
 A_SCALAR = -1
 FIRST_INPUT = -2
@@ -126,9 +126,17 @@ def is_approximate(program: Program) -> bool:
 
 
 @functools.lru_cache(1024)
+def position_inputs(program: Program) -> frozenset[int]:
+    """Those of its inputs that have no memory. See `Spec.positions`."""
+    return frozenset(FIRST_INPUT - node[1] for node in program if node[0].op in SEQUENCES)
+
+
+@functools.lru_cache(1024)
 def nodes(program: Program, dtypes: tuple[str, ...]) -> tuple[Node, ...]:
     """The program as it travels, for inputs of these dtypes."""
-    rows = [Node(INPUT, dtype) for dtype in dtypes]
+    counted = position_inputs(program)
+    order = sorted(range(len(dtypes)), key=counted.__contains__)
+    rows = [Node(POSITION if at in counted else INPUT, dtypes[at]) for at in order]
     places: list[int] = []
     for each, *sources in program:
         operands = []
@@ -139,7 +147,7 @@ def nodes(program: Program, dtypes: tuple[str, ...]) -> tuple[Node, ...]:
                     Node(SCALAR, "float64" if takes.is_float else "uint64" if takes == "uint64" else "int64")
                 )
             else:
-                operands.append(places[source] if source >= 0 else FIRST_INPUT - source)
+                operands.append(places[source] if source >= 0 else order.index(FIRST_INPUT - source))
         # Leaving out a needless cast gives a result one kernel, whether it is new or is assigned.
         if not (
             each.op == "astype"

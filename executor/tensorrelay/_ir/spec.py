@@ -3,7 +3,7 @@
 import bisect
 import functools
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tensorrelay._ir.placement import Kind, Placement, extents, mask_of
@@ -74,6 +74,12 @@ class Spec:
         return Spec.of(
             placement, (Layout.dense(dtype, extents(box)) for box in boxes), Layout.dense(dtype, shape)
         )
+
+    @staticmethod
+    def positions(shape: Shape, strides: Shape, workers: Sequence[int]) -> "Spec":
+        """That of the first operand of a sequence: a tensor with no memory, each of whose elements is its own
+        offset. All workers have all of it, so any part of a kernel finds its positions where it runs."""
+        return Spec.of(Placement.replicated(workers), [Layout("int64", shape, strides, 0, 0)] * len(workers))
 
     @staticmethod
     def ragged(layouts: Mapping[int, Layout]) -> "Spec":

@@ -1,28 +1,21 @@
 """Tensors that are made on the worker: constants, ranges and random numbers."""
 
 import math
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
 
 from tensorrelay._ir import layouts
-from tensorrelay._ir.basics import Copy
-from tensorrelay._ir.placement import PerWorker, Placement
-from tensorrelay._ir.primitive import Kernel
-from tensorrelay._ir.program import Arg, Ref
+from tensorrelay._ir.placement import Placement
 from tensorrelay._ir.site import here, op_of
-from tensorrelay._ops import checks, elementwise, library, memory, placing
-from tensorrelay._ops.bind import bind
+from tensorrelay._ops import checks, elementwise, memory, placing, sequences
 from tensorrelay._ops.handle import Tensor
-from tensorrelay._passes.reshard.builder import Builder, Composite
+from tensorrelay._ops.sequences import Draw, Draws, Target
 from tensorrelay._passes.stream import Stream
 from tensorrelay_workers.protocol.dtypes import FLOATS, DType
 from tensorrelay_workers.protocol.errors import UsageError
-from tensorrelay_workers.protocol.layout import MAX_BYTES, Layout, Shape
-from tensorrelay_workers.protocol.region import Region
-from tensorrelay_workers.protocol.signature import WRITE
+from tensorrelay_workers.protocol.layout import MAX_BYTES, Shape
 
 
 class Where(NamedTuple):
@@ -38,33 +31,8 @@ class Where(NamedTuple):
             raise UsageError(f"{op}: shard= puts a part on every worker, so it cannot go with on={self.on!r}")
         return placing.spread(stream, op, shape, self.shard)
 
-
-class Generate(Composite):
-    """Elements of a sequence in C order. Each worker makes a run of it, which is a block of rows."""
-
-    has_kernel = False
-    function: str
-    scalars: int
-    """How many follow the position of the first element."""
-
-    def lower(self, worker: int, *operands: Region) -> Kernel:
-        (out,) = operands
-        flat = Layout.dense(out.layout.dtype, (out.layout.size,))
-        return library.kernel(self.function, ("out", WRITE, out.viewed(flat)))
-
-    def distribute(self, plan: Builder, inputs: Sequence[Ref], outputs: Sequence[Ref]) -> None:
-        (out,), spec = outputs, outputs[0].spec
-        rows = out
-        if spec.placement.axis:
-            rows = plan.new(spec.dtype, spec.shape, Placement.even(spec.placement.workers, 0, spec.shape[0]))
-        spans, width = (
-            rows.spec.placement.axis is not None and rows.spec.placement.spans,
-            math.prod(spec.shape[1:]),
-        )
-        first = PerWorker({worker: start * width for worker, (start, _) in spans.items()}) if spans else 0
-        plan.local(self, rows, scalars=(first, *map(Arg, range(self.scalars))))
-        if rows is not out:
-            plan.by_rule(Copy(), [rows], [out])
+    def target(self, stream: Stream, site: str, shape: Shape, after: Any) -> Target:
+        return Target(stream, site, shape, self.placement(stream, op_of(site), shape), after)
 
 
 def zeros_like(x: Any, /, *, dtype: Any = None) -> Any:
@@ -140,9 +108,7 @@ def arange(
         raise UsageError(f"{op}: a range of bool has at most 2 elements, and this one has {count}")
     with np.errstate(all="ignore"):
         leading = [*checks.host_array(op, [start, start + step][:count], dtype).tolist(), 0, 0][:2]
-    if not dtype.is_float:
-        leading = [int(each) % (1 << 64) for each in leading]
-    return _sequence(stream, site, (count,), dtype, where, after, *leading)
+    return sequences.arange(where.target(stream, site, (count,), after), dtype, *leading)
 
 
 def linspace(
@@ -169,19 +135,19 @@ def linspace(
         # Out of range, a cast gives whatever the processor does.
         final = stop if last > 0 else (num - 1) / divisor * factor + start
         checks.host_array(op, np.floor([start, final]).tolist(), dtype)
-    return _sequence(stream, site, (num,), dtype, where, after, start, factor, divisor, last, stop)
+    return sequences.linspace(where.target(stream, site, (num,), after), dtype, start, factor, divisor, last, stop)
 
 
 class Random:
-    """`ex.random`. Element `i` of a result depends on the seed, `i` and the kind of device alone."""
+    """`ex.random`. Element `i` of a result depends on the seed and `i` alone."""
 
     def __init__(self, stream: Stream) -> None:
         self._stream = stream
-        self._generator = np.random.default_rng()
+        self._draws = Draws(None)
 
     def seed(self, seed: int | None = None) -> None:
         """Restarts the stream that calls without `seed=` draw from."""
-        self._generator = _generator("seed", seed)
+        self._draws = _draws("seed", seed)
 
     def uniform(
         self,
@@ -200,17 +166,8 @@ class Random:
         low, high = map(float, _finite("uniform", low=low, high=high))
         if not 0 <= high - low < math.inf:
             raise UsageError(f"uniform: high - low must be finite and not negative, got {low} and {high}")
-        return self._draw(
-            site,
-            size,
-            seed,
-            dtype,
-            Where(on, shard),
-            after,
-            low,
-            high - low,
-            _within(low, high, dtype),
-        )
+        bounds, target = _within(low, high, dtype), self._target(site, size, Where(on, shard), after)
+        return sequences.uniform(target, dtype, self._draw(site, seed), low, high - low, *bounds)
 
     def normal(
         self,
@@ -229,29 +186,19 @@ class Random:
         loc, scale = map(float, _finite("normal", loc=loc, scale=scale))
         if scale < 0:
             raise UsageError(f"normal: scale must not be negative, got {scale}")
-        return self._draw(site, size, seed, dtype, Where(on, shard), after, loc, scale)
+        target = self._target(site, size, Where(on, shard), after)
+        return sequences.normal(target, dtype, self._draw(site, seed), loc, scale)
 
-    def _draw(
-        self, site: str, size: Any, seed: Any, dtype: DType, where: Where, after: Any, *scalars: Any
-    ) -> Any:
-        op = op_of(site)
-        shape = () if size is None else layouts.extents(op, size)
-        if seed is None:
-            why = "each iteration would draw the same numbers. Draw between replays, or pass seed="
-            self._stream.refuse_in_capture(site, why)
-        generator = self._generator if seed is None else _generator(op, seed)
-        key = generator.integers(1 << 64, size=2, dtype=np.uint64).tolist()
-        return _sequence(self._stream, site, shape, dtype, where, after, key, *scalars)
+    def _target(self, site: str, size: Any, where: Where, after: Any) -> Target:
+        shape = () if size is None else layouts.extents(op_of(site), size)
+        return where.target(self._stream, site, shape, after)
 
-
-def _sequence(
-    stream: Stream, site: str, shape: Shape, dtype: DType, where: Where, after: Any, *scalars: Any
-) -> Tensor:
-    op = op_of(site)
-    placement = where.placement(stream, op, shape)
-    out = memory.fresh(stream, op, "float32" if dtype.is_foreign else dtype, shape, placement)
-    bind(site, Generate(op, len(scalars)), out=(out,), scalars=scalars, after=after)
-    return elementwise.in_dtype(site, out, dtype)
+    def _draw(self, site: str, seed: Any) -> Draw:
+        if seed is not None:
+            return next(_draws(op_of(site), seed))
+        why = "each iteration would draw the same numbers. Draw between replays, or pass seed="
+        self._stream.refuse_in_capture(site, why)
+        return next(self._draws)
 
 
 def _finite(op: str, **values: Any) -> list[Any]:
@@ -268,10 +215,10 @@ def _float_dtype(op: str, dtype: Any) -> DType:
     return name
 
 
-def _generator(op: str, seed: Any) -> np.random.Generator:
+def _draws(op: str, seed: Any) -> Draws:
     if seed is not None and checks.integer(op, "seed", seed) < 0:
         raise UsageError(f"{op}: seed must not be negative, got {seed}")
-    return np.random.default_rng(seed)
+    return Draws(None if seed is None else int(seed))
 
 
 def _within(low: float, high: float, dtype: DType) -> tuple[float, float]:

@@ -1,22 +1,18 @@
 """Views at other shapes, joining and rolling."""
 
-import functools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from tensorrelay._ir import layouts, strategy, views
+from tensorrelay._ir import layouts, views
 from tensorrelay._ir.placement import Placement, extents, whole, within
-from tensorrelay._ir.primitive import Kernel
 from tensorrelay._ir.program import Ref
 from tensorrelay._ir.site import here, op_of
-from tensorrelay._ir.spec import CACHED, Spec
-from tensorrelay._ir.strategy import Rule
-from tensorrelay._ops import checks, library, memory, promotion
+from tensorrelay._ir.spec import Spec
+from tensorrelay._ops import checks, concatenation, memory
 from tensorrelay._ops.bind import bind
-from tensorrelay._ops.elementwise import in_dtype
 from tensorrelay._ops.handle import Tensor, blank
 from tensorrelay._passes import mirrors
 from tensorrelay._passes.buffers import Mirror
@@ -25,10 +21,7 @@ from tensorrelay._passes.reshard.exchange import Exchange
 from tensorrelay_workers.protocol.errors import UsageError
 from tensorrelay_workers.protocol.layout import Box, Layout, Shape, row_major
 from tensorrelay_workers.protocol.region import Region
-from tensorrelay_workers.protocol.signature import READ, WRITE
 
-PARTS_AN_OP = 256
-"""A signature has a limit, so a longer list is joined by several ops."""
 _MOST_RUNS = 64
 """A reshape's result is split along a later axis only if that gives a worker at most this many runs."""
 
@@ -195,76 +188,15 @@ def _mirrored(site: str, x: Tensor, shape: Shape) -> Tensor:
 # Joining
 
 
-class Concat(Composite):
-    axis: int
-
-    def lower(self, worker: int, *operands: Region) -> Kernel:
-        *parts, out = operands
-        return library.kernel(
-            "concat", ("out", WRITE, out), *(("part", READ, each) for each in parts), axis=self.axis
-        )
-
-    def rule(self, inputs: Sequence[Spec], shape: Shape) -> Rule:
-        return Rule.broadcasting(inputs, shape, whole=(self.axis,))
-
-    def place(self, inputs: Sequence[Spec], shape: Shape) -> Placement:
-        split = next((spec.placement for spec in inputs if spec.placement.axis is not None), None)
-        if split is not None and split.axis == self.axis:
-            return Placement.even(split.workers, self.axis, shape[self.axis])
-        return super().place(inputs, shape)
-
-    def distribute(self, plan: Builder, inputs: Sequence[Ref], outputs: Sequence[Ref]) -> None:
-        (out,), placement = outputs, outputs[0].spec.placement
-        if placement.axis != self.axis and all(strategy.local_view(ref.spec, placement) for ref in inputs):
-            plan.by_rule(self, inputs, outputs)
-            return
-        parts, start = [], 0
-        for ref in inputs:
-            parts.append(
-                (views.along(out.spec, self.axis, start, start := start + ref.spec.shape[self.axis]), ref)
-            )
-        plan.move(out, parts)
-
-
 def concat(arrays: Sequence[Any], /, axis: int | None = 0) -> Any:
     """Joins tensors along an axis that they have, or with `axis=None` flattens and joins them."""
     return concatenated(here("concat"), _tensors("concat", arrays), axis)
 
 
 def concatenated(site: str, parts: Sequence[Tensor], axis: Any) -> Tensor:
-    op, stream = op_of(site), parts[0]._stream
     if axis is None:
         parts, axis = [flattened(site, part) for part in parts], 0
-    axis = checks.axis(op, axis, parts[0].shape)
-    checks.require_usable(stream, site, parts)
-    try:
-        out, start = blank(stream, _joined(op, axis, *(part._spec for part in parts))), 0
-    except strategy.Apart as apart:
-        raise checks.misplaced(site, apart.worker, parts[apart.position]) from None
-    for at in range(0, len(parts), PARTS_AN_OP):
-        some = [in_dtype(site, part, out._spec.dtype) for part in parts[at : at + PARTS_AN_OP]]
-        stop = start + sum(part.shape[axis] for part in some)
-        target = out if len(some) == len(parts) else out._view(op, views.along(out._spec, axis, start, stop))
-        bind(site, Concat(axis), *some, out=(target,))
-        start = stop
-    return out
-
-
-@functools.lru_cache(CACHED // 8)
-def _joined(op: str, axis: int, *parts: Spec) -> Spec:
-    first = parts[0].shape
-    before, behind = first[:axis], first[axis + 1 :]
-    for at, part in enumerate(parts):
-        if len(part.shape) != len(first) or (part.shape[:axis], part.shape[axis + 1 :]) != (before, behind):
-            raise UsageError(
-                f"{op}: arrays[0] is {first} and arrays[{at}] is {part.shape}; "
-                f"they must agree on every axis but {axis}"
-            )
-    strategy.require_together(parts)
-    shape = (*before, sum(part.shape[axis] for part in parts), *behind)
-    dtype = promotion.joined(sorted({part.dtype for part in parts}))
-    layouts.require_sane(op, shape, dtype)
-    return Spec.fresh(dtype, shape, Concat(axis).place(parts, shape))
+    return concatenation.joined(site, parts, checks.axis(op_of(site), axis, parts[0].shape))
 
 
 def stack(arrays: Sequence[Any], /, axis: int = 0) -> Any:

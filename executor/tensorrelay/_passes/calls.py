@@ -132,6 +132,27 @@ class Ending(Call):
             fusion.stage(node, self.sink, written, scalars[: self.numbers])
 
 
+class Joining(Call):
+    """A concatenation, which ends a fused kernel for each part. Its buffers are the parts and its output."""
+
+    __slots__ = ("loop", "output", "parts", "sink")
+
+    def __init__(self, site: str, loop: Loop, parts: Sequence[Spec], sink: Sink, output: Spec) -> None:
+        super().__init__(site, len(parts) + 1, 0)
+        self.loop = loop
+        self.parts = parts
+        self.sink = sink
+        self.output = output
+
+    def perform(
+        self, fusion: Fusion, buffers: Sequence[Buffer], scalars: Sequence[Any], capture: Capture | None
+    ) -> None:
+        if fusion.staged or fusion.garbage:
+            fusion.before(())
+        sources = [*zip(buffers, self.parts, strict=False)]
+        fusion.stage(Node(self.site, self.loop, sources, buffers[-1], self.output, capture), self.sink, self.output)
+
+
 class Planned(Call):
     """Any other op. Its buffers are its operands, then its results."""
 

@@ -4,8 +4,8 @@ An elementwise result stays *pending* until its token is wanted, another kind of
 inputs is about to change. Then it is launched together with the intermediates that have lost their handles.
 Fusion comes before resharding, so an intermediate's placement matters only if it is kept.
 
-A reduction or an assignment ends a kernel, but while it is being called its operand still has a handle, as a
-kept one would. So it is *staged* until that handle goes, or else until the next op.
+A reduction, an assignment or a concatenation ends a kernel, but during the call its operand still has a
+handle, as a kept one would. So it is *staged* until that handle goes, or else until the next op.
 
 Everything here runs under the lock and never waits. Ctrl-C may stop it at any call: each step either commits
 with no call in it, or can be done twice.
@@ -100,16 +100,18 @@ class Fusion:
                         part.readers[node] = None
 
     def stage(self, node: Node, sink: Sink, output: Spec, scalars: Sequence[Any] = ()) -> None:
-        """Ends a kernel in the node's output. The node has one source, and the spec at which it runs."""
+        """Ends a kernel in the node's output. The node has no scalars, and the spec at which it runs."""
         self._join(node)
-        ((source, _),) = node.sources
-        assert source is not None
-        readers = (source,) if source.parts is None else (source, *source.leaves)
+        readers, is_fused = list[Buffer](), False
+        for source, _ in node.sources:
+            assert source is not None
+            readers += (source,) if source.parts is None else (source, *source.leaves)
+            is_fused |= source.node is not None
         self.staged = Staged(node, sink, output, scalars)
         node.output.handles += 1
         for buffer in readers:
             buffer.readers[node] = None
-        if source.node is None:
+        if not is_fused:
             self.unstage()
 
     def supersede(self, output: Buffer, source: Buffer) -> bool:

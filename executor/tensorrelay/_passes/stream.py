@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 from tensorrelay._client.client import Client
 from tensorrelay._client.token import Token
 from tensorrelay._ir.instruction import Plan
+from tensorrelay._ir.placement import mask_of
 from tensorrelay._ir.primitive import Primitive
 from tensorrelay._ir.spec import Spec
 from tensorrelay._passes import capture
@@ -35,6 +36,9 @@ class Stream:
         self.replayer = Replayer(
             client, Fusion(client, self.planner, self.dispatcher, memory_limit), self.dispatcher
         )
+        self.positions = self.dispatcher.new_buffer(mask_of(self.workers), 0, None)
+        """Stands for the buffer of every `Spec.positions`. No instruction names it, and it is never freed."""
+        self.positions.handles = 1
         self.garbage = self.replayer.fusion.garbage
         self.captures: dict[object, Capture] = {}
         """Those that are open, under each of their keys."""

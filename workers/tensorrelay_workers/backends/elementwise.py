@@ -27,6 +27,7 @@ from tensorrelay_workers.kernels.args import TensorCompilationArg, line_size
 from tensorrelay_workers.kernels.elementwise import Dim, Formula, Variant
 from tensorrelay_workers.kernels.render import Dialect
 from tensorrelay_workers.protocol.dtypes import FLOATS
+from tensorrelay_workers.protocol.fused import INPUT, positions
 from tensorrelay_workers.protocol.signature import READ, Operand, Signature
 
 Launcher = Callable[[Any, int], Callable[[bytes], object]]
@@ -41,16 +42,22 @@ _KEPT_FORMULAS = 256
 
 def prepare(backend: Backend, signature: Signature, dialect: Dialect, launcher: Launcher) -> Plan:
     formula = _FORMULAS[signature.kind](signature)
-    if signature.operands[formula.output].layout.size == 0:
+    if signature.operands[formula.output - len(formula.positions)].layout.size == 0:
         return NOTHING
     if signature.kind == "copy" and coincides(*signature.operands):
         return NOTHING
     return with_staging(
         backend,
         signature,
-        lambda safe: lower(formula, safe.operands, dialect, launcher, any_layout=signature.kind == "fused"),
+        lambda safe: lower(formula, _tensors(safe), dialect, launcher, any_layout=signature.kind == "fused"),
         in_place=("input", "input_1", "input_2"),
     )
+
+
+def _tensors(signature: Signature) -> Sequence[Operand]:
+    """Its operands, with any positions before the last."""
+    *others, last = signature.operands
+    return [*others, *(Operand("position", 0, -1, each) for each in positions(signature.params)), last]
 
 
 def _tensor_op(signature: Signature) -> Formula:
@@ -92,7 +99,7 @@ def _expression(signature: Signature) -> Formula:
 
 
 def _fused(signature: Signature) -> Formula:
-    dtypes = tuple(operand.layout.dtype for operand in signature.operands)
+    dtypes = tuple(operand.layout.dtype for operand in _tensors(signature))
     return _fused_formula(fused.parse(signature.params["nodes"]), dtypes)
 
 
@@ -100,7 +107,9 @@ def _fused(signature: Signature) -> Formula:
 @functools.lru_cache(_KEPT_FORMULAS)
 def _fused_formula(nodes: fused.Nodes, dtypes: tuple[str, ...]) -> Formula:
     value, scalars = fused.build(nodes)
-    return Formula("fused", dtypes, scalars, len(dtypes) - 1, ir.cast(value, dtypes[-1]), ir.cost(value))
+    output, inputs = len(dtypes) - 1, sum(node.op == INPUT for node in nodes)
+    stored = ir.cast(value, dtypes[-1])
+    return Formula("fused", dtypes, scalars, output, stored, ir.cost(value), range(inputs, output))
 
 
 _fused_source = functools.lru_cache(_KEPT_FORMULAS)(kernel.source)
@@ -170,7 +179,8 @@ def lower(
             alpha_1, alpha_2, beta = scalars
             run(pack(x.address, y.address, z.address, alpha_1, alpha_2, beta, geometry))
 
-        return launch_binary if len(formula.tensors) == len(formula.scalars) == 3 else launch
+        is_binary = len(formula.tensors) == len(formula.scalars) == 3 and not formula.positions
+        return launch_binary if is_binary else launch
 
     source = (_fused_source if any_layout else kernel.source)(formula, variant, dialect)
     return Plan((source,), bind, recordable=True)
@@ -205,7 +215,7 @@ def _collapse(operands: Sequence[Operand], output: int) -> tuple[list[int], list
 
 
 def _fixed_line_size(formula: Formula, operands: Sequence[Operand], dialect: Dialect) -> int:
-    size = dialect.line_bytes // max(operand.layout.itemsize for operand in operands)
+    size = dialect.line_bytes // max(operand.layout.itemsize for operand in operands if operand.access)
     while dialect.threaded and size > 1 and size * formula.cost > _COST_OF_A_LINE:
         size //= 2
     return size
@@ -218,7 +228,7 @@ def _line_sizes(
     dims: Sequence[Dim],
     dialect: Dialect,
 ) -> list[int]:
-    steps = dims[0][1]
+    steps = [0 if at in formula.positions else step for at, step in enumerate(dims[0][1])]
     if steps[formula.output] != 1 or not set(steps) <= {0, 1}:
         return [1] * len(operands)
     size = min(

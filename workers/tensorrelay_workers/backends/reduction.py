@@ -10,7 +10,7 @@ from tensorrelay_workers.backends.staging import with_staging
 from tensorrelay_workers.kernels import fused
 from tensorrelay_workers.kernels import reduction as kernel
 from tensorrelay_workers.kernels.reduction import Formula
-from tensorrelay_workers.protocol.fused import INPUT, Node
+from tensorrelay_workers.protocol.fused import INPUT, Node, positions
 from tensorrelay_workers.protocol.layout import Layout, row_major
 from tensorrelay_workers.protocol.signature import READ, WRITE, Operand, Signature
 
@@ -56,11 +56,13 @@ def prepare(backend: Backend, signature: Signature, plan: Callable[[Problem], Pl
 
 
 def _problem(signature: Signature) -> Problem:
-    *inputs, output = layouts = [operand.layout for operand in signature.operands]
+    *stored, output = (operand.layout for operand in signature.operands)
+    counted = positions(signature.params)
+    inputs = [*stored, *counted]
     nodes = fused.parse(signature.params["nodes"])
     op, unfinished = signature.params.get("op", signature.kind), signature.params.get("unfinished", False)
     formula = Formula(nodes, op, "float64" if unfinished else output.dtype, unfinished)
-    shape = layouts[0].shape
+    shape = inputs[0].shape
     split = len(shape) - signature.params["reduced"]
     last = row_major(shape[:split]) if unfinished else output.strides
     if signature.kind == "reduce":
@@ -70,10 +72,12 @@ def _problem(signature: Signature) -> Problem:
     kept, reduced = _fewest(dims[:split]), _fewest(dims[split:])
     along = bool(reduced) and (not kept or _cost(reduced[0]) <= _cost(kept[0]))
     pack = kernel.operands(formula).pack
-    starts = [layout.byte_offset for layout in layouts]
+    starts, origins = [layout.byte_offset for layout in (*stored, output)], [each.offset for each in counted]
 
     def operands(blocks: Sequence[Block], scalars: Sequence[Any]) -> bytes:
-        return pack(*[block.address + start for block, start in zip(blocks, starts, strict=True)], *scalars)
+        firsts = [block.address + start for block, start in zip(blocks, starts, strict=True)]
+        firsts[-1:-1] = origins
+        return pack(*firsts, *scalars)
 
     return Problem(formula, len(inputs), kept, reduced, along, operands)
 

@@ -3,7 +3,7 @@
 The entry point has the kernel's name. In C it takes a pointer to the struct; in CUDA C it takes the
 struct by value, and any one-dimensional grid covers the work. Every member has eight bytes:
 
-    buffer[tensors]     the address of each tensor's buffer
+    buffer[tensors]     the address of each tensor's buffer, or 0 for one that only has offsets
     s0, s1, ...         the scalars
     offset[tensors]     in elements
     work                elements in C, lines in CUDA C
@@ -47,6 +47,8 @@ class Formula(NamedTuple):
     value: ir.Expr
     cost: int = 1
     """Of one element, as `ir.cost` counts."""
+    positions: range = range(0)
+    """The tensors that have no memory, and give their offsets. Only a kernel for any layout has such."""
 
 
 class Variant(NamedTuple):
@@ -86,7 +88,8 @@ def pack_geometry(
 def arguments(formula: Formula, geometry: bytes) -> struct.Struct:
     """Packs the whole struct from the buffers' addresses, the scalars and `geometry`."""
     scalars = "".join(ir.SCALAR_CODES[dtype] for dtype in formula.scalars)
-    return struct.Struct(f"<{len(formula.tensors)}Q{scalars}{len(geometry)}s")
+    buffers = "".join("8x" if at in formula.positions else "Q" for at in range(len(formula.tensors)))
+    return struct.Struct(f"<{buffers}{scalars}{len(geometry)}s")
 
 
 _STRUCT = Template("""
@@ -269,7 +272,8 @@ class _Loop:
         # Tensors that are one and the same share a pointer, which keeps RESTRICT true.
         self.owner = [at if each.alias is None else each.alias for at, each in enumerate(variant.tensors)]
         self.output = self.owner[formula.output]
-        self.types = {at: STORAGE[formula.tensors[at]] for at in self.owner}
+        self.types = {at: STORAGE[formula.tensors[at]] for at in self.owner if at not in formula.positions}
+        self.tensors = [*self.types, *formula.positions]
         self.leaves = render.leaves(formula.value)
         self.read = sorted({self.owner[leaf.position] for leaf in self.leaves if isinstance(leaf, ir.Load)})
 
@@ -278,7 +282,7 @@ class _Loop:
             name=self.formula.name,
             max_rank=self.variant.max_rank,
             row=self._c_row(),
-            pointers=", ".join(map(self._pointer, self.types)),
+            pointers=", ".join(map(self._pointer, self.tensors)),
         )
 
     def in_cuda(self) -> str:
@@ -288,7 +292,7 @@ class _Loop:
             line=self.line,
             spacing=self.spacing,
             constants=self._constants(),
-            declarations=" ".join(f"{self._declaration(at)} = {self._pointer(at)};" for at in self.types),
+            declarations=" ".join(f"{self._declaration(at)} = {self._pointer(at)};" for at in self.tensors),
             body=self._cuda_line(),
         )
 
@@ -298,9 +302,12 @@ class _Loop:
             elements = {at: f"p{at}[i * step{at}]" for at in self.types}
         else:
             steps, elements = "", self._neighbours()
+        for at in self.formula.positions:
+            steps += f" const i64 step{at} = a->dim[0].stride[{at}];"
+            elements[at] = f"p{at} + i * step{at}"
         return _C_ROW.substitute(
             head=head,
-            parameters=", ".join(map(self._declaration, self.types)),
+            parameters=", ".join(map(self._declaration, self.tensors)),
             constants=self._constants() + steps,
             statement=self._statement(elements),
         )
@@ -325,9 +332,13 @@ class _Loop:
         return {at: f"p{at}[i]" if self._has_lines(at) else f"p{at}[0]" for at in self.types}
 
     def _declaration(self, at: int) -> str:
+        if at in self.formula.positions:
+            return f"const i64 p{at}"
         return f"{'' if at == self.output else 'const '}{self.types[at]} *RESTRICT p{at}"
 
     def _pointer(self, at: int) -> str:
+        if at in self.formula.positions:
+            return f"at[{at}]"
         return f"({self.types[at]} *)a->buffer[{at}] + at[{at}]"
 
     def _constants(self) -> str:
@@ -336,7 +347,7 @@ class _Loop:
 
     def _value(self, elements: dict[int, str]) -> str:
         operands = (
-            elements[self.owner[leaf.position]] if isinstance(leaf, ir.Load) else render.leaf_name(leaf)
+            render.leaf_name(leaf) if isinstance(leaf, ir.Scalar) else elements[self.owner[leaf.position]]
             for leaf in self.leaves
         )
         return f"element({', '.join(operands)})"
@@ -350,21 +361,24 @@ class _AnyLayoutLoop(_Loop):
 
     def _c_row(self, head: str = "static __attribute__((noinline)) void compute") -> str:
         moves = "".join(_C_MOVE.substitute(type=kind) for kind in dict.fromkeys(self.types.values()))
+        pointers = [f"step[{at}] == 1 ? p{at} + done : b{at}" for at in self.types]
+        pointers += [f"p{at} + done * step[{at}]" for at in self.formula.positions]
         buffered = _C_BUFFERED_ROW.substitute(
-            parameters=", ".join(map(self._declaration, self.types)),
+            parameters=", ".join(map(self._declaration, self.tensors)),
             contiguous=" && ".join(f"step[{at}] == 1" for at in self.types),
             buffers=" ".join(f"_Alignas(64) {kind} b{at}[BATCH];" for at, kind in self.types.items()),
             gathers=self._for_each_input(_C_GATHER),
-            pointers=", ".join(f"step[{at}] == 1 ? p{at} + done : b{at}" for at in self.types),
+            pointers=", ".join(pointers),
             type=self.types[self.output],
             at=self.output,
         )
         return moves + super()._c_row(head) + buffered
 
     def _cuda_line(self) -> str:
+        offsets = {at: f"p{at} + i * gap * step[{at}]" for at in self.formula.positions}
         return _CUDA_ANY_LINES.substitute(
             loads=self._for_each_input(_CUDA_ANY_LOAD),
-            value=self._value({at: f"l{at}.lane[i]" for at in self.read}),
+            value=self._value({at: f"l{at}.lane[i]" for at in self.read} | offsets),
             type=self.types[self.output],
             at=self.output,
         )

@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from tensorrelay_workers.kernels import ir
+from tensorrelay_workers.kernels import ir, sequences
 from tensorrelay_workers.protocol.dtypes import INTEGERS
-from tensorrelay_workers.protocol.fused import INPUT, SCALAR, Node
+from tensorrelay_workers.protocol.fused import INPUT, POSITION, SCALAR, SEQUENCES, Node
 
 Nodes = tuple[Node, ...]
 
@@ -36,8 +36,8 @@ def build(nodes: Iterable[Sequence[Any]]) -> tuple[ir.Expr, tuple[str, ...]]:
     scalars: list[str] = []
     inputs = 0
     for node in parse(nodes):
-        if node.op == INPUT:
-            values.append(ir.Load(inputs, node.dtype))
+        if node.op in (INPUT, POSITION):
+            values.append((ir.Load if node.op == INPUT else ir.Offset)(inputs, node.dtype))
             inputs += 1
         elif node.op == SCALAR:
             values.append(ir.Scalar(len(scalars), node.dtype))
@@ -52,6 +52,8 @@ def _value(node: Node, given: Sequence[ir.Expr]) -> ir.Expr:
     operands = [ir.cast(value, dtype) for value, dtype in zip(given, node.takes, strict=True)]
     if op == "astype":
         return ir.cast(operands[0], node.dtype)
+    if op in SEQUENCES:
+        return ir.cast(sequences.VALUES[op](node.dtype, *operands), node.dtype)
     if op == "where":
         return ir.cast(ir.select(*operands), node.dtype)
     if op == "bitwise_invert" and node.dtype == "bool":

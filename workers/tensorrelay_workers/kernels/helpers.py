@@ -10,7 +10,7 @@ import re
 from importlib import resources
 from string import Template
 
-_HEADERS = ("arithmetic.h", "coefficients.h", "exponential.h", "trigonometric.h")
+_HEADERS = ("arithmetic.h", "coefficients.h", "exponential.h", "trigonometric.h", "random.h")
 _FLOATS = (
     {"T": "f32", "U": "u32", "f": "f", "digits": "23", "bias": "127"},
     {"T": "f64", "U": "u64", "f": "", "digits": "52", "bias": "1023"},

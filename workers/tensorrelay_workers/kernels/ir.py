@@ -119,6 +119,9 @@ OPS = {
     "bitwise_right_shift": Op(2, None, _SHIFTS + " ? {0} >> {1} : {0} < 0 ? -1 : 0"),
     **{name: Op(n, "{v}" + name + _ARGUMENTS[n], None, cost=30) for name, n in _TRANSCENDENTAL.items()},
     "hypot": Op(2, _HYPOT, None, cost=30),
+    "random_bits": Op(3, None, "random_bits({0}, {1}, {2})", cost=80),
+    "random_uniform": Op(3, None, "random_uniform({0}, {1}, {2})", "float64", cost=90),
+    "random_normal": Op(3, None, "random_normal({0}, {1}, {2})", "float64", cost=180),
     **{f"libm_{name}": Op(n, "{m}" + name + _ARGUMENTS[n], None, cost=100) for name, n in MATH.items()},
 }
 
@@ -129,6 +132,14 @@ class Load:
 
     position: int
     dtype: str
+
+
+@dataclass(frozen=True, slots=True)
+class Offset:
+    """Where the current element of the tensor at `position` would lie. That tensor has no memory."""
+
+    position: int
+    dtype: str = "int64"
 
 
 @dataclass(frozen=True, slots=True)
@@ -170,7 +181,8 @@ class Select:
     dtype: str
 
 
-Expr = Load | Scalar | Constant | Cast | Apply | Select
+Leaf = Load | Offset | Scalar
+Expr = Leaf | Constant | Cast | Apply | Select
 
 
 def cast(value: Expr, dtype: str, *, quiet: bool = False) -> Expr:

@@ -4,10 +4,12 @@ reduction.h has the arithmetic, which both dialects share. A back end brings the
 
     NAME, TENSORS, OUTPUT   the entry point, the number of tensors, and the position of the last
     OPERANDS                the start of the argument struct: each tensor's first element, the scalars and
-                            the divisor
+                            the divisor. A tensor with no memory has that element's offset
     INPUTS(X)               X(type, position) for each input that the program reads
+    OFFSETS(X)              X(position) for each tensor that has no memory, and gives its elements' offsets
     SCALARS(a)              declares the scalars, from the struct at `a`
-    ELEMENT(read)           the program's `value`, where `read(position)` is an input's element
+    ELEMENT(read, offset)   the program's `value`. `read(position)` is an input's element, and
+                            `offset(position)` such an offset
     BARE                    whether the values are simply the elements of the one input
     LOCATES                 whether `gather` needs the positions of its values
     stored(answer)          the output's element, a `result`
@@ -25,7 +27,7 @@ from tensorrelay_workers.kernels.render import STORAGE, Dialect
 from tensorrelay_workers.kernels.source import KernelSource
 from tensorrelay_workers.protocol import canonical
 from tensorrelay_workers.protocol.dtypes import DTYPES, FLOATS
-from tensorrelay_workers.protocol.fused import INPUT, SCALAR, Node
+from tensorrelay_workers.protocol.fused import INPUT, POSITION, SCALAR, Node
 
 RUN = 8
 """The most values that `gather` takes."""
@@ -147,7 +149,7 @@ REDUCTIONS = {
 
 def operands(formula: Formula) -> struct.Struct:
     """Packs OPERANDS from the addresses and the op's scalars."""
-    tensors = 1 + sum(node.op == INPUT for node in formula.nodes)
+    tensors = 1 + sum(node.op in (INPUT, POSITION) for node in formula.nodes)
     scalars = "".join(ir.SCALAR_CODES[node.dtype] for node in formula.nodes if node.op == SCALAR)
     return struct.Struct(f"<{tensors}Q{scalars}{'d' if REDUCTIONS[formula.op].divides else '8x'}")
 
@@ -174,10 +176,13 @@ def source(formula: Formula, dialect: Dialect, loops: str, of_totals: str = "") 
     stored = ir.cast(ir.Load(0, total.answer), formula.output, quiet=True)
     functions = {"element": value, "stored": stored, **dict(total.functions)}
     name = of_totals or ("softmax" if formula.op == "softmax" else f"reduce_{formula.op}")
-    inputs = sum(node.op == INPUT for node in formula.nodes)
+    inputs = sum(node.op in (INPUT, POSITION) for node in formula.nodes)
     leaves = render.leaves(value)
     loads = [leaf for leaf in leaves if isinstance(leaf, ir.Load)]
-    arguments = (f"read({leaf.position})" if leaf in loads else render.leaf_name(leaf) for leaf in leaves)
+    offsets = [leaf for leaf in leaves if isinstance(leaf, ir.Offset)]
+    calls: dict[ir.Leaf, str] = {leaf: f"read({leaf.position})" for leaf in loads}
+    calls |= {leaf: f"offset({leaf.position})" for leaf in offsets}
+    arguments = (calls.get(leaf) or render.leaf_name(leaf) for leaf in leaves)
     numbers = [(STORAGE[dtype], f"s{at}") for at, dtype in enumerate(scalars)]
     members = "".join(f"{kind} {each}; " for kind, each in numbers)
     macros = {
@@ -194,8 +199,9 @@ def source(formula: Formula, dialect: Dialect, loops: str, of_totals: str = "") 
         "BARE": int(isinstance(value, ir.Load) and inputs == 1),
         "OPERANDS": f"void *first[TENSORS]; {members}f64 divisor;",
         "INPUTS(X)": " ".join(f"X({STORAGE[leaf.dtype]}, {leaf.position})" for leaf in loads),
+        "OFFSETS(X)": " ".join(f"X({leaf.position})" for leaf in offsets),
         "SCALARS(a)": " ".join(f"const {kind} {each} = (a)->{each};" for kind, each in numbers),
-        "ELEMENT(read)": f"element({', '.join(arguments)})",
+        "ELEMENT(read, offset)": f"element({', '.join(arguments)})",
     }
     parts = (
         render.prelude(dialect, *functions.values()),

@@ -86,13 +86,13 @@ def convert(value: str, source: str, target: str, *, quiet: bool = False) -> str
     return f"({STORAGE[target]})({value})"
 
 
-def leaf_name(leaf: ir.Load | ir.Scalar) -> str:
-    return f"{'x' if isinstance(leaf, ir.Load) else 's'}{leaf.position}"
+def leaf_name(leaf: ir.Leaf) -> str:
+    return f"{'s' if isinstance(leaf, ir.Scalar) else 'x'}{leaf.position}"
 
 
-def leaves(root: ir.Expr) -> list[ir.Load | ir.Scalar]:
+def leaves(root: ir.Expr) -> list[ir.Leaf]:
     """What an expression reads, in the order of its function's parameters."""
-    return [node for node in ir.in_order(root) if isinstance(node, ir.Load | ir.Scalar)]
+    return [node for node in ir.in_order(root) if isinstance(node, ir.Leaf)]
 
 
 def function(name: str, root: ir.Expr, dialect: Dialect) -> str:
@@ -100,7 +100,7 @@ def function(name: str, root: ir.Expr, dialect: Dialect) -> str:
     names: dict[ir.Expr, str] = {}
     lines: list[str] = []
     for node in ir.in_order(root):
-        if isinstance(node, ir.Load | ir.Scalar):
+        if isinstance(node, ir.Leaf):
             names[node] = leaf_name(node)
             continue
         names[node] = f"v{len(lines)}"

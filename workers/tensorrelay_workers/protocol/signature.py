@@ -25,7 +25,11 @@ launch      a contiguous `tensor` for each pointer; params `source`, `language` 
             scalars: the geometry, then a value for each parameter, with None for a pointer.
 fused       an `input` for each input node, then output; params `nodes` (see fused.py); scalars: one for each
             scalar node. Inputs have dtypes of their own and are already broadcast to the output's shape.
-            The last node's value is cast to the output's dtype.
+            The last node's value is cast to the output's dtype. The param `positions` has a layout for each
+            position node, broadcast as the inputs are.
+concat      an `input` for each that any part reads, then output, in a buffer of its own; params `parts`, each
+            the packed `fused` signature of a slice of the output, with the positions of its operands and of
+            its scalars among the op's.
 reduce      the inputs of `fused`, broadcast to (*kept, *reduced), then output (*kept), in a buffer of its
             own; params `nodes`, `op` and `reduced`, the number of axes that go; scalars: those of the nodes,
             then for var and std the divisor, a float. `op` is one of fused.REDUCTIONS, over the last node's
@@ -88,7 +92,7 @@ class Windows(NamedTuple):
 
 
 WINDOWED = frozenset(
-    "tensor_op copy fill matmul topk expression launch fused reduce totals softmax library "  # noqa: SIM905
+    "tensor_op copy fill matmul topk expression launch fused concat reduce totals softmax library "  # noqa: SIM905
     "collective export".split()
 )
 """The kinds that may have them."""

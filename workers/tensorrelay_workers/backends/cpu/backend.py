@@ -8,7 +8,7 @@ import numpy as np
 import threadpoolctl
 from numpy.typing import NDArray
 
-from tensorrelay_workers.backends import custom, elementwise, library, totals
+from tensorrelay_workers.backends import concat, custom, elementwise, library, totals
 from tensorrelay_workers.backends.base import Backend, Block, Plan, Recorder
 from tensorrelay_workers.backends.cpu import matmul, memory, reduction, sparse, topk
 from tensorrelay_workers.backends.cpu.compiler import CCompiler
@@ -118,6 +118,8 @@ class CpuBackend(Backend):
             return library.prepare(self._library, signature)
         if signature.kind in elementwise.KINDS:
             return elementwise.prepare(self, signature, render.C, self._team.launcher)
+        if signature.kind == "concat":
+            return concat.prepare(self, signature)
         if signature.kind == "totals":
             return totals.prepare(signature, render.C, lambda program, n: program.entry(brief=n < 4096))
         return _PLANNERS[signature.kind](self, signature, self._team)

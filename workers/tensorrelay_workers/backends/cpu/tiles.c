@@ -83,20 +83,25 @@ APART void evaluate(const struct args *a, const i64 *at, value *RESTRICT to, i64
     const struct dim *inner = a->down ? &a->row : &a->column, *next = a->down ? &a->column : &a->row;
     int joined = 1;
     SCALARS(a)
-#define OPEN(type, t)                                                          \
-    const type *p##t = (const type *)a->first[t] + at[t];                      \
+#define STEPS(t)                                                               \
     const i64 step##t = STEP_##t(inner->stride[t]), jump##t = next->stride[t]; \
     joined &= jump##t == n * step##t;
+#define OPEN(type, t) const type *p##t = (const type *)a->first[t] + at[t]; STEPS(t)
+#define COUNT(t) i64 p##t = (i64)a->first[t] + at[t]; STEPS(t)
 #define READ(t) p##t[i * step##t]
-#define JUMP(type, t) p##t += jump##t;
+#define OFFSET(t) p##t + i * step##t
+#define NEXT(t) p##t += jump##t;
+#define JUMP(type, t) NEXT(t)
     INPUTS(OPEN)
+    OFFSETS(COUNT)
     if (joined) n *= lines, lines = 1;
     ROLLED for (; lines > 0; lines--, to += n) {
 #ifdef __clang__
 #pragma clang loop interleave_count(2) unroll(disable)
 #endif
-        for (i64 i = 0; i < n; i++) to[i] = ELEMENT(READ);
+        for (i64 i = 0; i < n; i++) to[i] = ELEMENT(READ, OFFSET);
         INPUTS(JUMP)
+        OFFSETS(NEXT)
     }
 }
 

@@ -8,9 +8,9 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from tensorrelay_workers.backends import custom, elementwise, library, totals
+from tensorrelay_workers.backends import concat, custom, elementwise, library, totals
 from tensorrelay_workers.backends.base import Backend, Block, Plan, Recorder
-from tensorrelay_workers.backends.cuda import indexing, matmul, reduction, sequences, sparse, topk
+from tensorrelay_workers.backends.cuda import indexing, matmul, reduction, sparse, topk
 from tensorrelay_workers.backends.cuda.compiler import Nvrtc
 from tensorrelay_workers.backends.cuda.cupy_cache import CupyCache
 from tensorrelay_workers.backends.cuda.custom import CudaC
@@ -119,6 +119,8 @@ class CudaBackend(Backend):
             return self._from_table(signature)
         if signature.kind in elementwise.KINDS:
             return elementwise.prepare(self, signature, render.CUDA, self._launcher)
+        if signature.kind == "concat":
+            return concat.prepare(self, signature)
         if signature.kind == "matmul":
             return matmul.prepare(self, self._device, self._libraries, signature)
         if signature.kind in ("reduce", "softmax"):
@@ -132,13 +134,8 @@ class CudaBackend(Backend):
         raise ValueError(f"the CUDA back end has no op {signature.kind!r}")
 
     def _from_table(self, signature: Signature) -> Plan:
-        function = signature.params["function"]
-        if not library.TABLE[function].has_kernel:
+        if not library.TABLE[signature.params["function"]].has_kernel:
             return library.prepare(self._library, signature)
-        if function in sequences.KINDS:
-            return sequences.prepare(self._device, signature)
-        if function == "concat":
-            return with_staging(self, signature, partial(indexing.concat, self))
         return with_staging(self, signature, partial(indexing.through_indices, self._library, self._device))
 
     def _launcher(self, function: int, lines: int) -> Callable[[bytes], None]:

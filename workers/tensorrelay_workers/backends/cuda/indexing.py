@@ -1,21 +1,20 @@
-"""Plans for gathers, scatters and joins. `backends/library/indexing.py` says what their operands are."""
+"""Plans for gathers and scatters. `backends/library/indexing.py` says what their operands are."""
 
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tensorrelay_workers.backends.base import Backend, Block, Launch, Plan
+from tensorrelay_workers.backends.base import Block, Launch, Plan
 from tensorrelay_workers.backends.cuda import kernels
 from tensorrelay_workers.backends.cuda.device import Device
 from tensorrelay_workers.backends.cuda.kernels import THREADS, Axes, words
 from tensorrelay_workers.backends.library import indexing
 from tensorrelay_workers.backends.library.base import Library
-from tensorrelay_workers.backends.staging import joined
 from tensorrelay_workers.kernels.render import STORAGE
 from tensorrelay_workers.kernels.source import KernelSource
 from tensorrelay_workers.protocol.dtypes import DTYPES, FLOATS
 from tensorrelay_workers.protocol.layout import Layout, Shape
-from tensorrelay_workers.protocol.signature import READ, WRITE, Operand, Signature
+from tensorrelay_workers.protocol.signature import Signature
 
 BATCH_PICKS = 1 << 21
 """Of a scatter. Its hash table has from two to four entries for each."""
@@ -159,27 +158,3 @@ def _checker(library: Library, signature: Signature) -> Callable[[Sequence[Block
             indexing.require_in_range(library, arrays, table.shape[signature.params["axis"] :], labels)
 
     return check
-
-
-def concat(backend: Backend, signature: Signature) -> Plan:
-    (out, *parts), axis = (operand.layout for operand in signature.operands), signature.params["axis"]
-    plans, start = [], 0
-    for part in parts:
-        target = out._replace(
-            shape=part.shape, offset=out.offset + start * out.strides[axis] if part.size else 0
-        )
-        plans.append(
-            backend.prepare(
-                Signature("copy", (Operand("src", READ, 0, part), Operand("dst", WRITE, 1, target)), {})
-            )
-        )
-        start += part.shape[axis]
-
-    def join(*copies: Launch) -> Launch:
-        def launch(blocks: Sequence[Block], scalars: Sequence[Any]) -> None:
-            for copy, block in zip(copies, blocks[1:], strict=True):
-                copy((block, blocks[0]), ())
-
-        return launch
-
-    return joined(plans, join)

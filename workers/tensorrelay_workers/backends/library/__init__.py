@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensorrelay_workers.backends.base import Block, Launch, Plan
-from tensorrelay_workers.backends.library import creation, indexing, ordering
+from tensorrelay_workers.backends.library import indexing, ordering
 from tensorrelay_workers.backends.library.base import Library
 from tensorrelay_workers.backends.staging import with_staging
 from tensorrelay_workers.protocol.layout import Layout
@@ -39,14 +39,9 @@ TABLE = {
     "bincount": Row(indexing.bincount, (), 2),
     "nonnegative": Row(indexing.nonnegative),
     "alike": Row(indexing.alike, ("x",), 0),
-    "concat": Row(indexing.concat, ("part", "out"), 1, has_kernel=True),
     "cumulative_sum": Row(ordering.cumulative_sum, (), 3),
     "sort": Row(ordering.sort, ("x", "out"), 20),
     "argsort": Row(ordering.argsort, ("x",), 40),
-    "arange": Row(creation.arange, (), 2, has_kernel=True),
-    "linspace": Row(creation.linspace, (), 2, has_kernel=True),
-    "uniform": Row(creation.uniform, (), 5, has_kernel=True),
-    "normal": Row(creation.normal, (), 10, has_kernel=True),
 }
 
 

@@ -1,11 +1,15 @@
-"""Reading and writing through integer arrays, and joining.
+"""Reading and writing through integer arrays.
 
 The indexed axes of `x` are neighbours and start at `axis`. The indices are broadcast to one shape, which
 stands in their place in `out` or `values`. `labels` has, for each index, the axis that an error names, or
 None if the driver has seen that it is in range.
+
+The functions that take an `OnNumpy` run only on the CPU. A GPU has kernels for them.
 """
 
 from collections.abc import Callable, Sequence
+
+import numpy as np
 
 from tensorrelay_workers.backends.library.base import ALL, Array, Library, Piece
 from tensorrelay_workers.backends.library.on_numpy import OnNumpy
@@ -24,12 +28,12 @@ def gather(library: OnNumpy, x: Array, out: Array, *indices: Array, axis: int, l
             out[piece] = part[(ALL,) * axis + tuple(picks)]
 
 
-def take_along(library: Library, x: Array, out: Array, index: Array, *, axis: int, labels: Labels) -> None:
+def take_along(library: OnNumpy, x: Array, out: Array, index: Array, *, axis: int, labels: Labels) -> None:
     """`index` has the shape of `out`, and so has `x` but for that axis."""
     require_in_range(library, [index], x.shape[axis:], labels)
     for piece in library.pieces(out.shape):
         part = x[(*piece[:axis], ALL, *piece[axis + 1 :])]
-        out[piece] = library.xp.take_along_axis(part, _wide(library, index[piece]), axis)
+        out[piece] = np.take_along_axis(part, _wide(library, index[piece]), axis)
 
 
 def scatter(library: OnNumpy, x: Array, values: Array, *indices: Array, axis: int, labels: Labels) -> None:
@@ -40,7 +44,7 @@ def scatter(library: OnNumpy, x: Array, values: Array, *indices: Array, axis: in
 
 
 def scatter_add(
-    library: Library, x: Array, values: Array, index: Array, *, axis: int, labels: Labels
+    library: OnNumpy, x: Array, values: Array, index: Array, *, axis: int, labels: Labels
 ) -> None:
     require_in_range(library, [index], x.shape[axis:], labels)
     for piece in library.pieces(values.shape):
@@ -49,7 +53,7 @@ def scatter_add(
 
 
 def batch(
-    function: Callable[..., None], library: Library, x: Array, rows: Array, index: Array, count: int
+    function: Callable[..., None], library: OnNumpy, x: Array, rows: Array, index: Array, count: int
 ) -> None:
     """A gather or a scatter of the first `count` rows. `index` has a row in range for each leading axis."""
     indices = [index[at, :count] for at in range(index.shape[0])]
@@ -71,7 +75,8 @@ def bincount(library: Library, out: Array, x: Array, weights: Array = None) -> N
 def nonnegative(library: Library, x: Array, out: Array) -> None:
     if any(value < 0 for value in _extremes(library, [x])[0]):
         raise ValueError("integers to negative integer powers are not allowed")
-    _copy(library, x, out)
+    for piece in library.pieces(out.shape):
+        out[piece] = x[piece]
 
 
 def alike(library: Library, sums: Array, x: Array, *, message: str) -> None:
@@ -80,21 +85,8 @@ def alike(library: Library, sums: Array, x: Array, *, message: str) -> None:
         raise UsageError(message)
 
 
-def concat(library: Library, out: Array, *parts: Array, axis: int) -> None:
-    start = 0
-    for part in parts:
-        stop = start + part.shape[axis]
-        _copy(library, part, out[(ALL,) * axis + (slice(start, stop),)])
-        start = stop
-
-
-def _copy(library: Library, x: Array, out: Array) -> None:
-    for piece in library.pieces(out.shape):
-        out[piece] = x[piece]
-
-
 def _cut(
-    library: Library, x: Array, indices: Sequence[Array], axis: int, piece: Piece
+    library: OnNumpy, x: Array, indices: Sequence[Array], axis: int, piece: Piece
 ) -> tuple[Array, list[Array]]:
     """The parts of `x` and of the indices that a piece of the result depends on."""
     inner = axis + indices[0].ndim

@@ -13,9 +13,6 @@ from tensorrelay_workers.kernels import render
 from tensorrelay_workers.kernels.source import KernelSource
 from tensorrelay_workers.protocol import canonical
 
-STREAM_BLOCK = 1 << 16
-"""A stream starts afresh after this many draws. Changing it changes what every seed gives."""
-
 _add_rows_args = struct.Struct("<3Q13q").pack
 
 
@@ -87,17 +84,6 @@ class OnNumpy(Library):
         if np.isnan(ordered[..., 0 if descending else -1]).any():
             result[np.isnan(ordered)] = bits[np.isnan(values)]
         return result
-
-    def draws(self, normal: bool, key: tuple[int, int], first: int, count: int) -> Array:
-        """A stretch of a stream of float64: standard normal, or else uniform in [0, 1)."""
-        skipped = first % STREAM_BLOCK
-        values = np.empty(skipped + count)
-        for at in range(0, values.size, STREAM_BLOCK):
-            seed = np.random.SeedSequence(key, spawn_key=((first + at) // STREAM_BLOCK,))
-            generator = np.random.Generator(np.random.PCG64(seed))
-            block = values[at : at + STREAM_BLOCK]
-            generator.standard_normal(out=block) if normal else generator.random(out=block)
-        return values[skipped:]
 
 
 @functools.cache

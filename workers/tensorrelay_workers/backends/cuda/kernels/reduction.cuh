@@ -59,9 +59,10 @@ INLINE Run fetch(const Args &a, Place place, i64 index) {
         }                                                                                      \
     }
 #define READ(t) loaded##t[i]
+#define OFFSET(t) (i64)a.first[t] + place.of[t] + (index + lesser(i, run.n - 1) * a.spacing) * a.dim[0].stride[t]
     INPUTS(LOAD)
 #pragma unroll
-    for (int i = 0; i < RUN; i++) run.x[i] = ELEMENT(READ);
+    for (int i = 0; i < RUN; i++) run.x[i] = ELEMENT(READ, OFFSET);
     return run;
 }
 
