@@ -6,7 +6,9 @@ from hypothesis import assume, example, given
 from hypothesis import strategies as st
 
 import tensorrelay as tr
-from tensorrelay_workers.protocol.dtypes import DTYPES, FLOATS
+from tensorrelay._ops import sequences
+from tensorrelay._ops.creation import Where
+from tensorrelay_workers.protocol.dtypes import DTYPES, FLOATS, DType
 from tests.support.twins import FULL, check, examples
 
 # CuPy flushes float32 subnormals to zero.
@@ -68,6 +70,42 @@ def test_a_seed_decides_the_values_whatever_the_shape_or_worker(ex):
         check(ex, draw(size=(2, 3), seed=2**70, on=1), values[:6].reshape(2, 3))
         check(ex, draw(seed=2**70, dtype="float32"), values[0].astype("float32"))
         assert not {*ex.read(draw(size=12, seed=1)).result()} & {*values}
+
+
+def philox(key, counter, position):
+    """The two halves of Philox4x32-10, from its definition."""
+    (b, a), (d, c), (high, low) = (divmod(each, 2**32) for each in (position, counter, key))
+    for _ in range(10):
+        (a_high, a_low), (c_high, c_low) = divmod(a * 0xD2511F53, 2**32), divmod(c * 0xCD9E8D57, 2**32)
+        a, b, c, d = c_high ^ b ^ low, c_low, a_high ^ d ^ high, a_low
+        low, high = (low + 0x9E3779B9) % 2**32, (high + 0xBB67AE85) % 2**32
+    return a | b << 32, c | d << 32
+
+
+def test_every_device_draws_the_same_philox_stream(ex, cpu_ex):
+    assert philox(0, 0, 0) == (0xE169C58D_6627E8D5, 0x9B00DBD8_BC57AC4C)  # Its authors' known answer.
+    draw, float64 = sequences.Draw(2**64 - 3, 2**40 + 1), DType.named("float64")
+    target, on_cpu = (Where(0, 1).target(each._stream, "draw", (5, 41), ()) for each in (ex, cpu_ex))
+    halves = np.array([philox(*draw, at) for at in range(205)], np.uint64).T.reshape(2, 5, 41)
+    u, v = (halves >> np.uint64(11)) * 2.0**-53
+    check(ex, sequences.random_bits(target, draw), halves[0])
+    check(ex, sequences.uniform(target, float64, draw, 0.0, 1.0, 0.0, 1.0), u)
+    normal = ex.read(sequences.normal(target, float64, draw, 0.0, 1.0)).result()
+    assert np.abs(normal - np.sqrt(-2 * np.log(1 - u)) * np.cos(2 * np.pi * v)).max() < 1e-14
+    check(cpu_ex, sequences.normal(on_cpu, float64, draw, 0.0, 1.0), normal)
+
+
+def test_positions_along_axes_fuse_with_tensors_and_reductions_on_any_split(ex):
+    host = np.arange(300 * 7).reshape(300, 7).T
+    x, target = ex.create_dn_tensor(host.T).T, Where(0, 1).target(ex._stream, "tri", host.shape, ())
+
+    def upper():
+        return tr.where(sequences.position(target, 0) * 40 < sequences.position(target, 1), x, 0)
+
+    expected = np.where(np.arange(7)[:, None] * 40 < np.arange(300), host, 0)
+    check(ex, upper(), expected)
+    for axis in 0, 1:
+        check(ex, upper().sum(axis), expected.sum(axis))
 
 
 def test_calls_without_a_seed_draw_from_a_stream_that_can_be_restarted(ex):

@@ -62,6 +62,7 @@ ONE_LAUNCH = {
     "in place on a pending result": in_place,
     "in place": accumulate,
     "assignment": shift,
+    "concat": lambda x: tr.concat([x[:1] * 2 + 1, x[1:2], x[2:] ** 2 - x[0]]),
 }
 
 
@@ -72,6 +73,28 @@ def test_a_chain_is_one_launch_with_no_temporary(name):
         launches, result = spent(ex, lambda: ONE_LAUNCH[name](x))
         assert launches == 1
         assert np.asarray(result).shape == result.shape
+
+
+def test_ranges_and_random_numbers_that_nobody_keeps_take_no_memory():
+    def quarter_circle(shard):
+        u, v = (ex.random.uniform(size=100_000, seed=seed, shard=shard) for seed in (0, 1))
+        return (u * u + v * v < 1).mean()
+
+    with interpreted(workers=2, memory_limit=4096) as (ex, _):
+        assert float(quarter_circle(None)) == float(quarter_circle(0)) == pytest.approx(np.pi / 4, abs=0.005)
+        assert float(tr.exp(-ex.arange(100_000) * 0.5).sum()) == pytest.approx(1 / (1 - np.exp(-0.5)))
+
+
+def test_a_loop_that_draws_and_joins_is_replayed_with_new_numbers(simulation):
+    ex, _ = simulation
+    x, rows = ex.create_dn_tensor(np.ones(2)), []
+    ex.random.seed(1)
+    for step in range(60):
+        rows.append(tr.concat([x * step, ex.random.normal(size=3)]))
+    found = np.asarray(tr.stack(rows))
+    assert ex._stream.replayer._runs
+    ex.random.seed(1)
+    assert found.tolist() == [[at, at, *np.asarray(ex.random.normal(size=3))] for at in range(60)]
 
 
 def test_a_reduction_starts_without_being_asked_for(simulation):

@@ -8,6 +8,9 @@ import pytest
 
 from tensorrelay_workers.backends.cuda.compiler import Nvrtc
 from tensorrelay_workers.protocol.dtypes import DTYPES
+from tensorrelay_workers.protocol.fused import POSITION, SCALAR, Node
+from tensorrelay_workers.protocol.layout import Layout
+from tensorrelay_workers.protocol.signature import WRITE, Operand, Signature
 from tests.backends.cuda.test_nvrtc import TARGETS, ptx
 from tests.backends.test_fused import exact_ops, longest, mixed
 from tests.backends.test_math import every_function
@@ -52,6 +55,17 @@ def test_every_function_and_cast_compiles(dtype, target):
 def test_the_longest_chain_fits_a_launch_and_needs_no_local_memory(target):
     strict = (f"--ptxas-options=--{each}" for each in ("warn-on-local-memory-usage", "warning-as-error"))
     assert_compiles(longest()[0], target, *strict)
+
+
+def test_random_numbers_compile_without_local_memory_or_contraction():
+    rows = [Node(POSITION, "int64"), *[Node(SCALAR, "uint64")] * 2, *[Node(SCALAR, "float64")] * 2]
+    normal = Node("normal", "float32", tuple(range(5)), tuple(row.dtype for row in rows))
+    params = {"nodes": (*rows, normal), "positions": [Layout.dense("int64", (8,))]}
+    for kind, shape, more in ("fused", (8,), {}), ("reduce", (), {"op": "sum", "reduced": 1}):
+        output = Operand("output", WRITE, 0, Layout.dense("float32", shape))
+        with opened("cuda-double") as backend:
+            (source,) = backend.prepare(Signature(kind, (output,), params | more)).kernels
+        assert not re.search(r"fma\.|\.local", ptx(source))
 
 
 def test_a_chain_moves_sixteen_bytes_at_a_time_and_contracts_nothing():

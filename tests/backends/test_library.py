@@ -5,17 +5,14 @@ from functools import partial
 
 import numpy as np
 import pytest
-import scipy.stats
 
 from tensorrelay_workers.backends.cuda import indexing
-from tensorrelay_workers.backends.library import on_cupy, on_numpy
+from tensorrelay_workers.backends.library import on_cupy
 from tensorrelay_workers.protocol.dtypes import DTYPES, FLOATS
 from tensorrelay_workers.protocol.errors import OutOfMemoryError
 from tensorrelay_workers.protocol.signature import READ, WRITE, Operand, Signature
 from tests.support import device
 from tests.support.device import assert_same_bits, sample
-
-KEY = (2**64 - 3, 12345)
 
 
 @pytest.fixture(params=[5, 16])
@@ -35,12 +32,6 @@ class Role(str):
 
     def __hash__(self):
         return id(self)
-
-
-def made(backend, function, count, dtype, *scalars):
-    out = np.zeros(count, dtype)
-    run(backend, function, [("out", out, WRITE)], scalars)
-    return out
 
 
 def picks(size, shape, seed=0):
@@ -127,36 +118,6 @@ def test_the_temporaries_of_a_long_sort_count_against_the_limit(cut, monkeypatch
         )
 
 
-@pytest.mark.parametrize(
-    ("function", "dtype", "scalars"),
-    [
-        ("arange", "float32", (0.5, 0.75)),
-        ("arange", "int16", (5, 2**64 - 1000)),
-        ("linspace", "float64", (1.0, 0.1, 1, 39, 7.0)),
-        ("uniform", "float64", (KEY, -1.0, 2.0, (-1.0, 1.0))),
-        ("normal", "float32", (KEY, 0.0, 1.0)),
-    ],
-)
-def test_a_sequence_made_in_parts_is_the_same_as_one_made_whole(
-    backend, monkeypatch, function, dtype, scalars
-):
-    monkeypatch.setattr(on_numpy, "STREAM_BLOCK", 8)
-    whole = made(backend, function, 40, dtype, 0, *scalars)
-    monkeypatch.setattr(backend._library, "piece_size", 11)
-    parts = [
-        made(backend, function, stop - at, dtype, at, *scalars) for at, stop in [(0, 1), (1, 21), (21, 40)]
-    ]
-    assert_same_bits(np.concatenate(parts), whole)
-    assert len(set(whole.tolist())) == 40
-
-
-def test_positions_past_32_bits_are_exact(backend):
-    far = 2**40 + 1
-    assert made(backend, "arange", 3, "int64", far, 7, 10).tolist() == [7 + 3 * (far + at) for at in range(3)]
-    draws = [made(backend, "normal", 4, "float64", first, KEY, 0.0, 1.0) for first in (1, 2**32 + 1, far)]
-    assert len(set(np.concatenate(draws).tolist())) == 12
-
-
 def test_gathering_from_a_tensor_of_over_32_bits_of_elements_takes_no_copy_of_it(backend):
     values, index = np.arange(3, dtype="uint8"), np.array([2**33 - 1, -5])
     x, out = np.broadcast_to(values[:, None], (3, 2**33)), np.zeros((3, 2), "uint8")
@@ -230,8 +191,3 @@ def test_one_pick_gathers_all_that_lies_before_and_behind_it(backend, shape):
         labels=(None,),
     )
     assert_same_bits(out, x[:, index])
-
-
-def test_normal_draws_have_the_normal_distribution(backend):
-    draws = made(backend, "normal", 20_000, "float64", 0, KEY, 0.0, 1.0)
-    assert scipy.stats.kstest(draws, "norm").pvalue > 0.001

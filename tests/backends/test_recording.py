@@ -114,9 +114,6 @@ NATIVE = {
 LIBRARIES = {
     "blas": lambda backend: staged_product(backend, "float32"),
     "cusparse": lambda backend: sparse(backend, "spmm", "int32"),
-    "range": lambda backend: device.run(
-        backend, "library", {"out": (floats(9), WRITE)}, (3, 0.5, 1.0), function="arange"
-    ),
     "library": lambda backend: gather(backend, floats(9), np.arange(8, -1, -1), floats(9, seed=1)),
 }
 
@@ -124,7 +121,7 @@ LIBRARIES = {
 @pytest.mark.parametrize("name", [*NATIVE, *LIBRARIES])
 def test_recording_runs_nothing_and_a_command_buffer_gives_the_bits_of_the_launches(studio, name):
     ops = studio.ops((NATIVE | LIBRARIES)[name])
-    native = name in NATIVE or name == "cusparse" or (name != "library" and studio.backend.name == "cuda")
+    native = name in NATIVE or name == "cusparse" or (name == "blas" and studio.backend.name == "cuda")
     assert {op.plan.recordable for op in ops} == {native}
     before = studio.contents()
     command_buffer = studio.record(ops)

@@ -58,7 +58,7 @@ def check_nothing_is_left(stream, network):
     assert not stream.client.barriers
     assert not fusion.pending
     assert not fusion.staged
-    assert not fusion.dropped
+    assert not fusion.lifetimes.dropped
     assert not table.outside
     assert not table._borrowed
     assert not table.collectives

@@ -75,7 +75,7 @@ def interpreted(seed=0, workers=1, **options):
 
     def prepare(backend, signature):
         in_numpy = signature.kind in ("fused", "reduce") and signature.params.get("op") != "checksum"
-        return (_plan if in_numpy else compiled)(backend, signature)
+        return (_plan if in_numpy and "positions" not in signature.params else compiled)(backend, signature)
 
     def wait(token, timeout=None):
         token._owner.lock  # noqa: B018  As any wait does, this sends a run that holds the token.

@@ -80,6 +80,11 @@ class LiveRegistry(TensorKernelRegistry):
                 self._chosen[name, dtype, device] = record
             return record
 
+    def _is_replaced(self, name: str) -> bool:
+        """Whether a user has a kernel of any kind under a built-in's name."""
+        with self._lock:
+            return any(record.code is not None for record in self._named.get(name, {}).values())
+
     def _choose_among(self, name: str, dtypes: list[str], device: str) -> Record:
         """For the first of `dtypes` that has a kernel, or else for the only precision that has one."""
         with self._lock:

@@ -84,6 +84,7 @@ def bind(
         if type(after) is not tuple or after:
             after = checks.dependencies(stream, site, after)
         for at in plan.writes:
+            buffers[at].interval = None
             if buffers[at].is_element:
                 handles[at]._refuse_if_element(op_of(site))
         if not is_plain:
@@ -146,6 +147,8 @@ def issue(
             else:
                 if (call := replayer.known.get(key := (*parts,))) is not None:
                     token = replayer.promises.token(site, call.kind)
+                    for at in call.plan.writes:
+                        buffers[at].interval = None
                     if replayer.takes(call, buffers, scalars, (token,)):
                         stream.planner.kernels._lookups += call.plan.lookups
                         return token

@@ -79,6 +79,7 @@ class _Invocation:
             buffers = [handle._buffer for handle in handles]
             stream.fusion.before(buffers, buffers)
             for handle in handles:
+                handle._buffer.interval = None
                 replicas.lent(stream, site, handle._value)
             token = bind(
                 site,

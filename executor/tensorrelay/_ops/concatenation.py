@@ -1,4 +1,4 @@
-"""Joining tensors along an axis. It ends the fused kernels of its parts, which write straight into the result."""
+"""Joins tensors along an axis. The parts' fused kernels write straight into the result."""
 
 import functools
 from collections.abc import Sequence
@@ -60,7 +60,9 @@ class Concat(Composite):
     def distribute(self, plan: Builder, inputs: Sequence[Ref], outputs: Sequence[Ref]) -> None:
         (out,), spec, specs = outputs, outputs[0].spec, [ref.spec for ref in inputs]
         if spec.placement.axis != self.axis:
-            wanted = (strategy.projected(spec.placement, axes) for axes in self.rule(specs, spec.shape).inputs)
+            wanted = (
+                strategy.projected(spec.placement, axes) for axes in self.rule(specs, spec.shape).inputs
+            )
             if all(map(strategy.local_view, specs, wanted)):
                 plan.by_rule(self, inputs, outputs, None)
                 return
@@ -99,8 +101,12 @@ def joined(site: str, parts: Sequence[Tensor], axis: int) -> Tensor:
         some = [elementwise.in_dtype(site, part, dtype) for part in parts[batch : batch + PARTS_AN_OP]]
         stop = start + sum(part.shape[axis] for part in some)
         target = out if len(some) == len(parts) else out._view(op, views.along(out._spec, axis, start, stop))
-        program = ((loop("concat", dtype, (dtype,) * len(some)), *range(FIRST_INPUT, FIRST_INPUT - len(some), -1)),)
-        bind(site, Concat(axis, _outlines(axis, [part._spec for part in some]), program), *some, out=(target,))
+        program = (
+            (loop("concat", dtype, (dtype,) * len(some)), *range(FIRST_INPUT, FIRST_INPUT - len(some), -1)),
+        )
+        bind(
+            site, Concat(axis, _outlines(axis, [part._spec for part in some]), program), *some, out=(target,)
+        )
         start = stop
     return out
 

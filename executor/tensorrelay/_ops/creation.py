@@ -135,7 +135,9 @@ def linspace(
         # Out of range, a cast gives whatever the processor does.
         final = stop if last > 0 else (num - 1) / divisor * factor + start
         checks.host_array(op, np.floor([start, final]).tolist(), dtype)
-    return sequences.linspace(where.target(stream, site, (num,), after), dtype, start, factor, divisor, last, stop)
+    return sequences.linspace(
+        where.target(stream, site, (num,), after), dtype, start, factor, divisor, last, stop
+    )
 
 
 class Random:

@@ -209,6 +209,8 @@ def _defer(call: calls.Elementwise, tensors: Sequence[Tensor], scalars: Sequence
         result: Tensor = stream.tensor_types[spec.is_sharded](stream, buffer, spec)
         if not spec.shape:  # As in NumPy, what is computed from a scalar is one.
             buffer.is_element = any(each.is_element for each in buffers)
+        if call.has_interval:
+            buffer.interval = call.interval(buffers, scalars, buffer.capture)
         buffers.append(buffer)
         if not (is_plain and stream.replayer.takes(call, buffers, scalars)):
             submit(stream, call, tensors, len(tensors), buffers, scalars)
@@ -336,6 +338,7 @@ def _stage(site: str, dst: Tensor, given: list[Tensor], is_update: bool, is_in_p
         return
     shifts = shifts_of(value, spec) if call.has_windows else ()
     with stream.lock:
+        buffer.interval = None
         is_odd = (
             buffer.is_special
             or source.is_special

@@ -30,7 +30,7 @@ MOST_ROUND_BYTES = 4 << 20
 class _Indexed(Composite):
     axis: int
     labels: tuple[int | None, ...]
-    """For each index, the axis that an error names, or None if the driver has seen that it is in range."""
+    """For each index, the axis that an error names, or None if the driver knows that it is in range."""
     picks: Shape
 
     def _rows_shape(self, table: Shape, picks: Shape) -> Shape:

@@ -1,6 +1,7 @@
 """`x[key]`, `x[key] = value`, and the functions that read, write and count through integer arrays.
 
-An index on the host is checked at the call. One in a tensor is checked by its op, before that writes.
+An index on the host is checked at the call. One in a tensor is checked by its op, before that writes,
+unless the driver knows from how it was made that it is in range.
 """
 
 import math
@@ -10,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorrelay._ir import layouts, views
+from tensorrelay._ir import intervals, layouts, views
 from tensorrelay._ir.placement import Placement
 from tensorrelay._ir.site import here, op_of
 from tensorrelay._ops import checks, elementwise, keys, manipulation, transfer
@@ -80,7 +81,11 @@ def take_along_axis(x: Any, indices: Any, /, axis: int | None = -1) -> Any:
         grid[axis] = index
         return _gather(site, x, Selection(x._spec, 0, grid, range(x.ndim)))
     if isinstance(index, Tensor):
-        return bind(site, TakeAlong(axis, axis), x, index).result
+        tensor, label = index, axis
+        return x._stream.atomically(
+            x._spec.layouts,
+            lambda: bind(site, TakeAlong(label, _label(tensor, x.shape[label], label)), x, tensor).result,
+        )
     _require_in_range(op, index, x.shape[axis], axis, shape)
     beside = placement.along(None) if placement.axis == axis else placement
     return bind(site, TakeAlong(axis), x, transfer.beside(x._stream, site, index, beside, x.shape)).result
@@ -180,11 +185,16 @@ def _values(site: str, x: Tensor, value: Any) -> Index:
 def _gather(site: str, x: Tensor, chosen: Selection) -> Tensor:
     op, picks = op_of(site), chosen.picks(op_of(site))
     layouts.require_sane(op, (*chosen.outer, *picks, *chosen.inner), x._spec.dtype)
-    labels, placement = _checked(op, chosen, picks), _by_owner(chosen, picks)
+    _check_on_host(op, chosen, picks)
+    placement = _by_owner(chosen, picks)
     if is_own := placement is not None:
         chosen = _within_shards(chosen, placement)
     indices = _uploaded(site, x, chosen, picks, placement or _home(chosen, picks))
-    return bind(site, Gather(chosen.axis, labels, picks, is_own), x._view(op, chosen.spec), *indices).result
+    table = x._view(op, chosen.spec)
+    return x._stream.atomically(
+        table._spec.layouts,
+        lambda: bind(site, Gather(chosen.axis, _labels(chosen), picks, is_own), table, *indices).result,
+    )
 
 
 def _scatter(site: str, function: str, x: Tensor, chosen: Selection, given: Index) -> None:
@@ -196,16 +206,20 @@ def _scatter(site: str, function: str, x: Tensor, chosen: Selection, given: Inde
         raise UsageError(
             f"{op}: the indices select {shape}, and the values {given.shape} do not broadcast to that"
         )
-    labels = _checked(op, chosen, picks)
+    _check_on_host(op, chosen, picks)
     chosen, values = _grouped(chosen, picks, values)
     placement = _by_owner(chosen, picks) or _home(chosen, picks, values)
     indices = _uploaded(site, x, chosen, picks, placement)
     if not isinstance(values, Tensor):
         values = transfer.beside(x._stream, site, values, placement, shape)
     target = x._view(op, chosen.spec)
-    bind(
-        site, Scatter(chosen.axis, labels, picks, function), values, *indices, out=(target,), stream=x._stream
-    )
+    operands = values, *indices
+
+    def write() -> None:
+        scatter = Scatter(chosen.axis, _labels(chosen), picks, function)
+        bind(site, scatter, *operands, out=(target,), stream=x._stream)
+
+    x._stream.atomically(target._spec.layouts, write)
 
 
 def _set_masked(site: str, x: Tensor, chosen: Selection, mask: Tensor, given: Index) -> None:
@@ -225,6 +239,18 @@ def _set_masked(site: str, x: Tensor, chosen: Selection, mask: Tensor, given: In
     elementwise.update(site, "where", target, mask, values, target)
 
 
+def _labels(chosen: Selection) -> tuple[int | None, ...]:
+    """Those of the indices that the workers have yet to check. No write may come between this and the op."""
+    return (*map(_label, chosen.indices, chosen.spec.shape[chosen.axis :], chosen.labels),)
+
+
+def _label(index: Index, size: int, label: int) -> int | None:
+    if not isinstance(index, Tensor):
+        return None
+    bounds = index._buffer.bounds(index._spec.dtype, index._stream.capture())
+    return None if intervals.within(bounds, (-size, size - 1)) else label
+
+
 # Indices on the host
 
 
@@ -234,15 +260,12 @@ def _require_in_range(op: str, index: NDArray[Any], size: int, label: int, picks
             raise layouts.OutOfRange(f"{op}: index {value} is out of range for axis {label} of size {size}")
 
 
-def _checked(op: str, chosen: Selection, picks: Shape) -> tuple[int | None, ...]:
-    """The labels of the indices that the workers have yet to check."""
+def _check_on_host(op: str, chosen: Selection, picks: Shape) -> None:
     for index, label, size in zip(
         chosen.indices, chosen.labels, chosen.spec.shape[chosen.axis :], strict=False
     ):
         if isinstance(index, np.ndarray):
             _require_in_range(op, index, size, label, picks)
-    pairs = zip(chosen.indices, chosen.labels, strict=True)
-    return tuple(None if isinstance(index, np.ndarray) else label for index, label in pairs)
 
 
 def _split_index(chosen: Selection) -> int | None:

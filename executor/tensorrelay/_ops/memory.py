@@ -26,6 +26,9 @@ from tensorrelay_workers.protocol.layout import Shape
 from tensorrelay_workers.protocol.region import Region
 from tensorrelay_workers.protocol.signature import WRITE
 
+_SCANNED_BYTES = 1 << 20
+"""Up to this size, the driver notes the range of the integers that it uploads, in case they are indices."""
+
 
 class Whole(Local):
     """An op that counts as a write of each worker's whole buffer: `zeros`, `recover`, or a bare `wait`."""
@@ -81,6 +84,8 @@ def create(
         tensor = fresh(stream, op, checks.dtype(op, host.dtype), host.shape, placement)
         tensor = tensor if shape is None else _reshaped(op, tensor, shape)
         (transfer.upload if copy else transfer.lend)(site, tensor, host, after)
+        if copy and host.dtype.kind in "iu" and 0 < host.nbytes <= _SCANNED_BYTES:
+            tensor._buffer.interval = int(host.min()), int(host.max())
         return tensor
 
     if shape is None or (data is not None and name is None):

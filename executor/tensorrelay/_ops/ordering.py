@@ -131,7 +131,11 @@ def _ordered(site: str, x: Any, axis: Any, descending: bool, stable: bool) -> Te
     x = checks.tensor(op, "x", x)
     if axis is None:
         x, axis = manipulation.flattened(site, x), 0
-    return bind(site, Sort(op, checks.axis(op, axis, x.shape), descending, stable), x).result
+    axis = checks.axis(op, axis, x.shape)
+    result = bind(site, Sort(op, axis, descending, stable), x).result
+    if op == "argsort" and result.size:
+        result._buffer.interval = 0, x.shape[axis] - 1
+    return result
 
 
 class Scan(Composite):

@@ -207,6 +207,8 @@ def reduce(
         divisor = (*divisor, *shifts_of(spec))
     with stream.lock:
         out = blank(stream, call.output)
+        if op in ("argmin", "argmax"):
+            out._buffer.interval = 0, count - 1
         buffers, is_odd = (x._buffer, out._buffer), x._buffer.is_special or x._ended
         if is_odd or not stream.replayer.takes(call, buffers, divisor):
             elementwise.submit(stream, call, (x,), 1, buffers, divisor)

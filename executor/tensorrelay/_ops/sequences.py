@@ -6,12 +6,13 @@ every placement, and its scalars are no part of its plan.
 
 import functools
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from tensorrelay._ir import layouts
+from tensorrelay._ir import intervals, layouts
 from tensorrelay._ir.basics import Map
 from tensorrelay._ir.placement import Placement
 from tensorrelay._ir.program import A_SCALAR, FIRST_INPUT, Loop, Ref, loop
@@ -60,14 +61,24 @@ class Draws:
 
 def position(target: Target, axis: int | None = None) -> Tensor:
     """As int64, each element's position along an axis, or with None in C order."""
-    return _sequence(target, "position", "int64", (), (), axis)
+    count = math.prod(target.shape) if axis is None else target.shape[axis]
+    return _between(_sequence(target, "position", "int64", (), (), axis), 0, count - 1)
 
 
 def arange(target: Target, dtype: DType, start: float, second: float) -> Tensor:
     """The range that begins with these two values of the dtype."""
     if dtype.is_float:
         return _sequence(target, "arange", dtype, ("float64",) * 2, (float(start), float(second)))
-    return _sequence(target, "arange", dtype, ("uint64",) * 2, (int(start) % 2**64, int(second) % 2**64))
+    start, second = int(start), int(second)
+    out = _sequence(target, "arange", dtype, ("uint64",) * 2, (start % 2**64, second % 2**64))
+    return _between(out, start, start + (out.size - 1) * (second - start))
+
+
+def _between(out: Tensor, first: int, last: int) -> Tensor:
+    interval, dtype = (min(first, last), max(first, last)), out._spec.dtype
+    if dtype.is_integer and intervals.within(interval, intervals.limits(dtype)):
+        out._buffer.interval = interval
+    return out
 
 
 def linspace(

@@ -77,5 +77,9 @@ def topk(stream: Stream, site: str, x: Any, k: Any, axis: Any, largest: bool, af
     k, axis = checks.integer("topk", "k", k), checks.integer("topk", "axis", axis)
     if not -rank <= axis < rank:
         raise UsageError(f"topk: x is {x.shape}, which has no axis {axis}")
+    was_replaced = stream.planner.kernels._is_replaced("topk")
     values, indices = bind(site, TopK(k, axis % rank, bool(largest)), x, after=after, stream=stream).results
+    # A user's kernel may give any indices, and another thread may register or remove one during the call.
+    if k and not (was_replaced or stream.planner.kernels._is_replaced("topk")):
+        indices._buffer.interval = 0, x.shape[axis] - 1
     return values, indices

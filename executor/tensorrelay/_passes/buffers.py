@@ -6,10 +6,12 @@ from typing import Any, Protocol, TypeAlias
 
 from tensorrelay._client.queue import CommandQueue
 from tensorrelay._client.token import Token
+from tensorrelay._ir.intervals import Interval, limits
 from tensorrelay._ir.placement import workers_of
 from tensorrelay._ir.primitive import Primitive
 from tensorrelay._ir.program import Loop
 from tensorrelay._ir.spec import Spec
+from tensorrelay_workers.protocol.dtypes import DType
 from tensorrelay_workers.protocol.failure import Failure
 from tensorrelay_workers.protocol.layout import Layout
 
@@ -33,6 +35,7 @@ class Buffer:
         "halo",
         "handles",
         "id",
+        "interval",
         "is_element",
         "is_special",
         "later",
@@ -73,6 +76,9 @@ class Buffer:
         """Writes since then on only some of them."""
         self.halo = 0
         """As the user gave it. It is only handed on, to copies and checkpoints."""
+        self.interval: Interval | None = None
+        """Holds the integers that it was made with. Any call that may write it sets this to None, at once
+        rather than when it is launched, as kernels trust an index that this shows to be in range."""
         self.is_element = False
         """Whether it holds the value of `x[i]`, or one computed from that. Nothing may write it."""
         self.is_special = capture is not None
@@ -92,13 +98,14 @@ class Buffer:
         whole.parts, whole.is_special = parts, True
         for part in parts.values():
             part.handles += 1
+            part.interval = None
         return whole
 
     def divide(self) -> None:
         """Gives it parts, if it spans workers. Nothing may be pending that writes it."""
         if self.parts is not None or self.mask.bit_count() == 1:
             return
-        parts = {}
+        parts, self.interval = {}, None
         for worker in workers_of(self.mask):
             part = parts[worker] = Buffer(self.id, 1 << worker, self.nbytes, self.queues, self.capture)
             part.handles, part.token, part.readers = 1, self.writer(worker), dict(self.readers)
@@ -113,6 +120,10 @@ class Buffer:
     def is_tracked(self) -> bool:
         """Whether a capture, replicas or a mirror has to see each op on it, which so cannot be put off."""
         return any(leaf.is_special for leaf in self.leaves)
+
+    def bounds(self, dtype: DType, capture: Scope | None) -> Interval:
+        """On its integers, for an op in that capture. What a graph only reads may change between replays."""
+        return (self.capture is capture and self.interval) or limits(dtype)
 
     def on(self, worker: int) -> "Buffer":
         return self if self.parts is None else self.parts[worker]

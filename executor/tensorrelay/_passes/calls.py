@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from tensorrelay._client.token import GlobalToken, Token
+from tensorrelay._ir import intervals
 from tensorrelay._ir.instruction import Plan
 from tensorrelay._ir.program import Loop
 from tensorrelay._ir.spec import Spec
-from tensorrelay._ir.windows import Moving, Window
-from tensorrelay._passes.buffers import Buffer, Node, Source
+from tensorrelay._ir.windows import Moving, Window, kin_of
+from tensorrelay._passes.buffers import Buffer, Node, Scope, Source
 from tensorrelay._passes.capture import Capture
 from tensorrelay._passes.fusion import Fusion, Sink
 
@@ -40,7 +41,7 @@ class Call:
 class Elementwise(Call):
     """Its buffers are its tensors', then its result's. The shifts of any windows end its scalars."""
 
-    __slots__ = ("carriers", "loop", "numbers", "operands", "spec")
+    __slots__ = ("carriers", "has_interval", "loop", "numbers", "operands", "spec")
 
     def __init__(
         self,
@@ -61,6 +62,19 @@ class Elementwise(Call):
         self.spec = spec
         self.carriers = carriers
         self.gathered = gathered
+        dtypes = (kin_of(each).dtype for each in operands if each is not None)
+        self.has_interval = intervals.has_rule(loop) and all(dtype.is_integer for dtype in dtypes)
+
+    def interval(
+        self, buffers: Sequence[Buffer], scalars: Sequence[Any], capture: Scope | None
+    ) -> intervals.Interval | None:
+        """That of its result, if it `has_interval`."""
+        tensors, numbers = iter(buffers), iter(scalars)
+        operands = [
+            (next(numbers),) * 2 if each is None else next(tensors).bounds(kin_of(each).dtype, capture)
+            for each in self.operands
+        ]
+        return intervals.of_result(self.loop, operands)
 
     def perform(
         self, fusion: Fusion, buffers: Sequence[Buffer], scalars: Sequence[Any], capture: Capture | None
@@ -150,7 +164,9 @@ class Joining(Call):
         if fusion.staged or fusion.garbage:
             fusion.before(())
         sources = [*zip(buffers, self.parts, strict=False)]
-        fusion.stage(Node(self.site, self.loop, sources, buffers[-1], self.output, capture), self.sink, self.output)
+        fusion.stage(
+            Node(self.site, self.loop, sources, buffers[-1], self.output, capture), self.sink, self.output
+        )
 
 
 class Planned(Call):

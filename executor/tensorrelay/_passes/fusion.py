@@ -1,4 +1,4 @@
-"""Decides when operators' results are launched and in which kernels, and when buffers are freed.
+"""Decides when operators' results are launched and in which kernels.
 
 An elementwise result stays *pending* until its token is wanted, another kind of op uses it, or one of its
 inputs is about to change. Then it is launched together with the intermediates that have lost their handles.
@@ -11,7 +11,6 @@ Everything here runs under the lock and never waits. Ctrl-C may stop it at any c
 with no call in it, or can be done twice.
 """
 
-from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -29,6 +28,7 @@ from tensorrelay._passes import graph
 from tensorrelay._passes.buffers import Buffer, Node
 from tensorrelay._passes.capture import Capture
 from tensorrelay._passes.graph import Fused
+from tensorrelay._passes.lifetimes import Lifetimes
 from tensorrelay._passes.reshard.planner import Planner
 from tensorrelay_workers.protocol.fused import MAX_OPS
 
@@ -69,21 +69,16 @@ class Fusion:
     def __init__(self, client: Client, planner: Planner, outlet: Outlet, memory_limit: int | None) -> None:
         self.pending: dict[Buffer, Node] = {}
         self.staged: Staged | None = None
-        self.garbage: deque[Buffer] = deque()
-        """Buffers whose last handle has ended, and mirrored ones that have lost any."""
+        self.lifetimes = Lifetimes(self.pending, outlet.free, client.loop.wake)
+        self.garbage = self.lifetimes.garbage
         self._client = client
         self._planner = planner
         self._outlet = outlet
         self._outside: Mapping[Token[Any], bool] = client.table.outside
         self._memory_limit = memory_limit
         self._allowance = ALLOWANCE if memory_limit is None else min(ALLOWANCE, memory_limit // 16)
-        self._spent: deque[Node] = deque()
-        """Nodes that are launched or unwanted, and still count as readers of their sources."""
         self._shared: list[Buffer] = []
         """Values in the kernels just launched that have more than one reader."""
-        self.dropped: dict[Buffer, None] = {}
-        """The buffers that only pending results keep alive."""
-        self._dropped_bytes = 0
 
     # Operators
 
@@ -190,7 +185,7 @@ class Fusion:
             if buffer.readers or buffer.parts is not None:
                 self._launch_all(graph.kept_above(buffer))
         # The op may need the memory that dropped inputs would have given back by now.
-        if allocates and self._dropped_bytes > self._allowance:
+        if allocates and self.lifetimes.dropped_bytes > self._allowance:
             self._launch_all(self._holding_dropped())
 
     def prepare_for(self, plan: Plan, buffers: Sequence[Buffer]) -> None:
@@ -237,8 +232,8 @@ class Fusion:
             for node in waiting:
                 if node.output.node is node:
                     self._launch(node, None)
-            if self._spent:
-                self._release()
+            if self.lifetimes.spent:
+                self.lifetimes.release()
             if not self._shared:
                 return
             # What shares an intermediate with a launched kernel goes now, or a loop's kernels would grow.
@@ -271,7 +266,7 @@ class Fusion:
             self._outlet.run(node.site, plan, buffers, fused.scalars, tokens, node.capture)
         finally:
             if tokens:
-                self._spent += (node,)
+                self.lifetimes.spent += (node,)
                 if staged is None:
                     output.node = None
                     del self.pending[output]
@@ -346,100 +341,32 @@ class Fusion:
             self.staged = staged
             staged.node.output.handles += 1
 
-    def recount(self, dropped: Iterable[Buffer]) -> None:
-        """Says anew which buffers only pending results keep alive."""
-        self.dropped = dict.fromkeys(dropped)
-        self._dropped_bytes = sum(buffer.nbytes for buffer in self.dropped)
-
-    # Lifetime
+    # When handles end
 
     def collect_garbage(self) -> None:
-        garbage = self.garbage
+        garbage, lifetimes = self.garbage, self.lifetimes
         while True:
-            while garbage:
-                buffer = garbage[0]
-                if buffer.handles:
-                    pass
-                elif not buffer.readers:
-                    self._free(buffer)
-                elif buffer.node is None and buffer not in self.dropped:
-                    self.dropped[buffer] = None
-                    self._dropped_bytes += buffer.nbytes
-                if buffer.mirrors:
-                    self._unlink(buffer)
-                del garbage[0]
-            if self._spent or self.staged or self._dropped_bytes > self._allowance:
+            if garbage:
+                lifetimes.sweep()
+            if lifetimes.spent or self.staged or lifetimes.dropped_bytes > self._allowance:
                 self._tidy()
             if not garbage:
                 return
 
-    def discard(self, buffer: Buffer) -> None:
-        """Collects garbage that is neither pending nor read by anything that is."""
-        if not buffer.handles:
-            self._free(buffer)
-        if buffer.mirrors:
-            self._unlink(buffer)
-
-    def _unlink(self, buffer: Buffer) -> None:
-        for mirror in [mirror for mirror in buffer.mirrors if mirror in mirror.base[0].mirrors]:
-            if not mirror.is_needed:
-                for end, _ in mirror.copy, mirror.base:
-                    for each in (*end.leaves, end):
-                        each.mirrors = tuple(other for other in each.mirrors if other is not mirror)
-                mirror.base[0].handles -= 1
-                self.garbage.append(mirror.base[0])
-
     def _tidy(self) -> None:
-        self._release()
+        self.lifetimes.release()
         if (staged := self.staged) is not None:
             if not graph.reads_a_kept_result(staged.node):
                 self.unstage()
-        elif self._dropped_bytes > self._allowance:
+        elif self.lifetimes.dropped_bytes > self._allowance:
             readers = self._holding_dropped()
-            if self._dropped_bytes > self._allowance + sum(node.spec.shard_bytes for node in readers):
+            if self.lifetimes.dropped_bytes > self._allowance + sum(
+                node.spec.shard_bytes for node in readers
+            ):
                 self._launch_all(readers)
 
     def _holding_dropped(self) -> dict[Node, None]:
-        return {node: None for buffer in self.dropped for node in graph.kept_above(buffer)}
-
-    def _release(self) -> None:
-        spent = self._spent
-        while spent:
-            node = spent[0]
-            for buffer, _ in node.sources:
-                if buffer is not None:
-                    buffer.readers.pop(node, None)
-                    if buffer.parts is not None:
-                        for part in buffer.parts.values():
-                            part.readers.pop(node, None)
-                    if buffer.readers or buffer.handles:
-                        continue
-                    if buffer.node is None:
-                        self._free(buffer)
-                    else:  # As `_free` would, for each intermediate of a kernel.
-                        spent += (buffer.node,)
-                        buffer.node, buffer.freed = None, True
-                        del self.pending[buffer]
-            del spent[0]
-
-    def _free(self, buffer: Buffer) -> None:
-        if buffer.node is not None:
-            self._spent += (buffer.node,)
-            buffer.node, buffer.freed = None, True
-            del self.pending[buffer]
-        elif not buffer.freed:
-            parts = () if buffer.parts is None else [*buffer.parts.values()]
-            if parts:
-                self._client.loop.wake()
-            else:
-                self._outlet.free(buffer)
-            buffer.freed = True
-            for part in parts:
-                part.handles -= 1
-            self.garbage += parts
-            if buffer in self.dropped:
-                self._dropped_bytes -= buffer.nbytes
-                del self.dropped[buffer]
+        return {node: None for buffer in self.lifetimes.dropped for node in graph.kept_above(buffer)}
 
 
 def _lies_near(operand: Spec, result: Spec) -> bool:

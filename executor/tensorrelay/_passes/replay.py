@@ -281,7 +281,7 @@ class Replayer:
         fusion, template, buffers, tokens = self.fusion, run.template, run.buffers, run.tokens
         # Memory that the run does not use goes back first.
         for buffer in run.unrelated:
-            fusion.discard(buffer)
+            fusion.lifetimes.discard(buffer)
         self._dispatcher.run_series(
             template.series, buffers, template.temporaries, run.scalars, run.promised, tokens
         )
@@ -289,8 +289,8 @@ class Replayer:
             buffers[at].note_write(tokens[instruction], mask)
         if run.ended or run.added or run.staged:
             fusion.replace(run.ended, run.added, run.staged)
-        if template.dropped or fusion.dropped:
-            fusion.recount([buffers[at] for at in template.dropped])
+        if template.dropped or fusion.lifetimes.dropped:
+            fusion.lifetimes.recount([buffers[at] for at in template.dropped])
         self._garbage += run.dead_wholes
         while run.deaths:
             del self._garbage[0]

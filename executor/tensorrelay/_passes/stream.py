@@ -101,6 +101,8 @@ class Stream:
         recording = self.capture() if self.captures else None
         if recording is not None:
             recording.follow(site, after)
+        for at in plan.writes:
+            buffers[at].interval = None
         fusion.prepare_for(plan, buffers)
         self.dispatcher.run(site, plan, buffers, scalars, tokens, recording, after, externals, weight)
         return tokens

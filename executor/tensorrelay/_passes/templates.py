@@ -152,7 +152,7 @@ def compiled(outline: Outline, sizes: Sequence[int], like: Fusion) -> Template:
     fusion = like.blank(outlet)
     earlier = [each.node(buffers, scalars) for each in before]
     fusion.replace((), earlier, None)
-    fusion.recount(buffers[at] for at in outline.unheld if buffers[at].node is None)
+    fusion.lifetimes.recount(buffers[at] for at in outline.unheld if buffers[at].node is None)
     used = taken = dead = 0
 
     def bury(count: int) -> int:
@@ -200,7 +200,7 @@ def compiled(outline: Outline, sizes: Sequence[int], like: Fusion) -> Template:
         None
         if fusion.staged is None
         else (_described(fusion.staged.node), replace(fusion.staged, output=_symbolic(fusion.staged.output))),
-        [*map(_place, fusion.dropped)],
+        [*map(_place, fusion.lifetimes.dropped)],
     )
 
 

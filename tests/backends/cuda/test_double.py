@@ -83,7 +83,7 @@ def test_the_doubles_functions_take_cupys_leading_parameters(name):
 def test_the_doubles_indexing_is_as_careless_as_cupys():
     cupy = make_cupy(Gpu())
     a, index = cupy.arange(5), cupy.asarray([7, -6, 2])
-    assert a[index].tolist() == cupy.take(a, index).tolist() == [2, 4, 2]
+    assert a[index].tolist() == [2, 4, 2]
     a[index] = cupy.asarray([10, 20, 30])
     assert a.tolist() == [0, 1, 10, 3, 20]
     with pytest.raises(TypeError, match="int8"):

@@ -94,10 +94,6 @@ SIGNATURES = {
     "scatter": indexed("scatter", "int8", "int8"),
     "scatter_add int64": indexed("scatter_add", "int64", "int64"),
     "scatter_add floats": indexed("scatter_add", "float64", "float32"),
-    **{
-        f"sequence {dtype}": describe("library", {"out": (array(dtype, 9), WRITE)}, function="arange")
-        for dtype in ("float16", "int64")
-    },
     "spmm float64": sparse("spmm", "int32", "float64", "float64", halo=True),
     "spmm mixed": sparse("spmm", "int64", "int8", "float16"),
     "sddmm float32": sparse("sddmm", "int32", "float32", "float32"),

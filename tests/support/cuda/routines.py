@@ -4,11 +4,8 @@ from types import SimpleNamespace
 
 import numpy as np
 
-FUNCTIONS = (
-    *("take", "take_along_axis", "sort", "argsort", "searchsorted"),
-    *("cumsum", "clip", "where", "ascontiguousarray", "add.at"),
-)
-UFUNCS = ("subtract", "invert", "floor", "sqrt", "log1p", "cos")
+FUNCTIONS = ("take_along_axis", "sort", "argsort", "cumsum", "where", "ascontiguousarray", "add.at")
+UFUNCS = ("subtract", "invert")
 ATOMIC = ("int32", "uint32", "uint64", "float16", "float32", "float64")
 
 
@@ -43,17 +40,6 @@ def assign(array, source, *key):
 
 
 def define(cupy, compute, update):
-    def written(result, out):
-        if out is None:
-            return result
-        if (out.shape, out.dtype) != (result.shape, result.dtype):
-            raise ValueError("out does not match the result")
-        out[...] = result
-        return out
-
-    def take(a, indices, axis=None, out=None):
-        return written(a.reshape(-1)[indices] if axis is None else a[(slice(None),) * axis + (indices,)], out)
-
     def take_along_axis(a, indices, axis):
         return compute(lambda x, index: np.take_along_axis(x, wrap(index, x.shape[axis]), axis), a, indices)
 
@@ -63,14 +49,8 @@ def define(cupy, compute, update):
     def argsort(a, axis=-1):
         return compute(lambda x: np.argsort(x, axis, stable=True), a)
 
-    def searchsorted(a, v, side="left"):
-        return compute(lambda x, values: np.searchsorted(x, values, side), a, v)
-
     def cumsum(a, axis=None, dtype=None):
         return compute(lambda x: np.cumsum(x, axis, dtype), a)
-
-    def clip(a, a_min, a_max, out=None):
-        return written(compute(np.clip, a, a_min, a_max), out)
 
     def where(condition, x, y):
         return compute(np.where, condition, x, y)
@@ -87,17 +67,7 @@ def define(cupy, compute, update):
         update(lambda x, values, *index: np.add.at(x, wrapped(x, index), values), a, b, *key)
 
     cupy.add = SimpleNamespace(at=at)
-    for function in (
-        take,
-        take_along_axis,
-        sort,
-        argsort,
-        searchsorted,
-        cumsum,
-        clip,
-        where,
-        ascontiguousarray,
-    ):
+    for function in (take_along_axis, sort, argsort, cumsum, where, ascontiguousarray):
         setattr(cupy, function.__name__, function)
     for name in UFUNCS:
         setattr(cupy, name, lambda *operands, name=name: compute(getattr(np, name), *operands))

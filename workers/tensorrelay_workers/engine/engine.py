@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from tensorrelay_workers.engine.held import Held
-from tensorrelay_workers.engine.op import Op, Step
+from tensorrelay_workers.engine.op import Op, Run, Step
 from tensorrelay_workers.engine.roles import Actions, Ranks
 from tensorrelay_workers.engine.templates import Cursor, Played, Player, Template
 from tensorrelay_workers.engine.waits import lacks
@@ -178,7 +178,12 @@ class Engine(Held):
                 return budget
             self._last = self.current = op_id
             budget -= step.cost
-            if run is None and step.slow and step.run and not (is_blocked or held or step.is_collective):
+            if (
+                run is None
+                and step.slow
+                and step.run
+                and not (is_blocked or held or step.is_collective or step.screen)
+            ):
                 # Nothing is admitted while it runs, so nothing can need its buffers.
                 self._untracked = instruction
                 self._start(
@@ -198,6 +203,13 @@ class Engine(Held):
             else:
                 self.outcomes.results.append((op_id, result))
         return budget
+
+    def _screen(self, op: Op, screen: Run) -> None:
+        # Rows that are admitted behind a held op are launched one by one, which costs more than a short
+        # pause.
+        if self._cursor is not None:
+            self.lookahead.started(op.id)
+        super()._screen(op, screen)
 
     def _must_report(self) -> bool:
         """Before it may block for a peer: whether someone waits for news that has had no chance to go."""

@@ -7,7 +7,7 @@ from typing import Any
 
 from tensorrelay_workers.engine.admission import MemoryAdmission
 from tensorrelay_workers.engine.lookahead import Lookahead
-from tensorrelay_workers.engine.op import Job, Op, Step
+from tensorrelay_workers.engine.op import Job, Op, Run, Step
 from tensorrelay_workers.engine.outcomes import Outcomes
 from tensorrelay_workers.engine.roles import Actions, Ranks
 from tensorrelay_workers.engine.tracker import DependencyTracker
@@ -46,6 +46,13 @@ class Held:
                 if error is not None:
                     self._taint(op, self._actions.explain(error, op.id, op.site))
                 self._grant(op)
+
+    def screened(self, op: Op, error: BaseException | None) -> None:
+        self.lookahead.ended(op.id)
+        if op.id in self._held:
+            if error is not None:
+                self._taint(op, self._actions.explain(error, op.id, op.site))
+            self._grant(op)
 
     def wake(self, op: Op) -> None:
         """What a rank waits for may have come."""
@@ -111,6 +118,9 @@ class Held:
                 op.asked = True
                 self.outcomes.asking.append(op.id)
             return 1
+        if op.step.screen is not None and not (op.screened or op.failure):
+            self._screen(op, op.step.screen)
+            return op.step.cost
         op.started = True
         if op.step.is_collective:
             if op.step.legs is not None:
@@ -131,6 +141,15 @@ class Held:
         self._end(op, result, failure)
         self._unwind()
         return op.step.cost
+
+    def _screen(self, op: Op, screen: Run) -> None:
+        """The op keeps its place at its buffers, so only what depends on it waits for the verdict."""
+        op.screened = True
+        op.lacking += 1
+        try:
+            self._actions.watch(op, screen(op.buffers, op.args, op.values))
+        except Exception as error:
+            self.screened(op, error)
 
     def _proceed(self, op: Op) -> float:
         self._under_way[op.id] = False

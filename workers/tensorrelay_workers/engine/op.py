@@ -41,6 +41,7 @@ class Step:
         "quick",
         "run",
         "scratch",
+        "screen",
         "sizes",
         "slots",
         "slow",
@@ -74,6 +75,8 @@ class Step:
         self.scratch = 0
         """The bytes that a rank keeps while it runs, as a buffer whose id is the op's, negated."""
         self.run: Run | None = None
+        self.screen: Run | None = None
+        """Starts a check on the device, and gives a job that raises if the op must not run."""
         self.plain: Run | None = None
         """`run`, without what a trace wraps it in."""
         self.quick: Run | None = None
@@ -101,7 +104,7 @@ class Step:
 
     def provide(self, run: Run) -> None:
         self.run = run
-        self.quick = None if self.slow or self.is_collective else run
+        self.quick = None if self.slow or self.is_collective or self.screen else run
 
 
 class Op:
@@ -118,6 +121,7 @@ class Op:
         "lacking",
         "phases",
         "polled",
+        "screened",
         "site",
         "started",
         "step",
@@ -143,6 +147,7 @@ class Op:
         """One that came after it had started, which a replay heeds between iterations."""
         self.asked = False
         self.polled = False
+        self.screened = False
         self.started = False
 
     @property

@@ -20,6 +20,9 @@ class Actions(Protocol):
     def start(self, op: Op, job: Job) -> None:
         """Runs a slow op, or a slow stretch of a rank. `Engine.finished` follows."""
 
+    def watch(self, op: Op, verdict: Job) -> None:
+        """Waits, beside other ops, for what a step's `screen` gave. `Engine.screened` follows."""
+
     def fetch(self, op: Op, external: int, stored: Stored) -> None:
         """A RESOLVE control with what was stored follows."""
 

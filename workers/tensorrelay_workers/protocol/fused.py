@@ -27,8 +27,8 @@ class Node(NamedTuple):
     """One value of a fused kernel. Each is rounded to its dtype, exactly as if it were stored."""
 
     op: str
-    """INPUT for the next input tensor, POSITION for the next of the positions, which follow all inputs, SCALAR
-    for the next scalar, or the op's name."""
+    """INPUT for the next input tensor, POSITION for the next of the positions, which follow all inputs,
+    SCALAR for the next scalar, or the op's name."""
     dtype: str
     """A scalar is float64, int64 or uint64."""
     operands: tuple[int, ...] = ()

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+from tensorrelay_workers.backends import index_check
 from tensorrelay_workers.backends.base import Backend, DeviceLostError
 from tensorrelay_workers.engine.engine import Engine
 from tensorrelay_workers.engine.op import Job, Op, Run, Step
@@ -17,7 +18,7 @@ from tensorrelay_workers.protocol.messages import Control, Encoded
 from tensorrelay_workers.protocol.payload import Holds, Plain, Stored, ship
 from tensorrelay_workers.protocol.questions import Question
 from tensorrelay_workers.protocol.signature import Signature
-from tensorrelay_workers.runtime import legs, ops, signals
+from tensorrelay_workers.runtime import legs, ops, screening, signals
 from tensorrelay_workers.runtime.costs import cost_of
 from tensorrelay_workers.runtime.mailbox import Mailbox
 from tensorrelay_workers.runtime.player import Player
@@ -93,7 +94,9 @@ class Worker:
 
     def prepare(self, packed: bytes) -> Step:
         signature = Signature.unpack(packed)
-        cost = cost_of(signature, on_gpu=self._backend.asynchronous)
+        on_gpu = self._backend.asynchronous
+        is_screened = on_gpu and index_check.is_needed(signature)
+        cost = cost_of(index_check.trusting(signature) if is_screened else signature, on_gpu=on_gpu)
         if self._step_count >= MAX_STEPS or self._step_bytes > MAX_STEP_BYTES:
             self.steps.clear()
             self._step_count = self._step_bytes = 0
@@ -129,7 +132,11 @@ class Worker:
 
         try:
             plan, runner, lower = (
-                self.ranks.prepare(signature, step, SLOW) if step.is_collective else self._kernel(signature)
+                self.ranks.prepare(signature, step, SLOW)
+                if step.is_collective
+                else screening.prepare(self.store, self._ops, signature, step)
+                if is_screened
+                else self._kernel(signature)
             )
             if (programs := self._loader.programs(plan.kernels)) is None:
                 self._loader.load(plan.kernels, loaded)
@@ -200,6 +207,13 @@ class Worker:
             self._advance()
 
         self._host.background("op", job, finished)
+
+    def watch(self, op: Op, verdict: Job) -> None:
+        def judged(_: Any, error: BaseException | None) -> None:
+            self.engine.screened(op, error)
+            self._advance()
+
+        self._host.background("fence", verdict, judged)
 
     def fetch(self, op: Op, external: int, stored: Stored) -> None:
         op_id, site = op.id, self._where(op.site)

@@ -136,7 +136,7 @@ class CudaBackend(Backend):
     def _from_table(self, signature: Signature) -> Plan:
         if not library.TABLE[signature.params["function"]].has_kernel:
             return library.prepare(self._library, signature)
-        return with_staging(self, signature, partial(indexing.through_indices, self._library, self._device))
+        return with_staging(self, signature, partial(indexing.through_indices, self, self._device))
 
     def _launcher(self, function: int, lines: int) -> Callable[[bytes], None]:
         return partial(self._device.launch, function, -(-lines // THREADS), THREADS)

@@ -1,15 +1,14 @@
 """Plans for gathers and scatters. `backends/library/indexing.py` says what their operands are."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from tensorrelay_workers.backends.base import Block, Launch, Plan
+from tensorrelay_workers.backends import index_check
+from tensorrelay_workers.backends.base import Backend, Block, Launch, Plan
 from tensorrelay_workers.backends.cuda import kernels
 from tensorrelay_workers.backends.cuda.device import Device
 from tensorrelay_workers.backends.cuda.kernels import THREADS, Axes, words
-from tensorrelay_workers.backends.library import indexing
-from tensorrelay_workers.backends.library.base import Library
 from tensorrelay_workers.kernels.render import STORAGE
 from tensorrelay_workers.kernels.source import KernelSource
 from tensorrelay_workers.protocol.dtypes import DTYPES, FLOATS
@@ -101,16 +100,31 @@ def _source(function: str, table: Layout, rows: Layout, walk: _Walk) -> KernelSo
     )
 
 
-def through_indices(library: Library, device: Device, signature: Signature) -> Plan:
-    function, backend = signature.params["function"].removeprefix("batch_"), library.backend
+def through_indices(backend: Backend, device: Device, signature: Signature) -> Plan:
+    plan = _unchecked(backend, device, signature)
+    return (
+        index_check.beside(backend, signature, plan, _waiting) if index_check.is_needed(signature) else plan
+    )
+
+
+def _waiting(start: index_check.Start, launch: Launch) -> Launch:
+    """Within a replay or a collective, whose next kernel must not start after a bad index."""
+
+    def checked(blocks: Sequence[Block], scalars: Sequence[Any]) -> None:
+        start(blocks[index_check.FIRST_INDEX :])()
+        launch(blocks, scalars)
+
+    return checked
+
+
+def _unchecked(backend: Backend, device: Device, signature: Signature) -> Plan:
+    function = signature.params["function"].removeprefix("batch_")
     table, rows, *_ = (operand.layout for operand in signature.operands)
-    walk, check = _Walk(signature, function), _checker(library, signature)
+    walk = _Walk(signature, function)
     whole, picks_alone = walk.axes.pack(), walk.picks_alone.pack()
 
     def bind(programs: Sequence[Any]) -> Launch:
         def launch(blocks: Sequence[Block], scalars: Sequence[Any]) -> None:
-            if check is not None:
-                check(blocks)
             count = scalars[0] if scalars else math.prod(walk.picks)
             if not (count and rows.size):
                 return
@@ -142,19 +156,4 @@ def through_indices(library: Library, device: Device, signature: Signature) -> P
 
         return launch
 
-    return Plan((_source(function, table, rows, walk),), bind, recordable=check is None)
-
-
-def _checker(library: Library, signature: Signature) -> Callable[[Sequence[Block]], None] | None:
-    """Waits for the stream, as the op has to fail before anything that depends on it is launched."""
-    labels, backend = signature.params.get("labels", ()), library.backend
-    if all(label is None for label in labels):
-        return None
-    table, _, *indices = (operand.layout for operand in signature.operands)
-
-    def check(blocks: Sequence[Block]) -> None:
-        with backend.user_code():
-            arrays = [backend.array(*pair, writable=False) for pair in zip(blocks[2:], indices, strict=True)]
-            indexing.require_in_range(library, arrays, table.shape[signature.params["axis"] :], labels)
-
-    return check
+    return Plan((_source(function, table, rows, walk),), bind, recordable=True)

@@ -46,7 +46,7 @@ TABLE = {
 
 
 def blocks_on_a_gpu(signature: Signature) -> bool:
-    """CuPy may compile, or wait for the stream, in a call of any size. It also checks the indices."""
+    """CuPy may compile, or wait for the stream, in a call of any size. A check of indices waits too."""
     is_checked = any(label is not None for label in signature.params.get("labels", ()))
     return is_checked or not TABLE[signature.params["function"]].has_kernel
 

@@ -2,7 +2,7 @@
 
 The indexed axes of `x` are neighbours and start at `axis`. The indices are broadcast to one shape, which
 stands in their place in `out` or `values`. `labels` has, for each index, the axis that an error names, or
-None if the driver has seen that it is in range.
+None if the driver knows that it is in range.
 
 The functions that take an `OnNumpy` run only on the CPU. A GPU has kernels for them.
 """
@@ -19,7 +19,7 @@ Labels = Sequence[int | None]
 
 
 def gather(library: OnNumpy, x: Array, out: Array, *indices: Array, axis: int, labels: Labels) -> None:
-    require_in_range(library, indices, x.shape[axis:], labels)
+    _require_in_range(library, indices, x.shape[axis:], labels)
     for piece in library.pieces(out.shape):
         part, picks = _cut(library, x, indices, axis, piece)
         if len(picks) == 1:
@@ -30,14 +30,14 @@ def gather(library: OnNumpy, x: Array, out: Array, *indices: Array, axis: int, l
 
 def take_along(library: OnNumpy, x: Array, out: Array, index: Array, *, axis: int, labels: Labels) -> None:
     """`index` has the shape of `out`, and so has `x` but for that axis."""
-    require_in_range(library, [index], x.shape[axis:], labels)
+    _require_in_range(library, [index], x.shape[axis:], labels)
     for piece in library.pieces(out.shape):
         part = x[(*piece[:axis], ALL, *piece[axis + 1 :])]
         out[piece] = np.take_along_axis(part, _wide(library, index[piece]), axis)
 
 
 def scatter(library: OnNumpy, x: Array, values: Array, *indices: Array, axis: int, labels: Labels) -> None:
-    require_in_range(library, indices, x.shape[axis:], labels)
+    _require_in_range(library, indices, x.shape[axis:], labels)
     for piece in library.pieces(values.shape):
         part, picks = _cut(library, x, indices, axis, piece)
         library.put(part, [pick.reshape(-1) for pick in picks], axis, _lined_up(values[piece], picks, axis))
@@ -46,7 +46,7 @@ def scatter(library: OnNumpy, x: Array, values: Array, *indices: Array, axis: in
 def scatter_add(
     library: OnNumpy, x: Array, values: Array, index: Array, *, axis: int, labels: Labels
 ) -> None:
-    require_in_range(library, [index], x.shape[axis:], labels)
+    _require_in_range(library, [index], x.shape[axis:], labels)
     for piece in library.pieces(values.shape):
         part, picks = _cut(library, x, [index], axis, piece)
         library.add_at(part, picks[0].reshape(-1), axis, _lined_up(values[piece], picks, axis))
@@ -104,14 +104,18 @@ def _lined_up(values: Array, picks: Sequence[Array], axis: int) -> Array:
     return values.reshape((*values.shape[:axis], picks[0].size, *values.shape[axis + picks[0].ndim :]))
 
 
-def require_in_range(
-    library: Library, indices: Sequence[Array], sizes: Sequence[int], labels: Labels
+def _require_in_range(
+    library: OnNumpy, indices: Sequence[Array], sizes: Sequence[int], labels: Labels
 ) -> None:
     unseen = [at for at, label in enumerate(labels) if label is not None]
     for at, extremes in zip(unseen, _extremes(library, [indices[at] for at in unseen]), strict=True):
         for value in extremes:
-            if not -sizes[at] <= value < sizes[at]:
-                raise IndexError(f"index {value} is out of range for axis {labels[at]} of size {sizes[at]}")
+            require_index(value, sizes[at], labels[at])
+
+
+def require_index(value: int, size: int, label: int | None) -> None:
+    if not -size <= value < size:
+        raise IndexError(f"index {value} is out of range for axis {label} of size {size}")
 
 
 def _extremes(library: Library, arrays: Sequence[Array]) -> list[list[int]]:
