@@ -82,7 +82,8 @@ def test_ranges_and_random_numbers_that_nobody_keeps_take_no_memory():
 
     with interpreted(workers=2, memory_limit=4096) as (ex, _):
         assert float(quarter_circle(None)) == float(quarter_circle(0)) == pytest.approx(np.pi / 4, abs=0.005)
-        assert float(tr.exp(-ex.arange(100_000) * 0.5).sum()) == pytest.approx(1 / (1 - np.exp(-0.5)))
+        series = tr.exp(-ex.arange(100_000) * 0.5).sum()  # An assert would keep each intermediate.
+        assert float(series) == pytest.approx(1 / (1 - np.exp(-0.5)))
 
 
 def test_a_loop_that_draws_and_joins_is_replayed_with_new_numbers(simulation):

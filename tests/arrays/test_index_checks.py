@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 import tensorrelay as tr
-from tensorrelay_workers.backends.cpu.backend import CpuBackend
 from tensorrelay_workers.backends.library import indexing
 from tensorrelay_workers.runtime.worker import Worker
 from tests.support.interpreter import interpreted
@@ -75,9 +74,9 @@ def test_a_graph_trusts_only_the_indices_that_it_makes(ex):
 
 def test_on_an_asynchronous_device_only_dependents_wait_for_the_check(monkeypatch):
     held, watch = [], Worker.watch
-    monkeypatch.setattr(CpuBackend, "asynchronous", True)
     monkeypatch.setattr(Worker, "watch", lambda *call: held.append(call))
-    with interpreted() as (ex, _):
+    with interpreted(seed=4) as (ex, network):
+        assert network.workers[0].backend.asynchronous
         x, out = ex.create_dn_tensor(HOST), ex.create_dn_tensor([-1.0, -1.0])
         good, bad, cancelled = (x[lent(ex, [0, last])] for last in (4, 5, 1))
         out[...] = bad * 2

@@ -40,7 +40,7 @@ def check_worker(process):
     for op in held.values():
         followed = followers.count(op.id)
         phases = sum(phase is not queues[phase.buffer].first for phase in op.phases)
-        assert op.lacking == len(op.unresolved) + followed + phases + (op in op.step.waiting)
+        assert op.lacking == len(op.unresolved) + followed + phases + (op in op.step.waiting) + op.screening
         to_ask = op.step.metered and op.unresolved == {0} and op.lacking == 1 and not op.asked
         assert (op.lacking == 0 or to_ask) == (op.started or op.id in engine._ready + engine.admission.parked)
     for queue in queues.values():

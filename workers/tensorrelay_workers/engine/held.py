@@ -48,6 +48,7 @@ class Held:
                 self._grant(op)
 
     def screened(self, op: Op, error: BaseException | None) -> None:
+        op.screening, op.screened = False, True
         self.lookahead.ended(op.id)
         if op.id in self._held:
             if error is not None:
@@ -144,7 +145,7 @@ class Held:
 
     def _screen(self, op: Op, screen: Run) -> None:
         """The op keeps its place at its buffers, so only what depends on it waits for the verdict."""
-        op.screened = True
+        op.screening = True
         op.lacking += 1
         try:
             self._actions.watch(op, screen(op.buffers, op.args, op.values))

@@ -122,6 +122,7 @@ class Op:
         "phases",
         "polled",
         "screened",
+        "screening",
         "site",
         "started",
         "step",
@@ -138,7 +139,7 @@ class Op:
         self.values: list[Any] = [None] * externals
         self.unresolved = set(range(externals))
         self.lacking = externals
-        """External dependencies, phases not yet come, unfinished ops that it follows, and its kernels."""
+        """External dependencies, phases not yet come, unfinished ops that it follows, kernels, a verdict."""
         self.failure: Failure | None = None
         """The earliest failure among the dependencies met so far."""
         self.followers: list[Op] = []
@@ -147,7 +148,8 @@ class Op:
         """One that came after it had started, which a replay heeds between iterations."""
         self.asked = False
         self.polled = False
-        self.screened = False
+        self.screening = self.screened = False
+        """Whether its step's `screen` has been started and has no verdict yet, and whether it has one."""
         self.started = False
 
     @property
