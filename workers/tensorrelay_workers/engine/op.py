@@ -41,6 +41,7 @@ class Step:
         "quick",
         "run",
         "scratch",
+        "screen",
         "sizes",
         "slots",
         "slow",
@@ -74,6 +75,8 @@ class Step:
         self.scratch = 0
         """The bytes that a rank keeps while it runs, as a buffer whose id is the op's, negated."""
         self.run: Run | None = None
+        self.screen: Run | None = None
+        """Starts a check on the device, and gives a job that raises if the op must not run."""
         self.plain: Run | None = None
         """`run`, without what a trace wraps it in."""
         self.quick: Run | None = None
@@ -101,7 +104,7 @@ class Step:
 
     def provide(self, run: Run) -> None:
         self.run = run
-        self.quick = None if self.slow or self.is_collective else run
+        self.quick = None if self.slow or self.is_collective or self.screen else run
 
 
 class Op:
@@ -118,6 +121,8 @@ class Op:
         "lacking",
         "phases",
         "polled",
+        "screened",
+        "screening",
         "site",
         "started",
         "step",
@@ -134,7 +139,7 @@ class Op:
         self.values: list[Any] = [None] * externals
         self.unresolved = set(range(externals))
         self.lacking = externals
-        """External dependencies, phases not yet come, unfinished ops that it follows, and its kernels."""
+        """External dependencies, phases not yet come, unfinished ops that it follows, kernels, a verdict."""
         self.failure: Failure | None = None
         """The earliest failure among the dependencies met so far."""
         self.followers: list[Op] = []
@@ -143,6 +148,8 @@ class Op:
         """One that came after it had started, which a replay heeds between iterations."""
         self.asked = False
         self.polled = False
+        self.screening = self.screened = False
+        """Whether its step's `screen` has been started and has no verdict yet, and whether it has one."""
         self.started = False
 
     @property
