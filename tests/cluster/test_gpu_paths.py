@@ -36,6 +36,7 @@ def child():
 
 def executor():
     if not _kept:
+        os.environ["CUDA_VISIBLE_DEVICES"] = "0"
         hook = {"worker_process_setup_hook": "tests.support.cuda.install"}
         with connection.quiet():
             ray.init(
@@ -66,8 +67,8 @@ def compute(path):
             reduce(ex, 50 + bool(small))
             host = host[: 7 - bool(small)]
             x = ex.shard(host)
-            np.testing.assert_array_equal(np.asarray(ex.reshard(x, axis=1)), host)
-            np.testing.assert_array_equal(np.asarray(ex.reshard(x, axis=None).shards[2]), host)
+            np.testing.assert_array_equal(np.asarray(x.reshard(1)), host)
+            np.testing.assert_array_equal(np.asarray(x.reshard(None).shards[2]), host)
     found = gpu_paths.paths(ex).values()
     assert {name for name, *_ in found} == {path}
     assert sum(sent for *_, sent in found) == ex.stats().result(60).sent_bytes - before

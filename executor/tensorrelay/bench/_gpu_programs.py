@@ -139,6 +139,7 @@ def kmeans(
     ours: Ours, peers: Sequence[System], nbytes: int, repeats: int, targets: Mapping[str, float]
 ) -> Iterator[Row]:
     work = KMeansWork(nbytes)
+    work.steps = 12  # Each fit captures its graph, which on a card costs as much as a few iterations.
     expected = work.alone()
 
     def by_peer(system: System, x: Any, ones: Any) -> Callable[[], NDArray[Any]]:

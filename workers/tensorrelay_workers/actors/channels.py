@@ -38,10 +38,13 @@ class ChannelSettings(NamedTuple):
 
     def refusal_of_nccl(self) -> str:
         """Why NCCL may not carry data to another node, if it may not."""
+        if os.environ.get("NCCL_SOCKET_IFNAME"):
+            return ""
+        remedy = "To allow it, name its network in NCCL_SOCKET_IFNAME"
         if tls.is_required():
-            return "Ray uses TLS, and NCCL would not encrypt"
+            return f"Ray uses TLS, and NCCL would not encrypt. {remedy}"
         if (self.own_ports or "").strip():
-            return f"{PORTS_VARIABLE} is set, and NCCL would listen on other ports"
+            return f"{PORTS_VARIABLE} is set, and NCCL would listen on other ports. {remedy}"
         return ""
 
 
