@@ -32,6 +32,8 @@ _C_TYPES: dict[str, str] = {
     "bool": "bool",
     "float32": "float",
     "float64": "double",
+    "complex64": "float",
+    "complex128": "double",
     "float16": "uint16_t",
     "bfloat16": "uint16_t",
     "float8_e4m3fn": "uint8_t",

@@ -204,7 +204,9 @@ def host_array(op: str, value: Any, cast_to: DType | None = None) -> NDArray[Any
     try:
         # In a context of its own, which not even Ctrl-C can leave in force.
         array = contextvars.copy_context().run(_converted, op, value)
-        if cast_to is not None and array.dtype.kind not in "cSU":
+        if cast_to is not None and array.dtype.kind == "c" and cast_to.kind not in "cb":
+            raise TypeError(f"{cast_to} cannot hold complex numbers. Pass their .real")
+        if cast_to is not None and array.dtype.kind not in "SU":
             # From the value itself, so that a Python integer that does not fit is an error.
             return np.asarray(value, cast_to.numpy)
     except (TypeError, ValueError, OverflowError) as error:

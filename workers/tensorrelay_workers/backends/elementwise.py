@@ -41,6 +41,9 @@ _KEPT_FORMULAS = 256
 
 
 def prepare(backend: Backend, signature: Signature, dialect: Dialect, launcher: Launcher) -> Plan:
+    if signature.kind == "fill":
+        (dst,) = signature.operands
+        signature = signature._replace(operands=(dst._replace(layout=dst.layout.unsigned),))
     formula = _FORMULAS[signature.kind](signature)
     if signature.operands[formula.output - len(formula.positions)].layout.size == 0:
         return NOTHING
@@ -117,7 +120,7 @@ _fused_source = functools.lru_cache(_KEPT_FORMULAS)(kernel.source)
 
 def _bits(signature: Signature) -> str:
     """Moving elements needs only their size, so dtypes of one size share a kernel."""
-    return f"uint{8 * signature.operands[0].layout.itemsize}"
+    return signature.operands[0].layout.bits.dtype
 
 
 def _copy(signature: Signature) -> Formula:

@@ -43,7 +43,7 @@ def words(dims: Sequence[Dim]) -> list[int]:
 
 def checksum(layout: Layout) -> Signature:
     """The op that sums a tensor's bits, by their positions, into a uint64 buffer of one element."""
-    bits = layout._replace(dtype=f"uint{8 * layout.itemsize}")
+    bits = layout.unsigned
     operands = Operand("input", READ, 0, bits), Operand("output", WRITE, 1, Layout.dense("uint64", ()))
     params = {"nodes": (Node(INPUT, bits.dtype),), "op": "checksum", "reduced": len(bits.shape)}
     return Signature("reduce", operands, params)

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from tensorrelay_workers.kernels.registry import KernelPrecision, KernelTarget, TensorKernelRegistry
-from tensorrelay_workers.protocol.dtypes import DTYPES, FLOATS
+from tensorrelay_workers.protocol.dtypes import DTYPES, FLOATS, REALS
 
 
 class Builtin(NamedTuple):
@@ -20,8 +20,8 @@ class Builtin(NamedTuple):
 
 
 _ALL = tuple(DTYPES)
-_NUMBERS = tuple(dtype for dtype in DTYPES if dtype != "bool")
-_BINARY = Builtin("tensor_op", 1, "elementwise", _ALL, ("x", "y"), ("out",), ("n",))
+_NUMBERS = tuple(dtype for dtype in REALS if dtype != "bool")
+_BINARY = Builtin("tensor_op", 1, "elementwise", REALS, ("x", "y"), ("out",), ("n",))
 _UNARY = _BINARY._replace(inputs=("x",))
 
 BUILTINS = {

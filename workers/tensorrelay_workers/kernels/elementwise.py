@@ -240,7 +240,7 @@ _CUDA_ANY_LOAD = Template("""line_of<$type> l$at;
         } else {
 #pragma unroll
             for (int i = 0; i < LINE; i++)
-                l$at.lane[i] = column + i * gap < extent ? p$at[i * gap * step[$at]] : 0;
+                l$at.lane[i] = column + i * gap < extent ? p$at[i * gap * step[$at]] : $type();
         }""")
 
 

@@ -31,6 +31,8 @@ class KernelPrecision(enum.Enum):
     F16 = "float16"
     F32 = "float32"
     F64 = "float64"
+    C64 = "complex64"
+    C128 = "complex128"
 
 
 class KernelTarget(enum.Enum):

@@ -46,6 +46,8 @@ STORAGE = {
     "bool": "u8",
     **{name: name[0] + str(8 * DTYPES[name].itemsize) for name in (*INTEGERS, "float32", "float64")},
     **{name: f"u{8 * DTYPES[name].itemsize}" for name in ir.SMALL_FLOATS},
+    "complex64": "u64",
+    "complex128": "c128",
 }
 """The prelude's type that holds an element of each dtype."""
 

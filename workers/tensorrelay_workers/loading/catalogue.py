@@ -10,7 +10,7 @@ from tensorrelay_workers.backends.base import Backend
 from tensorrelay_workers.backends.reduction import checksum
 from tensorrelay_workers.kernels.ir import OPS
 from tensorrelay_workers.kernels.source import KernelSource
-from tensorrelay_workers.protocol.dtypes import DTYPES, FLOATS
+from tensorrelay_workers.protocol.dtypes import COMPLEXES, DTYPES, FLOATS
 from tensorrelay_workers.protocol.fused import INPUT, Node
 from tensorrelay_workers.protocol.layout import Layout
 from tensorrelay_workers.protocol.signature import READ, WRITE, Operand, Signature
@@ -34,6 +34,8 @@ def _signatures(family: str, dtype: str) -> Iterable[Signature]:
         return (*_moves(family, dtype), *_implied(dtype))
     if family == "fill":
         return _moves(family, dtype)
+    if dtype in COMPLEXES:
+        return ()
     if family in ("matmul", "topk"):
         return () if dtype == "bool" else _matmuls(dtype) if family == "matmul" else _topks(dtype)
     return () if family == "sqrt" and dtype not in FLOATS else _tensor_ops(family, dtype)

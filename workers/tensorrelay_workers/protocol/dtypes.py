@@ -11,7 +11,7 @@ class DType(str):
 
     numpy: np.dtype[Any]
     kind: str
-    """"b", "i", "u" or "f"."""
+    """"b", "i", "u", "f" or "c"."""
     itemsize: int
 
     @staticmethod
@@ -23,6 +23,15 @@ class DType(str):
         return self.kind == "f"
 
     @property
+    def is_complex(self) -> bool:
+        return self.kind == "c"
+
+    @property
+    def is_inexact(self) -> bool:
+        """Whether it is a float or a complex type."""
+        return self.kind in "fc"
+
+    @property
     def is_integer(self) -> bool:
         return self.kind in "iu"
 
@@ -32,8 +41,18 @@ class DType(str):
         return self in ("float8_e4m3fn", "bfloat16")
 
     @property
+    def real(self) -> "DType":
+        """That of each part of a complex number. Any other dtype gives itself."""
+        return _BY_NAME[f"float{4 * self.itemsize}"] if self.is_complex else self
+
+    @property
+    def bits(self) -> "DType":
+        """What its elements are moved as: the unsigned integer of its size, which complex128 alone lacks."""
+        return _BY_NAME.get(f"uint{8 * self.itemsize}", self)
+
+    @property
     def accumulator(self) -> "DType":
-        """A type of 32 or 64 bits whose sums, cast back, are right for this one."""
+        """A type of 32 bits or more whose sums, cast back, are right for this one."""
         # Integers wrap alike at any width, and a float count of True never comes back to zero.
         return self if self.itemsize >= 4 else _BY_NAME["int32" if self.is_integer else "float32"]
 
@@ -50,7 +69,9 @@ def _made(name: str, kind: str) -> DType:
 
 INTEGERS = tuple(_made(f"{sign}int{bits}", sign or "i") for sign in ("", "u") for bits in (8, 16, 32, 64))
 FLOATS = tuple(_made(name, "f") for name in ("float8_e4m3fn", "bfloat16", "float16", "float32", "float64"))
-_BY_NAME: dict[str, DType] = {dtype: dtype for dtype in (_made("bool", "b"), *INTEGERS, *FLOATS)}
+REALS = (_made("bool", "b"), *INTEGERS, *FLOATS)
+COMPLEXES = (_made("complex64", "c"), _made("complex128", "c"))
+_BY_NAME: dict[str, DType] = {dtype: dtype for dtype in (*REALS, *COMPLEXES)}
 
 DTYPES: dict[str, np.dtype[Any]] = {str(name): dtype.numpy for name, dtype in _BY_NAME.items()}
 """NumPy's dtype for each name."""

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from tensorrelay_workers.protocol.dtypes import DTYPES
+from tensorrelay_workers.protocol.dtypes import DTYPES, DType
 
 MAX_RANK = 32
 MAX_BYTES = 1 << 48
@@ -86,6 +86,19 @@ class Layout(NamedTuple):
     def whole(self) -> "Layout":
         """Its whole buffer, as a vector."""
         return Layout.dense(self.dtype, (self.capacity,))
+
+    @property
+    def bits(self) -> "Layout":
+        """The same elements in the dtype that they are moved as."""
+        return self._replace(dtype=DType.named(self.dtype).bits)
+
+    @property
+    def unsigned(self) -> "Layout":
+        """The same memory as unsigned integers. The two of a complex128 lie along a new last axis."""
+        if self.itemsize <= 8:
+            return self.bits
+        strides = (*(2 * stride for stride in self.strides), 1)
+        return Layout("uint64", (*self.shape, 2), strides, 2 * self.offset, 2 * self.capacity)
 
     @property
     def is_sound(self) -> bool:

@@ -98,7 +98,7 @@ def _outline(layout: Layout) -> NDArray[Any]:
     size = layout.itemsize
     interface = {
         "version": 3,
-        "typestr": f"<u{size}",
+        "typestr": f"|V{size}",
         "shape": layout.shape,
         "strides": tuple(stride * size for stride in layout.strides),
         "data": (4096 + layout.offset * size, True),

@@ -11,6 +11,7 @@ tensor_op   input_1, [input_2], output, [alpha_1], [alpha_2], [beta]; params `op
             Scalars are floats for float outputs, else ints wrapped to the signed 64-bit range.
 copy        src, dst, of one shape and dtype.
 fill        dst; scalars (bits,): the element's bytes read as a little-endian unsigned integer.
+            A complex128 gets them in both of its parts.
 matmul      lhs (*batch, m, k), rhs (*batch, k, n), out (*batch, m, n), [lhs_scale] (*batch, m),
             [rhs_scale] (*batch, n); params `accumulator`; scalars (alpha, beta).
             Everything is already broadcast, by zero strides. The accumulator is int32 (two 8-bit

@@ -27,7 +27,7 @@ Steps: TypeAlias = Generator[Any, None, None]
 
 
 def _bits(region: Region) -> Region:
-    return region.viewed(region.layout._replace(dtype=f"uint{8 * region.layout.itemsize}"))
+    return region.viewed(region.layout.bits)
 
 
 def _typed(data: Array, dtype: Any, shape: Sequence[int]) -> Array:
@@ -47,7 +47,7 @@ class Router:
         self._row_shape = schedule.operands[0].layout.shape[
             len(self._picks if self._table is None else route.extents) :
         ]
-        self._dtype = f"uint{8 * schedule.operands[0].layout.itemsize}"
+        self._dtype = DTYPES[schedule.operands[0].layout.bits.dtype]
         if self._table is not None:
             dtype = self._table.layout.dtype
             self._staged = schedule.temporary(dtype, (route.batch, *self._row_shape))

@@ -21,6 +21,7 @@ from tensorrelay_workers.backends.cpu.team import Team
 from tensorrelay_workers.backends.library.on_numpy import OnNumpy
 from tensorrelay_workers.kernels import render
 from tensorrelay_workers.kernels.source import KernelSource
+from tensorrelay_workers.protocol.dtypes import DType
 from tensorrelay_workers.protocol.layout import Layout
 from tensorrelay_workers.protocol.signature import Signature
 
@@ -95,7 +96,7 @@ class CpuBackend(Backend):
         target = memory.view(block, layout)
         if host.dtype == target.dtype:
             # As plain integers, so that NumPy releases the GIL for the dtypes that are not its own too.
-            bits = f"u{target.itemsize}"
+            bits = DType.named(layout.dtype).bits.numpy
             target, host = target.view(bits), host.view(bits)
         np.copyto(target, host, casting="equiv")
 

@@ -40,7 +40,8 @@ class GatedGraph:
         watched = (0, 0, 0)
         if flag is not None:
             block, layout = flag
-            part = layout.itemsize * DType.named(layout.dtype).is_float
+            dtype = DType.named(layout.dtype)
+            part = dtype.real.itemsize * dtype.is_inexact
             watched = block.address + layout.byte_offset, layout.itemsize, part
 
         def kernel(condition: int) -> Call:

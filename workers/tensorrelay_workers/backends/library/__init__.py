@@ -14,7 +14,6 @@ from tensorrelay_workers.backends.base import Block, Launch, Plan
 from tensorrelay_workers.backends.library import indexing, ordering
 from tensorrelay_workers.backends.library.base import Library
 from tensorrelay_workers.backends.staging import with_staging
-from tensorrelay_workers.protocol.layout import Layout
 from tensorrelay_workers.protocol.signature import Signature
 
 
@@ -67,7 +66,7 @@ def _plan(library: Library, signature: Signature) -> Plan:
     params = dict(signature.params)
     name = params.pop("function")
     row, backend = TABLE[name], library.backend
-    layouts = [_bits(each.layout) if each.role in row.bits else each.layout for each in signature.operands]
+    layouts = [each.layout.bits if each.role in row.bits else each.layout for each in signature.operands]
 
     def launch(blocks: Sequence[Block], scalars: Sequence[Any]) -> None:
         with backend.user_code(), np.errstate(all="ignore"):
@@ -80,7 +79,3 @@ def _plan(library: Library, signature: Signature) -> Plan:
         return launch
 
     return Plan(library.kernels(name), bind)
-
-
-def _bits(layout: Layout) -> Layout:
-    return layout._replace(dtype=f"uint{8 * layout.itemsize}")

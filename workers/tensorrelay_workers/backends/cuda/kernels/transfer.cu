@@ -18,7 +18,8 @@ KERNEL transfer(const Args a) {
             case 1: move<u8>(a, at, i); break;
             case 2: move<u16>(a, at, i); break;
             case 4: move<u32>(a, at, i); break;
-            default: move<u64>(a, at, i);
+            case 8: move<u64>(a, at, i); break;
+            default: move<Line<u64, 2>>(a, at, i);
         }
     }
 }
