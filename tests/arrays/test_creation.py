@@ -8,14 +8,14 @@ from hypothesis import strategies as st
 import tensorrelay as tr
 from tensorrelay._ops import sequences
 from tensorrelay._ops.creation import Where
-from tensorrelay_workers.protocol.dtypes import DTYPES, FLOATS, DType
+from tensorrelay_workers.protocol.dtypes import DTYPES, FLOATS, DType, REALS
 from tests.support.twins import FULL, check, examples
 
 # CuPy flushes float32 subnormals to zero.
 bounds = st.integers(-100, 100) | st.floats(-100, 100).filter(lambda x: not 0 < abs(x) < 1e-15)
 
 
-@pytest.mark.parametrize("dtype", [None, *(DTYPES if FULL else ["bool", "float8_e4m3fn", "uint64"])])
+@pytest.mark.parametrize("dtype", [None, *(REALS if FULL else ["bool", "float8_e4m3fn", "uint64"])])
 def test_constants_agree_with_numpy(ex, dtype):
     kind = dtype and DTYPES[dtype]
     for shape in (), (2, 0), 5:

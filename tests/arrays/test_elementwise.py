@@ -18,7 +18,8 @@ UFUNCS = {name: ufunc for name in tr.__all__ if isinstance(ufunc := getattr(np, 
 UNARY = [name for name, ufunc in UFUNCS.items() if ufunc.nin == 1]
 BINARY = [name for name, ufunc in UFUNCS.items() if ufunc.nin == 2 and ufunc.signature is None]
 OPERATORS = ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift"]
-SCALARS = [True, 3, -2, 300, 1 << 63, 1 << 70, 2.5, np.float32(2), np.int8(3), np.uint64(5), np.array(1.5)]
+SCALARS = [True, 3, -2, 300, 1 << 63, 1 << 70, 2.5, 1 - 2j, np.float32(2), np.int8(3), np.uint64(5), np.array(1.5)]
+SCALARS += [np.complex64(1j)]
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -139,7 +140,7 @@ MISTAKES = {
     "not defined on float32": lambda ex, x: ~x.astype("float32"),
     "must be a DenseTensor or a ShardedTensor, got ndarray": lambda ex, x: tr.exp(np.ones(2)),
     "got str": lambda ex, x: tr.add(x, "1"),
-    "complex128 is not supported": lambda ex, x: x + np.ones(3, complex),
+    "object is not supported": lambda ex, x: x + np.ones(3, object),
     "does not broadcast to": lambda ex, x: operator.setitem(x, 0, x),
     "broadcast view": lambda ex, x: operator.iadd(tr.broadcast_to(x, (4, 2, 3)), 1),
     "dst is a broadcast view": lambda ex, x: ex.memset(tr.broadcast_to(x, (4, 2, 3)), 1),

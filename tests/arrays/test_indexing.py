@@ -4,7 +4,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 import tensorrelay as tr
-from tensorrelay_workers.protocol.dtypes import DTYPES, INTEGERS
+from tensorrelay_workers.protocol.dtypes import DTYPES, INTEGERS, REALS
 from tests.support.twins import FULL, check, dtypes, examples, shapes, twins
 
 
@@ -148,7 +148,7 @@ def test_scatter_add_sums_float32_values_in_a_float64_target(ex):
     check(ex, tr.scatter_add(ex.zeros((2, 2)), [0, 0, -1], values.T, axis=1), expected.T)
 
 
-@pytest.mark.parametrize("dtype", DTYPES if FULL else ["bool", "int8", "bfloat16"])
+@pytest.mark.parametrize("dtype", REALS if FULL else ["bool", "int8", "bfloat16"])
 def test_scatter_add_wraps_narrow_integers_and_rounds_narrow_floats_once(ex, dtype):
     x = tr.scatter_add(ex.zeros(3, dtype=dtype), [0] * 384 + [-1] * 256, True)
     check(ex, x, np.array([384, 0, 256]).astype(DTYPES[dtype]))

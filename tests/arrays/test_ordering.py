@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tensorrelay as tr
-from tensorrelay_workers.protocol.dtypes import DTYPES, FLOATS
+from tensorrelay_workers.protocol.dtypes import DTYPES, FLOATS, REALS
 from tests.support.device import sample
 from tests.support.twins import FULL, check, dtypes, examples, shapes, twins
 
@@ -44,7 +44,7 @@ def exact(dtype, shape, seed):
 @examples(30)
 @given(
     data=st.data(),
-    dtype=st.sampled_from([name for name in DTYPES if name not in NARROW_FLOATS]),
+    dtype=st.sampled_from([name for name in REALS if name not in NARROW_FLOATS]),
     shape=shapes(0),
     initial=st.booleans(),
 )
@@ -56,7 +56,7 @@ def test_cumulative_sum_agrees_with_numpy(ex, data, dtype, shape, initial):
 
 
 CASTS = [("int8", "int8"), ("float64", "int32"), ("bool", "bool"), ("bfloat16", None)]
-WIDER = [(given, wanted) for given in DTYPES for wanted in DTYPES]
+WIDER = [(given, wanted) for given in REALS for wanted in REALS]
 
 
 @pytest.mark.parametrize(("given", "dtype"), CASTS + WIDER * FULL)
@@ -76,7 +76,7 @@ def test_long_sorts_and_sums_on_the_cpu_are_numpys_to_the_bit(cpu_ex):
 
 MISTAKES = {
     "needs axis=": tr.cumulative_sum,
-    "dtype complex64 is not supported": lambda x: tr.cumulative_sum(x, 0, dtype="complex64"),
+    "dtype object is not supported": lambda x: tr.cumulative_sum(x, 0, dtype=object),
     r"sort: shape \(2, 3\) has no axis 2": lambda x: tr.sort(x, 2),
     r"argsort: shape \(\) has no axis -1": lambda x: tr.argsort(x[0, 0]),
     "x must be a DenseTensor": lambda x: tr.sort([2, 1]),

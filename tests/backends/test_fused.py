@@ -6,7 +6,7 @@ import os
 import numpy as np
 import pytest
 
-from tensorrelay_workers.protocol.dtypes import DTYPES, FLOATS
+from tensorrelay_workers.protocol.dtypes import DTYPES, FLOATS, REALS
 from tensorrelay_workers.protocol.fused import MAX_INPUTS, MAX_OPS, MAX_SCALARS
 from tests.support.device import assert_same_bits, sample
 from tests.support.fused_kernels import Fused, each_of, edges, stacked
@@ -61,7 +61,7 @@ def exact_ops(dtype):
     return stacked(program, values, dtype), expected
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", REALS)
 def test_every_exact_op_gives_numpys_bits(backend, dtype):
     program, expected = exact_ops(dtype)
     for (op, wanted), actual in zip(expected.items(), program.run(backend), strict=True):
@@ -97,7 +97,7 @@ def test_a_float_becomes_an_integer_as_on_x86_even_out_of_range(backend, source)
     x = np.concatenate(
         [edges(source), np.array([2.0**31, -(2.0**31), 2.0**32, 2.0**63, 1e19, -300.7], source)]
     )
-    targets = [name for name in DTYPES if "int" in name]
+    targets = [name for name in REALS if "int" in name]
     program = Fused()
     value = program.input(x)
     results = each_of(backend, program, [program.astype(value, name) for name in targets], "uint64")

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tensorrelay_workers.backends.cuda.compiler import Nvrtc
-from tensorrelay_workers.protocol.dtypes import DTYPES
+from tensorrelay_workers.protocol.dtypes import DTYPES, REALS
 from tensorrelay_workers.protocol.fused import POSITION, SCALAR, Node
 from tensorrelay_workers.protocol.layout import Layout
 from tensorrelay_workers.protocol.signature import WRITE, Operand, Signature
@@ -36,7 +36,7 @@ def assert_compiles(program, target, *options):
 
 
 @pytest.mark.parametrize("target", TARGETS)
-@pytest.mark.parametrize("dtype", DTYPES if FULL else ["int64", "float16", "float64"])
+@pytest.mark.parametrize("dtype", REALS if FULL else ["int64", "float16", "float64"])
 def test_every_exact_op_compiles(dtype, target):
     assert_compiles(exact_ops(dtype)[0], target)
 
@@ -47,7 +47,7 @@ def test_every_function_and_cast_compiles(dtype, target):
     x = np.zeros(8, dtype)
     program, values = every_function(x, x)
     values += [program.op("pow", values[0], 2.0), program.op("logaddexp", *values[:2])]
-    values += [program.astype(values[0], name) for name in DTYPES]
+    values += [program.astype(values[0], name) for name in REALS]
     assert_compiles(stacked(program, values, dtype), target)
 
 

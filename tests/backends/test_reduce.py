@@ -9,7 +9,7 @@ import pytest
 from tensorrelay_workers.backends import open_backend
 from tensorrelay_workers.backends.cuda.device import Device
 from tensorrelay_workers.kernels.reduction import REDUCTIONS as TABLE
-from tensorrelay_workers.protocol.dtypes import DTYPES, FLOATS
+from tensorrelay_workers.protocol.dtypes import DTYPES, FLOATS, REALS
 from tensorrelay_workers.protocol.fused import INPUT, MAX_INPUTS, MAX_SCALARS, REDUCTIONS, SCALAR, Node
 from tests.support import device
 from tests.support.cuda.rig import opened
@@ -89,7 +89,7 @@ MIXED = {
 
 
 @pytest.mark.parametrize(
-    ("op", "dtype"), [(op, each) for op in REDUCTIONS for each in (DTYPES if FULL else MIXED.get(op, ()))]
+    ("op", "dtype"), [(op, each) for op in REDUCTIONS for each in (REALS if FULL else MIXED.get(op, ()))]
 )
 def test_every_dtype_reduces_to_numpys_answer(backend, op, dtype):
     x = values(op, dtype)((67, 130))

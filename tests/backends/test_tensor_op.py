@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tensorrelay_workers.protocol.dtypes import DTYPES, FLOATS
+from tensorrelay_workers.protocol.dtypes import DTYPES, FLOATS, REALS
 from tests.support import device
 from tests.support.device import TENSOR_OPS, assert_same_bits, sample
 
@@ -28,7 +28,7 @@ def three(dtype, shape):
     return [sample(dtype, shape, seed) for seed in range(3)]
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", REALS)
 def test_every_dtype_gives_the_bits_of_the_numpy_formula(backend, dtype):
     scalars = (0.3, -1.7, 0.9) if dtype in FLOATS else (1, 1, 1) if dtype == "bool" else (-3, 2**62 + 77, 5)
     check(backend, "add", *three(dtype, 1031), *scalars)

@@ -68,7 +68,7 @@ def test_bad_contents_a_failed_ref_a_cancel_and_a_dropped_token_leave_nothing(ex
         (ray.put({"a": VALUES, "b": VALUES}), r"columns \['a', 'b'\].*to_numpy_refs"),
         (ray.put(SimpleNamespace(columns=[VALUES])), "table.*to_numpy_refs"),
         (ray.put(None), "NoneType"),
-        (ray.put(VALUES * 1j), "complex64"),
+        (ray.put(np.zeros(3, "datetime64[s]")), "datetime64"),
         (ray.put(np.ma.array(VALUES)), "mask"),
         (ray.put(np.ones((1,) * 33)), "32 dimensions"),
         (ray.put([[1], [2, 3]]), "inhomogeneous"),

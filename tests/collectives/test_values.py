@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 
 from tensorrelay._passes.reshard import builder
-from tensorrelay_workers.protocol.dtypes import DTYPES
+from tensorrelay_workers.protocol.dtypes import DTYPES, REALS
 from tests.support.values import LAYOUTS, assert_close, awkward
 
 FUNCTIONS = {"sum": np.add, "prod": np.multiply, "min": np.minimum, "max": np.maximum}
 REDUCTIONS = [("sum", "bfloat16"), ("prod", "int8"), ("min", "float32"), ("max", "uint64"), ("sum", "bool")]
 if os.environ.get("TENSORRELAY_TEST_FULL"):
-    REDUCTIONS = [(op, dtype) for op in FUNCTIONS for dtype in DTYPES]
+    REDUCTIONS = [(op, dtype) for op in FUNCTIONS for dtype in REALS]
 
 
 @pytest.fixture(params=["tree", "ring"])

@@ -114,7 +114,7 @@ def test_only_the_part_is_read_where_rows_are_long():
 
 def test_a_file_that_is_no_tensor_is_refused_at_the_call_by_its_name_and_cause(two, tmp_path):
     np.save("pickled.npy", np.array([{}], object))
-    np.save("complex.npy", DATA.astype(np.complex64))
+    np.save("dates.npy", np.zeros(3, "datetime64[s]"))
     np.save("cut.npy", DATA)
     os.truncate("cut.npy", 300)
     (tmp_path / "text.csv").write_text("1.0,2.0,3.0\n")
@@ -122,7 +122,7 @@ def test_a_file_that_is_no_tensor_is_refused_at_the_call_by_its_name_and_cause(t
     for name, cause in {
         "missing.npy": "No such file",
         "pickled.npy": "pickled Python objects",
-        "complex.npy": "holds complex64",
+        "dates.npy": "holds datetime64",
         "cut.npy": "truncated",
         "text.csv": "not a .npy",
         "two.safetensors": "pick one",

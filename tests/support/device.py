@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from tensorrelay_workers.backends.base import Backend, Launch
 from tensorrelay_workers.kernels.source import KernelSource
-from tensorrelay_workers.protocol.dtypes import DTYPES, FLOATS
+from tensorrelay_workers.protocol.dtypes import COMPLEXES, DTYPES, FLOATS
 from tensorrelay_workers.protocol.layout import Layout
 from tensorrelay_workers.protocol.signature import READ, WRITE, Operand, Signature
 from tests.support.kernels import compiled
@@ -98,7 +98,7 @@ def run(
         backend.fence()()
         for view, operand in zip(views, signature.operands, strict=True):
             if operand.access & WRITE and view.size:
-                start, bits = operand.layout.offset * view.itemsize, f"u{view.itemsize}"
+                start, bits = operand.layout.offset * view.itemsize, f"V{view.itemsize}"
                 result = np.ascontiguousarray(results[operand.alias])
                 view.view(bits)[...] = np.ndarray(view.shape, bits, result, start, view.strides)
         for alias, flat in flats.items():
@@ -174,6 +174,8 @@ def sample(dtype: str, shape: int | tuple[int, ...], seed: int = 0) -> Array:
     rng = np.random.default_rng(seed)
     if dtype in FLOATS:
         return np.array(rng.standard_normal(shape)).astype(DTYPES[dtype])
+    if dtype in COMPLEXES:
+        return np.array(rng.standard_normal(shape) + 1j * rng.standard_normal(shape), dtype)
     if dtype == "bool":
         return np.array(rng.random(shape) < 0.5)
     return np.array(rng.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype, endpoint=True))
@@ -182,6 +184,10 @@ def sample(dtype: str, shape: int | tuple[int, ...], seed: int = 0) -> Array:
 def assert_same_bits(actual: Array, expected: Array) -> None:
     """Any NaN matches any other, because processors differ in which NaN arithmetic gives."""
     assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+    if actual.dtype.kind == "c":
+        assert_same_bits(actual.real, expected.real)
+        assert_same_bits(actual.imag, expected.imag)
+        return
     bits = f"u{actual.itemsize}"
     with np.errstate(invalid="ignore"):
         same = (actual.view(bits) == expected.view(bits)) | ((actual != actual) & (expected != expected))

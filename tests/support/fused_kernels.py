@@ -39,8 +39,11 @@ class Fused:
         kinds = [each.dtype if isinstance(each, Value) else type(each) for each in operands]
         if name == "where":
             *takes, dtype = kinds[0], *[kinds[1]] * 3
+        elif name in ("mantissa", "exponent"):
+            takes, dtype = kinds, kinds[0] if name == "mantissa" else np.int32
         else:
-            ufunc = getattr(np, {"round": "rint", "erf": "exp"}.get(name, name))
+            alike = {"round": "rint", **dict.fromkeys(("erf", "erfc", "expit"), "exp")}
+            ufunc = getattr(np, alike.get(name, name))
             *takes, dtype = ufunc.resolve_dtypes((*kinds, None))
         values = [each if isinstance(each, Value) else self.scalar(each) for each in operands]
         return self.node(name, dtype, values, takes)

@@ -5,6 +5,7 @@ import math
 from unittest import mock
 
 import numpy as np
+import scipy.special
 
 import tensorrelay as tr
 from tensorrelay_workers.backends.base import Plan
@@ -14,16 +15,39 @@ from tensorrelay_workers.protocol.dtypes import DTYPES
 from tests.faults.simulation import simulated
 
 
+def _complex(re, im):
+    joined = np.empty(np.broadcast(re, im).shape, np.result_type(re, np.complex64))
+    joined.real, joined.imag = re, im
+    return joined
+
+
+def _special(function):
+    return lambda x: function(x.astype("float64")).astype(x.dtype)
+
+
+_OTHERS = {
+    "astype": lambda x: x,
+    "complex": _complex,
+    "mantissa": lambda x: np.frexp(x)[0],
+    "exponent": lambda x: np.frexp(x)[1],
+    **{name: _special(getattr(scipy.special, name)) for name in ("erf", "erfc", "expit")},
+}
+"""The ops that NumPy has under no such name."""
+
+
+def _cast(value, dtype):
+    """With no warning for an imaginary part."""
+    return (value if dtype.kind in "cb" else value.real).astype(dtype)
+
+
 def evaluate(nodes, inputs, scalars):
     values, inputs, scalars = [], iter(inputs), iter(scalars)
     for op, dtype, operands, takes in nodes:
-        given = [values[at].astype(DTYPES[name]) for at, name in zip(operands, takes, strict=True)]
+        given = [_cast(values[at], DTYPES[name]) for at, name in zip(operands, takes, strict=True)]
         if op in (fused.INPUT, fused.SCALAR):
             value = next(inputs) if op == fused.INPUT else np.array(next(scalars), dtype)
         else:
-            value = (
-                given[0] if op == "astype" or (op, dtype) == ("round", "bool") else getattr(np, op)(*given)
-            )
+            value = given[0] if (op, dtype) == ("round", "bool") else (_OTHERS.get(op) or getattr(np, op))(*given)
         assert value.dtype.name == dtype
         values.append(np.asarray(value))
     return values[-1]
@@ -46,7 +70,7 @@ def _plan(backend, signature):
     nodes, layouts = signature.params["nodes"], [operand.layout for operand in signature.operands]
     assert len(layouts) <= fused.MAX_INPUTS + 1
     assert sum(node[0] == fused.SCALAR for node in nodes) <= fused.MAX_SCALARS
-    assert sum(node[0] not in (fused.INPUT, fused.SCALAR) for node in nodes) <= fused.MAX_OPS
+    assert sum(node[0] not in (fused.INPUT, fused.SCALAR, "complex") for node in nodes) <= fused.MAX_OPS
 
     def launch(blocks, scalars):
         *inputs, out = (backend.array(*pair, writable=True) for pair in zip(blocks, layouts, strict=True))
@@ -63,7 +87,7 @@ def _plan(backend, signature):
                 )
                 options = {"ddof": lines.shape[-1] - scalars[-1]} if op in ("var", "std") else {}
                 values = getattr(np, op)(lines, -1, *[out.dtype] * (op in ("sum", "prod")), **options)
-            out[...] = np.array(values).astype(out.dtype)
+            out[...] = _cast(np.array(values), out.dtype)
 
     return Plan((), lambda _: launch)
 

@@ -7,12 +7,12 @@ from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 
 import tensorrelay as tr
-from tensorrelay_workers.protocol.dtypes import DTYPES, FLOATS
+from tensorrelay_workers.protocol.dtypes import DTYPES, FLOATS, REALS
 from tests.support.device import assert_same_bits, sample
 
 FULL = bool(os.environ.get("TENSORRELAY_TEST_FULL"))
 
-dtypes = st.sampled_from(list(DTYPES))
+dtypes = st.sampled_from(list(REALS))
 
 
 def examples(count):

@@ -4,7 +4,7 @@ import os
 
 import numpy as np
 
-from tensorrelay_workers.protocol.dtypes import DTYPES, FLOATS
+from tensorrelay_workers.protocol.dtypes import COMPLEXES, DTYPES, FLOATS, REALS
 
 LAYOUTS = {
     "plain": lambda x: x,
@@ -20,6 +20,10 @@ LAYOUTS = {
 
 def awkward(dtype, shape, seed=0):
     """Few distinct values, so that there are ties, with the dtype's extremes among them."""
+    if dtype in COMPLEXES:
+        joined = awkward("float32", shape, seed).astype(dtype)
+        joined.imag = awkward("float32", shape, seed + 1)
+        return joined
     rng = np.random.default_rng(seed)
     if dtype in FLOATS:
         pool = np.array([0.0, -0.0, 0.5, -1, 1, 2.5, -2.5, 3, 0.1, 100, np.inf, -np.inf, np.nan])
@@ -33,7 +37,7 @@ def awkward(dtype, shape, seed=0):
     return rng.choice(pool, shape).astype(DTYPES[dtype])
 
 
-def operand(ex, chance, dtypes=tuple(DTYPES)):
+def operand(ex, chance, dtypes=REALS):
     """The same random view of a tensor and of a host array."""
     host = awkward(chance.choice(dtypes), (6, 6), chance.randrange(100))
     cut = LAYOUTS[chance.choice(list(LAYOUTS))]

@@ -13,20 +13,25 @@ FIRST_INPUT = -2
 
 _APPROXIMATE = frozenset(
     "exp expm1 log log1p log2 log10 logaddexp pow hypot "  # noqa: SIM905
-    "sin cos tan sinh cosh tanh asin acos atan atan2 asinh acosh atanh".split()
+    "sin cos tan sinh cosh tanh asin acos atan atan2 asinh acosh atanh "
+    "exp2 logaddexp2 cbrt erf erfc expit".split()
 )
 """The ops that each back end computes with a math library of its own."""
+_USE_HYPOT = ("abs", "sign", "sqrt")
+"""For complex operands."""
 
 
 class Loop:
     """An elementwise op at its dtypes, as NumPy calls it. `loop` gives one object for each."""
 
-    __slots__ = ("dtype", "op", "takes")
+    __slots__ = ("dtype", "op", "pairs", "takes")
 
-    def __init__(self, op: str, dtype: str, takes: tuple[str, ...]) -> None:
+    def __init__(self, op: str, dtype: str, takes: tuple[str, ...], pairs: tuple[int, ...] = ()) -> None:
         self.op = op
         self.dtype = DType.named(dtype)
         self.takes = tuple(map(DType.named, takes))
+        self.pairs = pairs
+        """Where a complex scalar stands among its operands. That counts as two, one for each part."""
 
 
 loop = functools.cache(Loop)
@@ -122,7 +127,7 @@ def scalar_count(program: Program) -> int:
 
 
 def is_approximate(program: Program) -> bool:
-    return any(node[0].op in _APPROXIMATE for node in program)
+    return any(each.op in _APPROXIMATE or (each.op in _USE_HYPOT and each.takes[0].is_complex) for each, *_ in program)
 
 
 @functools.lru_cache(1024)
@@ -144,10 +149,15 @@ def nodes(program: Program, dtypes: tuple[str, ...]) -> tuple[Node, ...]:
             if source == A_SCALAR:
                 operands.append(len(rows))
                 rows.append(
-                    Node(SCALAR, "float64" if takes.is_float else "uint64" if takes == "uint64" else "int64")
+                    Node(SCALAR, "float64" if takes.is_inexact else "uint64" if takes == "uint64" else "int64")
                 )
             else:
                 operands.append(places[source] if source >= 0 else order.index(FIRST_INPUT - source))
+        dtypes_taken = [*each.takes]
+        for at in reversed(each.pairs):
+            rows.append(Node("complex", "complex128", (*operands[at : at + 2],), ("float64", "float64")))
+            operands[at : at + 2] = [len(rows) - 1]
+            del dtypes_taken[at]
         # Leaving out a needless cast gives a result one kernel, whether it is new or is assigned.
         if not (
             each.op == "astype"
@@ -155,6 +165,6 @@ def nodes(program: Program, dtypes: tuple[str, ...]) -> tuple[Node, ...]:
             and rows[-1].op != SCALAR
             and rows[-1].dtype == each.dtype
         ):
-            rows.append(Node(each.op, each.dtype, tuple(operands), each.takes))
+            rows.append(Node(each.op, each.dtype, tuple(operands), tuple(dtypes_taken)))
         places.append(len(rows) - 1)
     return tuple(rows)

@@ -167,15 +167,19 @@ def issue(
         return bound.token
 
 
+def warn(site: str, message: str, category: type[Warning]) -> None:
+    """At the user's line."""
+    line = site.partition(" at ")[2]
+    path, _, number = line.rpartition(":")
+    warnings.warn_explicit(f"{op_of(site)}: {message}", category, path or line, int(number) if number.isdigit() else 0)
+
+
 def warn_of_gather(stream: Stream, site: str, nbytes: int) -> None:
     if (line := site.partition(" at ")[2]) not in stream.warned and len(stream.workers) > 1:
-        path, _, number = line.rpartition(":")
         message = (
-            f"{op_of(site)}: a worker needs the whole of a tensor of {nbytes / 2**20:,.0f} MiB, so it is "
+            f"a worker needs the whole of a tensor of {nbytes / 2**20:,.0f} MiB, so it is "
             "gathered or replicated each time. Split the operands alike, or make that copy once with "
             ".reshard or .to"
         )
-        warnings.warn_explicit(
-            message, PerformanceWarning, path or line, int(number) if number.isdigit() else 0
-        )
+        warn(site, message, PerformanceWarning)
         stream.warned.add(line)

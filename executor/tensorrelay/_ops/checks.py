@@ -165,7 +165,7 @@ def number(op: str, role: str, value: Any) -> int | float:
 def scalar(op: str, role: str, value: Any, dtype: DType) -> int | float:
     """A number as the kernels of that dtype take it."""
     plain = value if type(value) is float or type(value) is int else number(op, role, value)
-    if dtype.kind == "f":
+    if dtype.is_inexact:
         try:
             return float(plain)
         except OverflowError:

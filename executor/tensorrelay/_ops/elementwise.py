@@ -20,7 +20,7 @@ from tensorrelay._ops import bind as binding
 from tensorrelay._ops import checks, library, memory, promotion, transfer
 from tensorrelay._ops.bind import bind
 from tensorrelay._ops.handle import Tensor
-from tensorrelay._ops.promotion import SCALARS, Overflow, Unsupported
+from tensorrelay._ops.promotion import REAL_SCALARS, SCALARS, Overflow, Unsupported
 from tensorrelay._passes import calls, mirrors, replicas
 from tensorrelay._passes.buffers import Buffer
 from tensorrelay._passes.stream import Stream
@@ -29,7 +29,7 @@ from tensorrelay_workers.protocol.errors import UsageError
 from tensorrelay_workers.protocol.region import Region
 from tensorrelay_workers.protocol.signature import READ, WRITE
 
-_OPERANDS = (Tensor, np.ndarray, np.generic, list, tuple, int, float)
+_OPERANDS = (Tensor, np.ndarray, np.generic, list, tuple, int, float, complex)
 _LEADS = (Kind.SPLIT, Kind.PINNED, Kind.FLOATING, Kind.REPLICATED)
 
 
@@ -47,7 +47,10 @@ class NonNegative(Elementwise):
 def _call(site: str, op: str, *kinds: Any) -> calls.Elementwise:
     """Takes each tensor's spec and each scalar's type."""
     operands = [kind if isinstance(kind, Spec | Moving) else None for kind in kinds]
-    return calls.Elementwise(site, operands, *_resolve(op, *map(kin_of, kinds)))
+    resolved = _resolve(op, *map(kin_of, kinds))
+    for at in resolved[0].pairs:
+        operands.insert(at, None)
+    return calls.Elementwise(site, operands, *resolved)
 
 
 @functools.lru_cache(CACHED)
@@ -71,13 +74,13 @@ def _resolve(op: str, *kinds: Any) -> tuple[Loop, Spec, Sequence[Any], int]:
 def operator(site: str, op: str, a: Any, b: Any) -> Any:
     """`apply`, with the commonest cases spelt out, and NotImplemented for what is no kind of number."""
     try:
-        if type(b) in SCALARS:
+        if type(b) in REAL_SCALARS:
             if op != "pow" or type(b) is float or b >= 0:
                 call = _call(site, op, a._spec.moving or a._spec, b.__class__)
                 return _defer(call, (a,), (call.carriers[1](b),))
         elif op == "pow":
             pass
-        elif type(a) in SCALARS:
+        elif type(a) in REAL_SCALARS:
             call = _call(site, op, a.__class__, b._spec.moving or b._spec)
             return _defer(call, (b,), (call.carriers[0](a),))
         elif isinstance(a, Tensor) and isinstance(b, Tensor):
@@ -113,6 +116,8 @@ def apply(site: str, op: str, *operands: Any) -> Tensor:
         if op in promotion.COMPARISONS and isinstance(error, Overflow):
             return apply(site, op, *map(promotion.beyond, operands))
         raise error if isinstance(error, Overflow) else Overflow(f"{op}: {error}") from None
+    if call.loop.pairs:
+        scalars = [part for each in scalars for part in (each if type(each) is tuple else (each,))]
     return _defer(call, tensors, scalars)
 
 
@@ -221,8 +226,15 @@ def _defer(call: calls.Elementwise, tensors: Sequence[Tensor], scalars: Sequence
 def _cast(site: str, source: Spec | Moving, dtype: DType) -> calls.Elementwise:
     spec = kin_of(source)
     layouts.require_sane(op_of(site), spec.shape, dtype)
+    warn_if_lossy(site, spec.dtype, dtype)
     result = Spec.fresh(dtype, spec.shape, spec.placement)
     return calls.Elementwise(site, (source,), casting(dtype), result, (), strategy.piled((spec,), result))
+
+
+def warn_if_lossy(site: str, source: DType, target: DType) -> None:
+    if source.is_complex and target.kind not in "cb":
+        message = f"a cast of {source} to {target} discards the imaginary part. Take tr.real(x) first"
+        binding.warn(site, message, np.exceptions.ComplexWarning)
 
 
 def astype(site: str, x: Any, dtype: Any, *, copy: bool = True) -> Tensor:
@@ -263,7 +275,7 @@ def assign(site: str, dst: Tensor, value: Any) -> None:
         given, value = [value], None
         _stage(site, dst, given, False)
         return
-    if type(value) is float or type(value) is int:
+    if (type(value) is float or type(value) is int) and not spec.dtype.is_complex:
         memory.fill(site, dst, _bits(site, spec, value, math.copysign(1, value) if value == 0 else 0))
         return
     op = op_of(site)
@@ -315,6 +327,7 @@ def _assignment(
             "Write x = x + y rather than x += y"
         )
     strategy.require_together((target, value))
+    warn_if_lossy(site, value.dtype, target.dtype)
     call = calls.Ending(site, casting(target.dtype), read, target, Map, written, is_update=is_update)
     call.is_in_place = is_in_place
     call.gathered = strategy.gathered([value], Rule.broadcasting([value], target.shape), target.placement)

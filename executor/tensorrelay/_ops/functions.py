@@ -40,11 +40,13 @@ atan = _unary("atan")
 atanh = _unary("atanh")
 bitwise_invert = _unary("bitwise_invert")
 ceil = _unary("ceil")
+conj = _unary("conj")
 cos = _unary("cos")
 cosh = _unary("cosh")
 exp = _unary("exp")
 expm1 = _unary("expm1")
 floor = _unary("floor")
+imag = _unary("imag")
 isfinite = _unary("isfinite")
 isinf = _unary("isinf")
 isnan = _unary("isnan")
@@ -55,6 +57,7 @@ log10 = _unary("log10")
 logical_not = _unary("logical_not")
 negative = _unary("negative")
 positive = _unary("positive")
+real = _unary("real")
 reciprocal = _unary("reciprocal")
 round = _unary("round")
 sign = _unary("sign")
@@ -90,10 +93,21 @@ logical_xor = _binary("logical_xor")
 maximum = _binary("maximum")
 minimum = _binary("minimum")
 multiply = _binary("multiply")
+nextafter = _binary("nextafter")
 not_equal = _binary("not_equal")
 pow = _binary("pow")
 remainder = _binary("remainder")
 subtract = _binary("subtract")
+
+
+def erf(x: Any, /) -> Any:
+    """`scipy.special.erf` of each element, on the worker."""
+    return elementwise.apply(here("erf"), "erf", x)
+
+
+def expit(x: Any, /) -> Any:
+    """The logistic function, `1 / (1 + exp(-x))`, of each element."""
+    return elementwise.apply(here("expit"), "expit", x)
 
 
 def where(condition: Any, x1: Any, x2: Any, /) -> Any:

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from tensorrelay._ir import intervals, layouts, views
 from tensorrelay._ir.placement import Placement
 from tensorrelay._ir.site import here, op_of
-from tensorrelay._ops import checks, elementwise, keys, manipulation, transfer
+from tensorrelay._ops import checks, elementwise, keys, manipulation, promotion, transfer
 from tensorrelay._ops.bind import bind
 from tensorrelay._ops.elementwise import in_dtype
 from tensorrelay._ops.gathers import Bincount, Gather, Scatter, TakeAlong
@@ -98,7 +98,7 @@ def scatter_add(x: Any, indices: Any, values: Any, /, axis: int = 0) -> Any:
     chosen, sums = _along(op, x, indices, axis), dtype.accumulator
     layouts.require_writable(op, "x", x._spec.view)
     given = checks.dtype(op, (values if isinstance(values, Tensor) else checks.host_array(op, values)).dtype)
-    if given.is_float and not dtype.is_float:
+    if (given.is_float and not dtype.is_inexact) or (given.is_complex and not dtype.is_complex):
         raise UsageError(f"{op}: x is {dtype} and cannot take {given} values. Cast them with astype")
     # The back ends widen float32 as they add, which saves a copy of twice its size.
     if not (isinstance(values, Tensor) and (given, dtype) == ("float32", "float64")):
@@ -124,13 +124,14 @@ def bincount(x: Any, /, weights: Any = None, minlength: int | None = None) -> An
             f"{op}: needs minlength=, which is the length of the result: a shape must be known at the call. "
             "Pass one more than the largest value that x may hold"
         )
-    if len(spec.shape) != 1 or spec.dtype.is_float:
+    if len(spec.shape) != 1 or spec.dtype.is_inexact:
         raise UsageError(f"{op}: x must be a vector of integers, got {spec.dtype} {spec.shape}")
     bins = checks.integer(op, "minlength", minlength)
     layouts.require_sane(op, (bins,), "int64")
     if weights is None:
         return bind(site, Bincount(bins), x).result
     weights = weights if isinstance(weights, Tensor) else checks.host_array(op, weights)
+    promotion.require_real(op, checks.dtype(op, weights.dtype))
     if weights.shape != x.shape:
         raise UsageError(f"{op}: x is {x.shape} and weights is {weights.shape}; they must agree")
     if not isinstance(weights, Tensor):

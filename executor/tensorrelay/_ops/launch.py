@@ -16,7 +16,7 @@ from tensorrelay._ir import layouts
 from tensorrelay._ir.primitive import Kernel, Primitive, Use
 from tensorrelay._ir.program import Ref
 from tensorrelay._ir.spec import CACHED
-from tensorrelay._ops import checks
+from tensorrelay._ops import checks, promotion
 from tensorrelay._ops.bind import issue
 from tensorrelay._ops.handle import Tensor
 from tensorrelay._passes.reshard.builder import Builder, Composite
@@ -25,7 +25,7 @@ from tensorrelay_workers.kernels import expression
 from tensorrelay_workers.kernels.builtins import BUILTINS
 from tensorrelay_workers.kernels.declaration import Parameter
 from tensorrelay_workers.kernels.registry import KernelDescriptor, KernelPrecision
-from tensorrelay_workers.protocol.dtypes import FLOATS, INTEGERS
+from tensorrelay_workers.protocol.dtypes import FLOATS, INTEGERS, DType
 from tensorrelay_workers.protocol.errors import UsageError
 from tensorrelay_workers.protocol.region import Region
 from tensorrelay_workers.protocol.signature import READ, WRITE
@@ -181,6 +181,7 @@ def _call(name: str, code: Code, precision: KernelPrecision, *kinds: type) -> _C
     )
     scalars: list[tuple[int, str | Parameter, str | None]]
     if code.declaration is None:
+        promotion.require_real(op, DType.named(dtype))
         names = expression.parse(code.source).parameters
         _count(op, (*names, "output"), kinds)
         carried = "float64" if dtype in FLOATS else dtype

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from tensorrelay._ir.placement import Placement
 from tensorrelay._ir.site import here
 from tensorrelay._ops import bind as binding
-from tensorrelay._ops import checks, elementwise, manipulation, reductions, transfer
+from tensorrelay._ops import checks, elementwise, manipulation, promotion, reductions, transfer
 from tensorrelay._ops import functions as fn
 from tensorrelay._ops.bind import bind
 from tensorrelay._ops.elementwise import in_dtype
@@ -61,12 +61,12 @@ def matmul(x1: Any, x2: Any, /) -> Any:
         return fn.not_equal(matmul(in_dtype(site, lhs, "int8"), in_dtype(site, rhs, "int8")), 0)
     # An integer product of uint64 and a signed dtype would wrap before it became NumPy's float64.
     mixed_signs = dtype.is_float and not (given[0].is_float or given[1].is_float)
-    if mixed_signs or "bool" in given:
-        lhs, rhs = (
-            in_dtype(site, x, dtype) if mixed_signs or x._spec.dtype == "bool" else x for x in (lhs, rhs)
-        )
+    if mixed_signs or dtype.is_complex:
+        lhs, rhs = in_dtype(site, lhs, dtype), in_dtype(site, rhs, dtype)
+    elif "bool" in given:
+        lhs, rhs = (in_dtype(site, x, dtype) if x._spec.dtype == "bool" else x for x in (lhs, rhs))
     return bind(
-        site, MatMul((), False, dtype), lhs, rhs, scalars=(1.0, 0.0) if dtype.is_float else (1, 0)
+        site, MatMul((), False, dtype), lhs, rhs, scalars=(1.0, 0.0) if dtype.is_inexact else (1, 0)
     ).result
 
 
@@ -78,7 +78,10 @@ def product_dtype(lhs: DType, rhs: DType) -> DType:
 
 
 def vecdot(x1: Any, x2: Any, /, *, axis: int = -1) -> Any:
-    """The sum of products along an axis, which each operand counts among its own. The others broadcast."""
+    """The sum of products along an axis, which each operand counts among its own. The others broadcast.
+
+    A complex `x1` is conjugated.
+    """
     site, axis = here("vecdot"), checks.integer("vecdot", "axis", axis)
     operands = _tensors(site, "vecdot", x1, x2, lambda _, rank: axis + rank * (axis < 0))
     lhs, rhs = (_to_last(each, axis) for each in operands)
@@ -86,8 +89,12 @@ def vecdot(x1: Any, x2: Any, /, *, axis: int = -1) -> Any:
         raise UsageError(f"vecdot: the operands have {lhs.shape[-1]} and {rhs.shape[-1]} along axis {axis}")
     dtype = checks.dtype("vecdot", np.vecdot.resolve_dtypes((lhs.dtype, rhs.dtype, None))[-1])
     wide = dtype.accumulator if dtype.is_float else dtype
-    products = elementwise.apply(site, "multiply", in_dtype(site, lhs, wide), in_dtype(site, rhs, wide))
+    products = elementwise.apply(site, "multiply", _conjugated(site, lhs, wide), in_dtype(site, rhs, wide))
     return reductions.reduce(site, "sum", products, -1, False, result=dtype)
+
+
+def _conjugated(site: str, x: Tensor, dtype: DType) -> Tensor:
+    return in_dtype(site, elementwise.apply(site, "conj", x) if x._spec.dtype.is_complex else x, dtype)
 
 
 def _to_last(x: Tensor, axis: Any) -> Any:
@@ -107,6 +114,7 @@ def quantize(x: Any, /, *, axis: reductions.Axis, dtype: Any = "int8") -> tuple[
     if name not in _QUANTISED:
         raise UsageError(f"quantize: dtype must be {' or '.join(_QUANTISED)}, got {name}")
     x = checks.tensor("quantize", "an operand", x)
+    promotion.require_real("quantize", x._spec.dtype)
     axes, top = checks.axes("quantize", axis, x.shape), _QUANTISED[name]
     wide = "float64" if x._spec.dtype == "float64" else "float32"
     peak = (reductions.max if x.size else reductions.sum)(fn.abs(fn.astype(x, wide)), axes, keepdims=True)

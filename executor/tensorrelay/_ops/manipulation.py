@@ -1,4 +1,4 @@
-"""Views at other shapes, joining and rolling."""
+"""Views at other shapes and in other dtypes, joining and rolling."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from tensorrelay._ir import layouts, views
+from tensorrelay._ir import layouts, retyping, views
+from tensorrelay._ir.basics import Copy
 from tensorrelay._ir.placement import Placement, extents, whole, within
 from tensorrelay._ir.program import Ref
 from tensorrelay._ir.site import here, op_of
 from tensorrelay._ir.spec import Spec
-from tensorrelay._ops import checks, concatenation, memory
+from tensorrelay._ops import checks, concatenation, elementwise, memory
 from tensorrelay._ops.bind import bind
 from tensorrelay._ops.handle import Tensor, blank
 from tensorrelay._passes import mirrors
@@ -77,6 +78,43 @@ def squeeze(x: Any, /, axis: int | tuple[int, ...] | None = None) -> Any:
         if shape[at] != 1:
             raise UsageError(f"squeeze: x is {shape}, and axis {at} has size {shape[at]} rather than 1")
     return view("squeeze", x, tuple(0 if at in gone else views.ALL for at in range(len(shape))))
+
+
+# Other dtypes
+
+
+def reinterpret(site: str, x: Tensor, dtype: Any) -> Tensor:
+    """`x.view(dtype)`: the same bytes. Another item size changes the length of the last axis."""
+    op = op_of(site)
+    name = checks.dtype(op, dtype)
+    if name == x._spec.dtype:
+        return x._view(op, x._spec)
+    if (spec := retyping.reinterpreted(op, x._spec, name)) is None:
+        x = _aligned(site, x, retyping.aligned(x._spec, name))
+        spec = retyping.reinterpreted(op, x._spec, name)
+        assert spec is not None
+    with x._stream.lock:
+        x._buffer.interval = None  # It bounds the integers of one dtype only.
+        return x._view(op, spec)
+
+
+def _aligned(site: str, x: Tensor, placement: Placement) -> Tensor:
+    """A copy that stays in step with `x`."""
+
+    def link() -> Tensor:
+        out = memory.copied(site, x, placement)
+        if out.size:
+            mirrors.link(x._stream, Mirror(x._value, out._value, Copy(), Copy()))
+        return out
+
+    return x._stream.atomically(x._spec.layouts, link)
+
+
+def part(site: str, x: Tensor, imaginary: bool) -> Tensor:
+    """`x.real` or `x.imag`, as a view. A real tensor's imaginary part is new zeros."""
+    if x._spec.dtype.is_complex:
+        return x._view(op_of(site), retyping.part(x._spec, imaginary))
+    return elementwise.apply(site, "imag", x) if imaginary else x._view(op_of(site), x._spec)
 
 
 # Reshaping

@@ -7,10 +7,10 @@ import numpy as np
 
 from tensorrelay._client.token import Token
 from tensorrelay._ir import layouts, views
-from tensorrelay._ir.basics import Fill, bits_of
+from tensorrelay._ir.basics import Fill, Map, bits_of
 from tensorrelay._ir.placement import Kind, Placement
 from tensorrelay._ir.primitive import Kernel
-from tensorrelay._ir.program import Ref
+from tensorrelay._ir.program import A_SCALAR, Ref, loop
 from tensorrelay._ir.site import op_of
 from tensorrelay._ir.spec import Spec
 from tensorrelay._ops import checks, transfer
@@ -165,6 +165,8 @@ def _require_alike(dst: Tensor, src: Any) -> None:
 
 def memset(stream: Stream, site: str, dst: Any, value: Any, after: Any = ()) -> Token[None]:
     dtype = checks.tensor("memset", "dst", dst)._spec.dtype
+    if dtype.is_complex:
+        return _fill_complex(stream, site, dst, value, after)
     number = checks.scalar("memset", "value", value, dtype)
     if dtype.is_integer:
         number, limits = int(checks.number("memset", "value", value)), np.iinfo(dtype.numpy)
@@ -173,6 +175,15 @@ def memset(stream: Stream, site: str, dst: Any, value: Any, after: Any = ()) -> 
                 f"memset: {number} does not fit {dtype}, which holds {limits.min} to {limits.max}"
             )
     return issue(stream, site, _FILL, (dst,), 1, (bits_of(number, dtype),), after)
+
+
+def _fill_complex(stream: Stream, site: str, dst: Tensor, value: Any, after: Any) -> Token[None]:
+    """By a fused kernel, as the bits of a complex128 do not fit one scalar."""
+    dtype = dst._spec.dtype
+    is_complex = isinstance(value, complex | np.generic | np.ndarray) and not np.ndim(value) and np.iscomplexobj(value)
+    number = complex(value if is_complex else checks.scalar("memset", "value", value, dtype))
+    program = ((loop("complex", dtype, (dtype.real,) * 2), A_SCALAR, A_SCALAR),)
+    return issue(stream, site, Map(program), (dst,), 1, (number.real, number.imag), after)
 
 
 def fill(site: str, dst: Tensor, bits: int) -> None:

@@ -14,7 +14,7 @@ from tensorrelay._ir.spec import Spec
 from tensorrelay._ir.strategy import Rule
 from tensorrelay._ops import checks, library, manipulation, reductions
 from tensorrelay._ops.bind import bind
-from tensorrelay._ops.elementwise import in_dtype
+from tensorrelay._ops.elementwise import apply, in_dtype
 from tensorrelay._ops.folds import fold, map_own
 from tensorrelay._ops.gathers import MOST_ROUND_BYTES, TakeAlong
 from tensorrelay._ops.handle import Tensor
@@ -132,10 +132,26 @@ def _ordered(site: str, x: Any, axis: Any, descending: bool, stable: bool) -> Te
     if axis is None:
         x, axis = manipulation.flattened(site, x), 0
     axis = checks.axis(op, axis, x.shape)
+    if x._spec.dtype.is_complex:
+        order = _lexical_order(site, x, axis, descending)
+        return order if op == "argsort" else bind(site, TakeAlong(axis), x, order).result
     result = bind(site, Sort(op, axis, descending, stable), x).result
     if op == "argsort" and result.size:
         result._buffer.interval = 0, x.shape[axis] - 1
     return result
+
+
+def _lexical_order(site: str, x: Tensor, axis: int, descending: bool) -> Tensor:
+    """NumPy's order of complex numbers, by a stable sort for each key from the least significant."""
+    re, im = (manipulation.part(site, x, imaginary) for imaginary in (False, True))
+    # A NaN in the imaginary part comes after all numbers, and one in the real part after that.
+    nans = apply(site, "add", apply(site, "multiply", apply(site, "isnan", re), np.uint8(2)), apply(site, "isnan", im))
+    sorting, taking = Sort("argsort", axis, descending), TakeAlong(axis)
+    order = bind(site, sorting, im).result
+    for key in re, nans:
+        refined = bind(site, sorting, bind(site, taking, key, order).result).result
+        order = bind(site, taking, order, refined).result
+    return order
 
 
 class Scan(Composite):
@@ -169,7 +185,7 @@ class Scan(Composite):
         )
 
     def rounding(self, output: Spec) -> Rounding:
-        return Rounding.BY_RUN if output.dtype.is_float else Rounding.EXACT
+        return Rounding.BY_RUN if output.dtype.is_inexact else Rounding.EXACT
 
     def distribute(self, plan: Builder, inputs: Sequence[Ref], outputs: Sequence[Ref]) -> None:
         (x,), (out,) = inputs, outputs

@@ -22,6 +22,7 @@ from tensorrelay._ops import bind as binding
 from tensorrelay._ops import checks
 from tensorrelay._ops.bind import issue
 from tensorrelay._ops.folds import map_own
+from tensorrelay._ops.handle import Tensor
 from tensorrelay._passes.reshard import tiles
 from tensorrelay._passes.reshard.builder import Builder, Composite
 from tensorrelay._passes.reshard.exchange import Exchange
@@ -118,7 +119,7 @@ class MatMul(Composite):
         return placement if inner is None else inner[0].along(None)
 
     def rounding(self, output: Spec) -> Rounding:
-        return Rounding.BY_DEVICE if output.dtype.is_float else Rounding.EXACT
+        return Rounding.BY_DEVICE if output.dtype.is_inexact else Rounding.EXACT
 
     def _by_inner_axis(self, inputs: Sequence[Spec], out: Spec) -> list[Placement] | None:
         """The inputs' placements for a sum of partial products, if that moves the fewest bytes."""
@@ -144,7 +145,7 @@ class MatMul(Composite):
         if wanted is None:
             self._by_parts(plan, inputs, out, budget)
             return
-        wide = dtype.accumulator if dtype.is_float else dtype
+        wide = dtype.accumulator if dtype.is_inexact else dtype
         in_place = self.dtype == wide and out.spec.placement == wanted[0].along(None)
         terms = out if in_place else plan.new(wide, out.spec.shape, Placement.partial(wanted[0].workers))
         if any(
@@ -154,7 +155,7 @@ class MatMul(Composite):
             self._in_panels(plan, inputs, terms, wanted[0].spans)
         else:
             aligned = map(plan.aligned, inputs, wanted)
-            plan.local(MatMul(self.scales), *aligned, terms, scalars=(Arg(0), 0.0 if wide.is_float else 0))
+            plan.local(MatMul(self.scales), *aligned, terms, scalars=(Arg(0), 0.0 if wide.is_inexact else 0))
         total = plan.all_reduce(terms, "sum")
         if not in_place:
             plan.map(accumulated(total, out, Arg(1) if self.reads_out else None), out)
@@ -186,7 +187,7 @@ class MatMul(Composite):
         rule = self._panel_rule(inputs, out.spec.shape)
         tiling = Tiling(MatMul(self.scales, True), inputs, [out], rule, plan.alias, boxes)
         plan.local(Fill(), out, scalars=(0,))
-        plan.exchange(tiling.exchange, (Arg(0), 1.0 if out.spec.dtype.is_float else 1))
+        plan.exchange(tiling.exchange, (Arg(0), 1.0 if out.spec.dtype.is_inexact else 1))
 
     def _panel_rule(self, inputs: Sequence[Ref], shape: Shape) -> Rule:
         """It numbers the inner axis after the output's."""
@@ -203,17 +204,17 @@ class MatMul(Composite):
         narrow output would round each term, so its sums are made in wider memory, a block at a time.
         """
         spec, rule, inner = out.spec, self._panel_rule(inputs, out.spec.shape), (0, inputs[0].spec.shape[-1])
-        is_double = spec.dtype.is_float and any(ref.spec.dtype == "float64" for ref in inputs)
+        is_double = spec.dtype.is_inexact and any(ref.spec.dtype == "float64" for ref in inputs)
         wide = (
             DType.named("float64")
             if is_double
             else spec.dtype.accumulator
-            if spec.dtype.is_float
+            if spec.dtype.is_inexact
             else spec.dtype
         )
-        number = wide if wide.is_float else "int64"
+        number = wide if wide.is_inexact else "int64"
         beta = plan.new(number, (), Placement.replicated(spec.layouts))
-        map_own(plan, Expr(casting(number), Arg(1) if self.reads_out else 0.0 if wide.is_float else 0), beta)
+        map_own(plan, Expr(casting(number), Arg(1) if self.reads_out else 0.0 if wide.is_inexact else 0), beta)
         axis, count = (0, 1) if wide == spec.dtype else _blocks(inputs, rule, spec, wide, budget)
         blocks = tiles.tiles_of(spec.boxes, axis, count)
         sums = out
@@ -256,7 +257,7 @@ class MatMul(Composite):
             Tiling(MatMul(self.scales, True), inputs, [total], rule, plan.alias, boxes, exchange)
             if sums is not out:
                 store(Expr(casting(spec.dtype), total), block, exchange.round_count - 1)
-        plan.exchange(exchange, (Arg(0), 1.0 if wide.is_float else 1))
+        plan.exchange(exchange, (Arg(0), 1.0 if wide.is_inexact else 1))
 
 
 def _blocks(inputs: Sequence[Ref], rule: Rule, out: Spec, wide: DType, budget: int) -> tuple[int, int]:
@@ -284,7 +285,7 @@ def _inner_axes(inputs: Sequence[Spec]) -> tuple[int, int]:
 
 def accumulated(total: Ref, out: Ref, beta: Arg | None) -> Expr:
     """`total + beta·out`. Integers wrap, as they do in the kernels."""
-    dtype = total.spec.dtype if total.spec.dtype.is_float else "int64"
+    dtype = total.spec.dtype if total.spec.dtype.is_inexact else "int64"
     if beta is None:
         return Expr(casting(out.spec.dtype), total)
     return Expr.of("add", dtype, total, Expr.of("multiply", dtype, beta, out))
@@ -300,6 +301,8 @@ def matmul_into(
         if value is not None or not role.endswith("_scale")
     }
     out = tensors.pop("out")
+    if out._spec.dtype.is_complex or any(each._spec.dtype.is_complex for each in tensors.values()):
+        _check_complex(tensors, out._spec)
     scalars = tuple(
         checks.scalar("matmul", *pair, out._spec.dtype) for pair in (("alpha", alpha), ("beta", beta))
     )
@@ -307,10 +310,26 @@ def matmul_into(
     return issue(stream, site, primitive, (*tensors.values(), out), 1, scalars, after)
 
 
+def _check_complex(inputs: Mapping[str, Tensor], out: Spec) -> None:
+    """Only BLAS and cuBLAS multiply complex matrices, so these are their terms."""
+    if len(inputs) > 2 or any(each._spec.dtype != out.dtype for each in inputs.values()):
+        given = ", ".join(f"{role} is {each._spec.dtype}" for role, each in inputs.items())
+        raise UsageError(
+            f"matmul: {given} and out is {out.dtype}; a complex product takes one dtype and no scales. Use @"
+        )
+    has_columns = inputs["rhs"].ndim > 1
+    for layout in out.layouts.values():
+        steps = [step if extent > 1 else 1 for extent, step in zip(layout.shape, layout.strides, strict=True)]
+        if min(steps, default=1) < 0 or (has_columns and steps[-1:] not in ([], [1])):
+            raise UsageError("matmul: a complex out must lie by rows, forwards. Write out[...] = lhs @ rhs")
+
+
 def _accumulator(lhs: str, rhs: str, out: str, k: int, *, scaled: bool) -> str:
     if "bool" in (lhs, rhs, out):
         raise UsageError("matmul: bool tensors are not supported; use int8")
-    integers = not (DType.named(lhs).is_float or DType.named(rhs).is_float)
+    if DType.named(lhs).is_complex:
+        return lhs
+    integers = not (DType.named(lhs).is_inexact or DType.named(rhs).is_inexact)
     if DType.named(out).is_integer and (scaled or not integers):
         product = "a scaled product" if integers else f"{lhs} by {rhs}"
         raise UsageError(f"matmul: out is {out}, which cannot hold {product}. Use a float dtype for out")

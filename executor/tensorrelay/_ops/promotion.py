@@ -13,9 +13,10 @@ from tensorrelay._ops import checks
 from tensorrelay_workers.protocol.dtypes import DTYPES, DType
 from tensorrelay_workers.protocol.errors import UsageError
 
-SCALARS: dict[type, Any] = {int: int, float: float, bool: DTYPES["bool"]}
+SCALARS: dict[type, Any] = {int: int, float: float, complex: complex, bool: DTYPES["bool"]}
 SCALARS |= {dtype.type: dtype for dtype in DTYPES.values()}
-"""As NumPy's type resolution takes them. Python's int and float adapt to the other operand."""
+"""As NumPy's type resolution takes them. Python's int, float and complex adapt to the other operand."""
+REAL_SCALARS = frozenset(SCALARS) - {complex, np.complex64, np.complex128}
 
 COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
 
@@ -32,15 +33,34 @@ class Unsupported(UsageError, TypeError):
 def resolve(op: str, *kinds: DType | type) -> tuple[Loop, tuple[Any, ...]]:
     """Takes each tensor's dtype and each scalar's type.
 
-    Gives the loop, and for each operand None or, for a scalar, what turns it into the kernel's number.
+    Gives the loop, and for each operand None or, for a scalar, what turns it into the kernel's numbers.
     """
     *takes, dtype = _dtypes(
         op, tuple(kind.numpy if isinstance(kind, DType) else SCALARS[kind] for kind in kinds)
     )
-    pairs = zip(kinds, takes, strict=True)
-    return loop(op, dtype, tuple(takes)), tuple(
-        None if isinstance(a, DType) else _carrier(op, b) for a, b in pairs
-    )
+    taken, pairs, carriers = list[DType](), list[int](), list[Any]()
+    for kind, each in zip(kinds, takes, strict=True):
+        if isinstance(kind, DType):
+            carriers.append(None)
+        elif kind in REAL_SCALARS or not each.is_complex:
+            carriers.append(_carrier(op, each))
+        else:
+            carriers.append(_parts)
+            pairs.append(len(taken))
+            taken.append(each)
+        taken.append(each)
+    name = "conj" if op == "conjugate" else op
+    return loop(name, dtype, tuple(taken), *[tuple(pairs)] * bool(pairs)), tuple(carriers)
+
+
+def _parts(number: Any) -> tuple[float, float]:
+    return float(number.real), float(number.imag)
+
+
+def require_real(op: str, *dtypes: DType) -> None:
+    for dtype in dtypes:
+        if dtype.is_complex:
+            raise Unsupported(f"{op}: takes real tensors, got {dtype}. Pass tr.real(x), tr.imag(x) or abs(x)")
 
 
 def common(*dtypes: Any) -> DType:
@@ -64,11 +84,23 @@ def _dtypes(op: str, given: tuple[Any, ...]) -> list[DType]:
         return [boolean, *[common(*given[1:])] * 3]
     if op.startswith("logical_"):
         return [boolean] * (len(given) + 1)
-    if op == "round" and not checks.dtype(op, given[0]).is_float:
+    if op in ("real", "imag"):
+        return [own := checks.dtype(op, given[0]), own.real]
+    if op == "complex":
+        require_real(op, *(checks.dtype(op, each) for each in given))
+        joined = common(common(*given).numpy, DTYPES["complex64"])
+        return [joined.real, joined.real, joined]
+    if op in ("erf", "erfc", "expit"):
+        require_real(op, own := checks.dtype(op, given[0]))
+        return [own if own.is_float else DType.named("float64")] * 2
+    if op == "round" and not checks.dtype(op, given[0]).is_inexact:
         return [checks.dtype(op, given[0])] * 2
     if op in COMPARISONS and any(each is int for each in given):
         return [*[common(*given)] * 2, boolean]
     try:
+        if op in ("mantissa", "exponent"):
+            taken, *results = (checks.dtype(op, each) for each in np.frexp.resolve_dtypes((*given, None, None)))
+            return [taken, results[op == "exponent"]]
         ufunc: np.ufunc = getattr(np, "rint" if op == "round" else op)
         return [checks.dtype(op, dtype) for dtype in ufunc.resolve_dtypes((*given, None))]
     except TypeError:
@@ -77,7 +109,7 @@ def _dtypes(op: str, given: tuple[Any, ...]) -> list[DType]:
 
 
 def _carrier(op: str, dtype: DType) -> Callable[[Any], int | float]:
-    if dtype.is_float:
+    if dtype.is_inexact:
         return float
     if not dtype.is_integer:
         return lambda value: int(bool(value))

@@ -22,7 +22,7 @@ from tensorrelay._ir.site import here
 from tensorrelay._ir.spec import CACHED, Spec
 from tensorrelay._ir.strategy import Rule
 from tensorrelay._ir.windows import Moving, kin_of, shifts_of
-from tensorrelay._ops import checks, elementwise
+from tensorrelay._ops import checks, elementwise, promotion
 from tensorrelay._ops.folds import NOWHERE, Aligned, Finish, Slabs, fold, if_best, map_own, widened
 from tensorrelay._ops.handle import Tensor, blank
 from tensorrelay._passes.calls import Ending
@@ -38,6 +38,7 @@ Axis = int | tuple[int, ...] | None
 Share = Aligned | Slabs
 
 _WITHOUT_IDENTITY = ("min", "max", "argmin", "argmax")
+_OF_ANY_DTYPE = frozenset(("sum", "prod", "min", "max", "any", "all"))
 
 
 class Reduction(Composite):
@@ -67,7 +68,7 @@ class Reduction(Composite):
             else:
                 self._total(plan, share, op, out, *divisor)
         if is_own:
-            is_exact = not (out.spec.dtype.is_float or programs.is_approximate(self.program))
+            is_exact = not (out.spec.dtype.is_inexact or programs.is_approximate(self.program))
             plan.agree(out, Rounding.EXACT if is_exact else Rounding.BY_DEVICE)
 
     def _budget(self, inputs: Sequence[Ref]) -> int:
@@ -117,6 +118,10 @@ class Reduction(Composite):
     def _identity(self, plan: Builder, op: str, out: Ref) -> None:
         """Of min or max, for the workers that have no values."""
         dtype, (_, others) = out.spec.dtype, self._holders()
+        if dtype.is_complex:
+            worst = math.inf if op == "min" else -math.inf
+            map_own(plan, Expr(programs.loop("complex", dtype, (dtype.real,) * 2), worst, worst), out, others)
+            return
         low: Any
         if dtype.is_float:
             high = 448.0 if dtype == "float8_e4m3fn" else math.inf  # That format has no infinity.
@@ -201,6 +206,8 @@ def reduce(
     stream, spec = checks.tensor(op, "x", x)._stream, x._spec
     axes = axis if axis is None else tuple(sorted(checks.axes(op, axis, spec.shape)))
     name = None if dtype is None else checks.dtype(op, dtype)
+    if op not in _OF_ANY_DTYPE and (name or spec.dtype).is_complex:
+        return _of_complex(site, op, elementwise.in_dtype(site, x, name or spec.dtype), axes, keepdims, correction)
     call, count = _check(site, op, spec.moving or spec, axes, bool(keepdims), name, result or name)
     divisor: Sequence[Any] = () if correction is None else (builtins.max(count - float(correction), 0.0),)
     if call.has_windows:
@@ -213,6 +220,24 @@ def reduce(
         if is_odd or not stream.replayer.takes(call, buffers, divisor):
             elementwise.submit(stream, call, (x,), 1, buffers, divisor)
     return out
+
+
+def _of_complex(site: str, op: str, x: Tensor, axes: Shape | None, keepdims: bool, correction: float | None) -> Tensor:
+    """The reductions whose kernels take only real values, made of others."""
+    apply = functools.partial(elementwise.apply, site)
+    if op == "mean":
+        total = reduce(site, "sum", x, axes, keepdims)
+        count = math.prod(x.shape if axes is None else [x.shape[axis] for axis in axes])
+        return apply("complex", *(apply("divide", apply(part, total), count) for part in ("real", "imag")))
+    if op in ("var", "std"):
+        spreads = (reduce(site, "var", apply(part, x), axes, keepdims, None, correction) for part in ("real", "imag"))
+        variance = apply("add", *spreads)
+        return variance if op == "var" else apply("sqrt", variance)
+    if op not in ("argmin", "argmax"):
+        promotion.require_real(op, x._spec.dtype)
+    # With a NaN among the values the extreme is one too, and equals none of them.
+    extreme = reduce(site, op[3:], x, axes, True)
+    return reduce(site, "argmax", apply("logical_or", apply("equal", x, extreme), apply("isnan", x)), axes, keepdims)
 
 
 @functools.lru_cache(CACHED)
@@ -241,6 +266,7 @@ def _check(
             gone = 0 if keepdims else builtins.sum(axis < split for axis in axes)
             placement = placement.along(None if split in axes else split - gone)
     name = result or result_dtype(op, spec.dtype)
+    elementwise.warn_if_lossy(site, spec.dtype, dtype or spec.dtype)
     layouts.require_sane(op, shape, name)
     sink = functools.partial(Reduction, op, axes, spec)
     call = Ending(
@@ -264,7 +290,7 @@ def reduced_shape(shape: Shape, axes: Shape, keepdims: bool) -> Shape:
 def result_dtype(op: str, dtype: str) -> str:
     if op in ("argmin", "argmax", "any", "all"):
         return "int64" if op.startswith("arg") else "bool"
-    if DType.named(dtype).is_float or op in ("min", "max"):
+    if DType.named(dtype).is_inexact or op in ("min", "max"):
         return dtype
     return "float64" if op in ("mean", "var", "std") else "uint64" if dtype.startswith("u") else "int64"
 

@@ -67,6 +67,8 @@ def position(target: Target, axis: int | None = None) -> Tensor:
 
 def arange(target: Target, dtype: DType, start: float, second: float) -> Tensor:
     """The range that begins with these two values of the dtype."""
+    if dtype.is_complex:
+        return elementwise.in_dtype(target.site, arange(target, dtype.real, start.real, second.real), dtype)
     if dtype.is_float:
         return _sequence(target, "arange", dtype, ("float64",) * 2, (float(start), float(second)))
     start, second = int(start), int(second)

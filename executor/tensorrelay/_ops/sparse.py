@@ -7,7 +7,7 @@ from tensorrelay._ir import layouts
 from tensorrelay._ir.placement import Placement
 from tensorrelay._ir.site import op_of
 from tensorrelay._ir.spec import Spec
-from tensorrelay._ops import checks, linalg, memory, sparse_formats, transfer
+from tensorrelay._ops import checks, promotion, linalg, memory, sparse_formats, transfer
 from tensorrelay._ops.bind import bind
 from tensorrelay._ops.gathers import Gather
 from tensorrelay._ops.handle import Tensor, blank
@@ -149,6 +149,7 @@ def _flipped(shape: Shape, flip: bool) -> Shape:
 
 def _scalars(op: str, operands: tuple[Tensor, ...], role: str, scalars: Scalars) -> Scalars:
     lhs, rhs, out = (each._spec.dtype for each in operands)
+    promotion.require_real(op, lhs, rhs, out)
     if out == "bool" or (not out.is_float and (lhs.is_float or rhs.is_float)):
         raise UsageError(f"{op}: {role} is {out}, which cannot hold {lhs} by {rhs}. Use a wider dtype for it")
     return checks.scalar(op, "alpha", scalars[0], out), checks.scalar(op, "beta", scalars[1], out)

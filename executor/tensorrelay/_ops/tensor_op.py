@@ -12,7 +12,7 @@ from tensorrelay._ir.primitive import Kernel, Rounding, Use
 from tensorrelay._ir.site import here
 from tensorrelay._ir.spec import CACHED, Spec
 from tensorrelay._ir.strategy import Apart, Rule
-from tensorrelay._ops import checks
+from tensorrelay._ops import checks, promotion
 from tensorrelay._ops.bind import issue
 from tensorrelay._ops.handle import Tensor
 from tensorrelay._passes.stream import Stream
@@ -137,9 +137,11 @@ def _check(op: Any, input_1: Any, input_2: Any, output: Any, given: tuple[Any, A
         for role, handle in zip((*roles, "output"), (*inputs, output), strict=True):
             checks.tensor("tensor_op", role, handle)
     dtype, scalars = output._spec.dtype, list[Any]()
+    promotion.require_real("tensor_op", dtype)
     for value in given:
         role = _SCALARS[len(scalars)]
         if isinstance(value, Tensor):
+            promotion.require_real("tensor_op", value._spec.dtype)
             roles, inputs, value = (*roles, role), (*inputs, value), 0
         scalars.append(checks.scalar("tensor_op", role, value, dtype))
     return TensorOp(op, roles, dtype, scalars[2] != 0 or "beta" in roles), inputs, tuple(scalars)

@@ -9,7 +9,7 @@ from tensorrelay._ir.primitive import Kernel, Outline
 from tensorrelay._ir.program import Ref
 from tensorrelay._ir.spec import Spec
 from tensorrelay._ir.strategy import Rule
-from tensorrelay._ops import checks
+from tensorrelay._ops import checks, promotion
 from tensorrelay._ops.bind import bind
 from tensorrelay._ops.gathers import TakeAlong
 from tensorrelay._ops.ordering import shifted
@@ -74,6 +74,7 @@ class TopK(Composite):
 
 def topk(stream: Stream, site: str, x: Any, k: Any, axis: Any, largest: bool, after: Any) -> tuple[Any, Any]:
     rank = checks.tensor("topk", "x", x).ndim
+    promotion.require_real("topk", x._spec.dtype)
     k, axis = checks.integer("topk", "k", k), checks.integer("topk", "axis", axis)
     if not -rank <= axis < rank:
         raise UsageError(f"topk: x is {x.shape}, which has no axis {axis}")

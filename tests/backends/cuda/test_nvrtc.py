@@ -11,7 +11,7 @@ from tensorrelay_workers.backends.cuda import kernels
 from tensorrelay_workers.backends.cuda.compiler import Nvrtc
 from tensorrelay_workers.kernels.ir import OPS
 from tensorrelay_workers.kernels.source import KernelSource
-from tensorrelay_workers.protocol.dtypes import DTYPES
+from tensorrelay_workers.protocol.dtypes import DTYPES, REALS
 from tensorrelay_workers.protocol.errors import CompileError
 from tensorrelay_workers.protocol.fused import TOTAL_WORDS
 from tensorrelay_workers.protocol.signature import READ, WRITE
@@ -107,7 +107,7 @@ SIGNATURES = {
     "reduce sum unfinished": unfinished("sum"),
     "totals std": totals("std"),
     "softmax": reduction("softmax", "float32", "float32"),
-    **{f"add {dtype}": tensor_op("add", dtype) for dtype in DTYPES},
+    **{f"add {dtype}": tensor_op("add", dtype) for dtype in REALS},
     **{f"{op} strided": tensor_op(op, "float32", 2) for op in ("mul", "min", "max", "sqrt", "not")},
     "copy": describe("copy", {"src": (array("int8", 64), READ), "dst": (array("int8", 64), WRITE)}),
     "fill": describe("fill", {"dst": (array("float16", 64), WRITE)}),

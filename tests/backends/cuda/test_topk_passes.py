@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tensorrelay_workers.backends.cuda import device
-from tensorrelay_workers.protocol.dtypes import DTYPES, FLOATS
+from tensorrelay_workers.protocol.dtypes import DTYPES, FLOATS, REALS
 from tensorrelay_workers.protocol.signature import READ, WRITE
 from tests.support.cuda.rig import kernel_names
 from tests.support.device import run
@@ -33,7 +33,7 @@ def any_bits(dtype, *shape):
 
 
 @pytest.mark.parametrize("largest", [True, False])
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", REALS)
 def test_every_dtype_is_ordered_by_value_with_nan_on_top(cuda, dtype, largest):
     x = any_bits(dtype, 2, 700)
     with np.errstate(invalid="ignore"):

@@ -16,7 +16,7 @@ def view(address, shape, dtype, strides) -> np.ndarray:
     """NumPy's array at an address. It keeps nothing alive, just as queued work on a GPU does not."""
     interface = {
         "version": 3,
-        "typestr": f"<u{dtype.itemsize}",
+        "typestr": f"|V{dtype.itemsize}",
         "shape": tuple(shape),
         "strides": strides and tuple(strides),
         "data": (address, False),

@@ -18,8 +18,10 @@ NOT_SUPPORTED = 15
 INT8, INT32, FLOAT8 = 3, 10, 28
 DATA_TYPES = {0: np.float32, 1: np.float64, 2: np.float16, INT8: np.int8, INT32: np.int32}
 DATA_TYPES |= {14: ml_dtypes.bfloat16, FLOAT8: ml_dtypes.float8_e4m3fn}
+DATA_TYPES |= {4: np.complex64, 5: np.complex128}
 COMPUTE_TYPES = {68: np.float32, 70: np.float64, 72: np.int32}
 _COMBINATIONS = {(68, 0, 0), (68, 2, 2), (68, 2, 0), (68, 14, 14), (68, 14, 0), (70, 1, 1)}
+_COMBINATIONS |= {(68, 4, 4), (70, 5, 5)}
 _LT_COMBINATIONS = {(72, INT8, INT32), (68, FLOAT8, 0), (68, FLOAT8, 2), (68, FLOAT8, 14)}
 """The compute type, that of A and B, and that of C."""
 _NO_REDUCED_PRECISION_REDUCTION = 16
@@ -51,8 +53,8 @@ class _Gemm:
         """`matrices` and `scales` are arguments of `_matrices`: memory may go before the call runs."""
         require(not (self._gpu.error or self._gpu.refusal(stream, capturable=True)), EXECUTION_FAILED)
         compute = COMPUTE_TYPES[compute_type]
-        scalar = np.ctypeslib.as_ctypes_type(compute)
-        alpha, beta = (compute(scalar.from_address(at).value) for at in scalars)
+        compute = DATA_TYPES[matrices[2][1]] if matrices[2][1] in (4, 5) else compute
+        alpha, beta = (np.frombuffer(ctypes.string_at(at, compute().itemsize), compute)[0] for at in scalars)
 
         def run():
             a, b, c, *factors = arrays = [self._matrices(*each) for each in (*matrices, *scales)]

@@ -12,6 +12,7 @@ SHIM_UNARY(log2) SHIM_UNARY(sin) SHIM_UNARY(cos) SHIM_UNARY(tan) SHIM_UNARY(tanh
 SHIM_UNARY(floor) SHIM_UNARY(ceil) SHIM_UNARY(trunc) SHIM_UNARY(rint) SHIM_BINARY(pow) SHIM_BINARY(atan2)
 SHIM_UNARY(log10) SHIM_UNARY(asin) SHIM_UNARY(acos) SHIM_UNARY(atan) SHIM_UNARY(sinh) SHIM_UNARY(cosh)
 SHIM_UNARY(asinh) SHIM_UNARY(acosh) SHIM_UNARY(atanh) SHIM_BINARY(hypot) SHIM_BINARY(copysign) SHIM_BINARY(fmod)
+SHIM_UNARY(exp2) SHIM_UNARY(cbrt) SHIM_UNARY(erfc) float ldexpf(float, int); double ldexp(double, int);
 extern char *shim_dynamic;
 extern char __start_shim_shared[], __stop_shim_shared[];
 }

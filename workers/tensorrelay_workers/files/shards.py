@@ -11,13 +11,19 @@ from tensorrelay_workers.files.arrays import Header, Stream, reading, write_erro
 from tensorrelay_workers.files.headers import SAFETENSORS_DTYPES
 from tensorrelay_workers.files.manifest import Entry, Shard
 from tensorrelay_workers.files.tensors import Tensor
-from tensorrelay_workers.protocol.dtypes import DTYPES
+from tensorrelay_workers.protocol.dtypes import DTYPES, DType
 from tensorrelay_workers.protocol.errors import UsageError
 from tensorrelay_workers.protocol.layout import Shape, resized
 
 BLOCK_BYTES = 4 << 20
 _CODES = {dtype.name: code for code, dtype in SAFETENSORS_DTYPES.items()}
 _LONGEST_KEY = 1000
+
+
+def _stored(dtype: str, shape: Shape) -> tuple[str, Shape]:
+    """The header's dtype and shape. A complex tensor is floats with a last axis of 2, which any reader takes."""
+    named = DType.named(dtype)
+    return _CODES[named.real], (*shape, 2) if named.is_complex else shape
 
 
 def write(folder: str, file: str, name: str, tensor: Tensor) -> Shard:
@@ -30,7 +36,8 @@ def write(folder: str, file: str, name: str, tensor: Tensor) -> Shard:
 def _write(folder: str, file: str, name: str, tensor: Tensor) -> Shard:
     layout = tensor.layout
     key = name if name.isprintable() and len(name) <= _LONGEST_KEY and name != "__metadata__" else "tensor"
-    described = {"dtype": _CODES[layout.dtype], "shape": layout.shape, "data_offsets": (0, layout.nbytes)}
+    code, shape = _stored(layout.dtype, layout.shape)
+    described = {"dtype": code, "shape": shape, "data_offsets": (0, layout.nbytes)}
     header = json.dumps({key: described}).encode()
     header += b" " * (-len(header) % 8)
     size, sums = 0, []
@@ -76,7 +83,7 @@ def _read(folder: str, entry: Entry, shard: Shard, corner: Shape, tensor: Tensor
         length = int.from_bytes(stream.read(8), "little")
         try:
             (stored,) = json.loads(stream.read(min(length, shard.size))).values()
-            agrees = (stored["dtype"], tuple(stored["shape"])) == (_CODES[dtype], shard.shape)
+            agrees = (stored["dtype"], tuple(stored["shape"])) == _stored(dtype, shard.shape)
         except (ValueError, TypeError, KeyError, AttributeError):
             agrees = False
         if not agrees:

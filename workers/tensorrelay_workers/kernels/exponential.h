@@ -2,10 +2,6 @@
 
    They select and never branch, so that a loop over them vectorises and every lane gets the same bits. */
 
-INLINE u64 f64_bits(f64 value) { union { f64 f; u64 u; } x; x.f = value; return x.u; }
-
-INLINE f64 f64_from_bits(u64 bits) { union { f64 f; u64 u; } x; x.u = bits; return x.f; }
-
 /* Where one rounding is welcome but not needed. Without the instruction, `fma` is a slow call. */
 INLINE $T mad$f($T x, $T y, $T z) {
 #if defined(__FMA__) || defined(__aarch64__)
@@ -70,6 +66,12 @@ INLINE $T scaled_exp$f($T x, int more) {
 
 INLINE $T vector_exp$f($T x) { return scaled_exp$f(x, 0); }
 
+INLINE $T vector_exp2$f($T x) {
+    const $T limited = at_least$f(at_most$f(x, $bias + 2), -($bias + $digits + 3));
+    const $T rounded = limited + ROUNDER$f, r = (limited - (rounded - ROUNDER$f)) * LN2$f;
+    return scale$f(1 + mad$f(r * r, POLYNOMIAL$f(r, EXPM1$f), r), rounded, 0);
+}
+
 /* (exp(x) - 1) 2^more, where 2^(k + more) is a normal number. */
 INLINE $T scaled_expm1$f($T x, int more) {
     $T rounded;
@@ -102,6 +104,15 @@ INLINE $T vector_cosh$f($T x) {
 INLINE $T vector_erf$f($T x) {
     const $T size = at_most$f(${m}fabs$f(x), sizeof($T) == 4 ? 4 : 6);
     return ${m}copysign$f(scaled_expm1$f(size * POLYNOMIAL$f(size, ERF$f), 0), x);
+}
+
+/* What the square loses to rounding would cost hundreds of ulp, so it is put back as a factor. */
+INLINE $T vector_erfc$f($T x) {
+    const $T size = at_most$f(${m}fabs$f(x), sizeof($T) == 4 ? 10.2f : 27.4f), k = sizeof($T) / 2;
+    const $T square = size * size, lost = ${m}fma$f(size, size, -square);
+    const $T fitted = POLYNOMIAL$f((size - k) / (size + k), ERFC$f);
+    const $T tail = (1 + (fitted - mad$f(fitted, lost, lost))) / (1 + 2 * size) * vector_exp$f(-square);
+    return x < 0 ? 2 - tail : tail;
 }
 
 /* A positive x is 2^exponent (1 + rest), with 1 + rest between sqrt(1/2) and sqrt(2). This gives rest. */
@@ -144,6 +155,15 @@ INLINE $T vector_log1p$f($T x) {
     const $T sum = 1 + x, near = log_of_rest$f(log_parts$f(sum, &exponent)) + (x - (sum - 1)) / sum;
     const $T value = log_or_limit$f(sum, mad$f(exponent, LN2_HIGH$f, mad$f(exponent, LN2_LOW$f, near)));
     return ${m}copysign$f(value, x);
+}
+
+/* One step of Newton's method, with an exact residual, so that a cube has its exact root. */
+INLINE $T vector_cbrt$f($T x) {
+    const $T size = ${m}fabs$f(x), root = vector_exp$f(vector_log$f(size) * (1.0$f / 3));
+    const $T square = root * root, quotient = size / square;
+    const $T lost = ${m}fma$f(-quotient, square, size) - quotient * ${m}fma$f(root, root, -square);
+    const $T better = root + ((quotient - root) + lost / square) * (1.0$f / 3);
+    return (x == 0) | (size == ${m}inf$f()) ? x : ${m}copysign$f(better, x);
 }
 
 /* In these two a square could overflow past 2^60, where both are log(2x). */

@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from tensorrelay_workers.kernels import ir, sequences
-from tensorrelay_workers.protocol.dtypes import INTEGERS
+from tensorrelay_workers.kernels import complexes, ir, neighbours, sequences
+from tensorrelay_workers.protocol.dtypes import COMPLEXES, INTEGERS
 from tensorrelay_workers.protocol.fused import INPUT, POSITION, SCALAR, SEQUENCES, Node
 
 Nodes = tuple[Node, ...]
@@ -18,11 +18,15 @@ _ROWS = {
     "minimum": "min",
     "maximum": "max",
     "bitwise_invert": "invert",
+    "real": "positive",
+    "conj": "positive",
     "logical_not": "is_zero",
     **{f"{kind}_{op}": f"bit_{op}" for kind in ("bitwise", "logical") for op in ("and", "or", "xor")},
 }
 # The sign of a NaN matters to these, and a quiet cast may lose it.
-_OF_SIGNS = ("signbit", "copysign", "negative", "positive", "abs")
+_OF_SIGNS = ("signbit", "copysign", "negative", "positive", "abs", "real", "conj")
+_EXPONENT_LIMIT = 1 << 16
+"""Any float overflows or underflows by this power of two, which a float32 and an int32 both hold."""
 
 
 def parse(nodes: Iterable[Sequence[Any]]) -> Nodes:
@@ -56,12 +60,20 @@ def _value(node: Node, given: Sequence[ir.Expr]) -> ir.Expr:
         return ir.cast(sequences.VALUES[op](node.dtype, *operands), node.dtype)
     if op == "where":
         return ir.cast(ir.select(*operands), node.dtype)
+    if op == "complex":
+        return ir.from_parts(*operands)
+    if op == "imag":
+        return ir.parts(operands[0])[1]
+    if op in ("nextafter", "spacing"):
+        return neighbours.value(op, *operands)
     if op == "bitwise_invert" and node.dtype == "bool":
         op = "logical_not"
     elif op == "pow" and isinstance(given[1], ir.Scalar):
         op = "scalar_pow"
     if op.startswith("logical_"):
         operands = [ir.cast(value, "bool") for value in operands]
+    if operands[0].dtype in COMPLEXES:
+        return complexes.apply(op, *operands)
     numbers = [ir.cast(value, ir.arithmetic_type(value.dtype), quiet=quiet) for value in operands]
     return ir.cast(_apply(_ROWS.get(op, op), numbers), node.dtype, quiet=quiet)
 
@@ -69,6 +81,11 @@ def _value(node: Node, given: Sequence[ir.Expr]) -> ir.Expr:
 def _apply(op: str, operands: Sequence[ir.Expr]) -> ir.Expr:
     if op == "reciprocal" and operands[0].dtype in INTEGERS:
         return ir.apply(op, ir.cast(operands[0], "float64"))
+    if op == "ldexp":
+        x, power = operands[0], ir.cast(operands[1], operands[0].dtype)
+        for bound, limit in ("min", _EXPONENT_LIMIT), ("max", -_EXPONENT_LIMIT):
+            power = ir.apply(bound, power, ir.Constant(float(limit), x.dtype))
+        return ir.apply(op, x, power)
     if {value.dtype for value in operands} == {"int64", "uint64"}:
         # A negative number compares with any unsigned one as it does with 0.
         zero = ir.Constant(0, "int64")

@@ -1,13 +1,14 @@
 """Typed expressions over one element of each tensor.
 
 Nothing converts implicitly. The 8- and 16-bit floats are storage types: an expression casts them to
-float32 to compute, so every rounding is a visible `Cast`.
+float32 to compute, so every rounding is a visible `Cast`. So are the complex ones: an expression computes
+with their `parts`.
 """
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tensorrelay_workers.protocol.dtypes import INTEGERS
+from tensorrelay_workers.protocol.dtypes import COMPLEXES, INTEGERS, DType
 
 SMALL_FLOATS = ("float8_e4m3fn", "bfloat16", "float16")
 SCALAR_CODES = {"float64": "d", "int64": "q", "uint64": "Q"}
@@ -40,6 +41,7 @@ MATH = {
 
 _TRANSCENDENTAL = {
     **dict.fromkeys(("exp", "expm1", "log", "log1p", "log2", "log10", "erf"), 1),
+    **dict.fromkeys(("exp2", "cbrt", "erfc"), 1),
     **dict.fromkeys(("sin", "cos", "tan", "asin", "acos", "atan"), 1),
     **dict.fromkeys(("sinh", "cosh", "tanh", "asinh", "acosh", "atanh"), 1),
     "atan2": 2,
@@ -71,6 +73,12 @@ _LOGADDEXP = (
     "({0} > {1} ? {0} : {1})"
     " + ({0} == {1} ? 0.6931471805599453{f} : {v}log1p{f}({v}exp{f}(-{m}fabs{f}({0} - {1}))))"
 )
+_LOGADDEXP2 = (
+    "({0} > {1} ? {0} : {1})"
+    " + ({0} == {1} ? 1 : 1.4426950408889634{f} * {v}log1p{f}({v}exp2{f}(-{m}fabs{f}({0} - {1}))))"
+)
+_SIZES = "({0} < 0 ? 0 - (u64){0} : (u64){0}, {1} < 0 ? 0 - (u64){1} : (u64){1})"
+_BITS_SET = "sizeof({0}) == 8 ? count_bits(%s) : count_bitsf(%s)" % (("{0} < 0 ? 0 - {u}{0} : {u}{0}",) * 2)
 
 OPS = {
     "add": Op(2, "{0} + {1}", "{u}{0} + {u}{1}"),
@@ -106,6 +114,17 @@ OPS = {
     ),
     "shortcut_pow": Op(2, _SHORTCUTS + "{0}", "{1} == 2 ? {u}{0} * {u}{0} : {u}{0}", cost=8),
     "logaddexp": Op(2, _LOGADDEXP, None, cost=60),
+    "logaddexp2": Op(2, _LOGADDEXP2, None, cost=60),
+    "expit": Op(1, "1 / (1 + {v}exp{f}(-{0}))", None, cost=30),
+    "fmod": Op(2, "{m}fmod{f}({0}, {1})", "{1} == 0 || " + _BY_MINUS_ONE + " ? 0 : {0} % {1}", cost=100),
+    "fmin": Op(2, "({0} <= {1}) | ({1} != {1}) ? {0} : {1}", "{0} < {1} ? {0} : {1}"),
+    "fmax": Op(2, "({0} >= {1}) | ({1} != {1}) ? {0} : {1}", "{0} > {1} ? {0} : {1}"),
+    "gcd": Op(2, None, "common_divisor" + _SIZES, cost=300),
+    "lcm": Op(2, None, "common_multiple" + _SIZES, cost=300),
+    "bitwise_count": Op(1, None, _BITS_SET, "uint8", cost=10),
+    "ldexp": Op(2, "{m}ldexp{f}({0}, (i32){1})", None, cost=60),
+    "mantissa": Op(1, "mantissa{f}({0})", None, cost=6),
+    "exponent": Op(1, "binary_exponent{f}({0})", None, "int32", cost=6),
     "copysign": Op(2, "{m}copysign{f}({0}, {1})", None),
     "signbit": Op(1, "{m}copysign{f}(1.0{f}, {0}) < 0", "{0} < 0", "bool"),
     "floor": Op(1, "{m}floor{f}({0})", "{0}"),
@@ -174,6 +193,16 @@ class Apply:
 
 
 @dataclass(frozen=True, slots=True, eq=False)
+class Repack:
+    """The same bits as another dtype: a float's or an integer's, or those of a complex number's parts."""
+
+    function: str
+    """Of C. It is empty where both dtypes are stored alike."""
+    operands: tuple["Expr", ...]
+    dtype: str
+
+
+@dataclass(frozen=True, slots=True, eq=False)
 class Select:
     condition: "Expr"
     if_true: "Expr"
@@ -182,7 +211,7 @@ class Select:
 
 
 Leaf = Load | Offset | Scalar
-Expr = Leaf | Constant | Cast | Apply | Select
+Expr = Leaf | Constant | Cast | Apply | Repack | Select
 
 
 def cast(value: Expr, dtype: str, *, quiet: bool = False) -> Expr:
@@ -191,7 +220,37 @@ def cast(value: Expr, dtype: str, *, quiet: bool = False) -> Expr:
     A `quiet` cast may change a NaN's payload as arithmetic would. Next to arithmetic that cannot be seen,
     and it makes a float16 conversion one instruction.
     """
-    return value if value.dtype == dtype else Cast(value, dtype, quiet)
+    if value.dtype == dtype:
+        return value
+    if dtype in COMPLEXES:
+        return from_parts(*(cast(part, DType.named(dtype).real, quiet=quiet) for part in parts(value)))
+    if value.dtype not in COMPLEXES:
+        return Cast(value, dtype, quiet)
+    re, im = parts(value)
+    return cast(apply("add", apply("abs", re), apply("abs", im)) if dtype == "bool" else re, dtype, quiet=quiet)
+
+
+def parts(value: Expr) -> tuple[Expr, ...]:
+    """The real and the imaginary one, of a value of any dtype."""
+    if value.dtype not in COMPLEXES:
+        return value, Constant(0, value.dtype)
+    if isinstance(value, Repack):
+        return value.operands
+    real = DType.named(value.dtype).real
+    return tuple(Repack(f"{name}_part{'f' * (real == 'float32')}", (value,), real) for name in ("real", "imaginary"))
+
+
+def from_parts(re: Expr, im: Expr) -> Expr:
+    if re.dtype == "float32":
+        return Repack("from_partsf", (re, im), "complex64")
+    return Repack("from_parts", (re, im), "complex128")
+
+
+def reinterpret(value: Expr, dtype: str) -> Expr:
+    """Between a float and the unsigned integer of its size."""
+    to_bits = {"float32": "f32_bits", "float64": "f64_bits"}
+    from_bits = {"float32": "f32_from_bits", "float64": "f64_from_bits"}
+    return Repack(to_bits.get(value.dtype) or from_bits.get(dtype, ""), (value,), dtype)
 
 
 def apply(op: str, *operands: Expr) -> Expr:
@@ -205,6 +264,8 @@ def apply(op: str, *operands: Expr) -> Expr:
 def select(condition: Expr, if_true: Expr, if_false: Expr) -> Expr:
     if condition.dtype != "bool" or if_true.dtype != if_false.dtype:
         raise TypeError(f"cannot select by {condition.dtype} between {if_true.dtype} and {if_false.dtype}")
+    if if_true.dtype in COMPLEXES:
+        return from_parts(*(select(condition, *pair) for pair in zip(parts(if_true), parts(if_false), strict=True)))
     return Select(condition, if_true, if_false, if_true.dtype)
 
 
@@ -225,7 +286,7 @@ def children(node: Expr) -> tuple[Expr, ...]:
     match node:
         case Cast():
             return (node.value,)
-        case Apply():
+        case Apply() | Repack():
             return node.operands
         case Select():
             return node.condition, node.if_true, node.if_false

@@ -62,6 +62,38 @@ FINISH(f64) {
     return answer(sum, count);
 }
 
+#elif defined(COMPLEX_SUM)
+/* Each part adds up as a float64 does in SUM. */
+#define FIELDS(X) X(f64, re) X(f64, im) X(f64, lost_re) X(f64, lost_im)
+typedef struct { FIELDS(MEMBER) } total;
+INLINE f64 lost_by(f64 a, f64 b) { const f64 sum = a + b, of_b = sum - a; return (a - (sum - of_b)) + (b - of_b); }
+INLINE f64 restored(f64 sum, f64 lost) { return lost - lost == 0 ? sum + lost : sum; }
+INLINE total nothing(void) GIVE(0, 0, 0, 0)
+INLINE total merge(total a, total b) GIVE(a.re + b.re, a.im + b.im, a.lost_re + b.lost_re + lost_by(a.re, b.re),
+                                          a.lost_im + b.lost_im + lost_by(a.im, b.im))
+GATHER {
+    f64 re = -0.0, im = -0.0;
+    FROM(0) re += lift(x[i * pitch]).re, im += lift(x[i * pitch]).im;
+    GIVE(re, im, 0, 0)
+}
+FINISH(c128) { const c128 sum = {restored(t.re, t.lost_re), restored(t.im, t.lost_im)}; return sum; }
+
+#elif defined(COMPLEX_FOLD)
+/* As FOLD, in complex128. The parts are members of their own, since a warp exchanges only numbers. */
+#define FIELDS(X) X(f64, re) X(f64, im)
+typedef struct { FIELDS(MEMBER) } total;
+FINISH(c128) { const c128 all = {t.re, t.im}; return all; }
+INLINE total nothing(void) GIVE(IDENTITY)
+INLINE total merge(total a, total b) {
+    const c128 all = combine(finish(a, 0, 0), finish(b, 0, 0));
+    GIVE(all.re, all.im)
+}
+GATHER {
+    c128 all = lift(x[0]);
+    FROM(1) all = combine(all, lift(x[i * pitch]));
+    GIVE(all.re, all.im)
+}
+
 #elif defined(PRODUCT)
 /* The exponent is kept apart, or one share of the values could overflow while another holds a zero. */
 #define FIELDS(X) X(f64, fraction) X(i64, exponent)

@@ -11,6 +11,7 @@ reduction.h has the arithmetic, which both dialects share. A back end brings the
     ELEMENT(read, offset)   the program's `value`. `read(position)` is an input's element, and
                             `offset(position)` such an offset
     BARE                    whether the values are simply the elements of the one input
+    STRUCT_VALUES           is defined if a value is a struct
     LOCATES                 whether `gather` needs the positions of its values
     stored(answer)          the output's element, a `result`
 """
@@ -22,11 +23,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorrelay_workers.kernels import fused, ir, render
+from tensorrelay_workers.kernels import complexes, fused, ir, render
 from tensorrelay_workers.kernels.render import STORAGE, Dialect
 from tensorrelay_workers.kernels.source import KernelSource
 from tensorrelay_workers.protocol import canonical
-from tensorrelay_workers.protocol.dtypes import DTYPES, FLOATS
+from tensorrelay_workers.protocol.dtypes import COMPLEXES, DTYPES, FLOATS
 from tensorrelay_workers.protocol.fused import INPUT, POSITION, SCALAR, Node
 
 RUN = 8
@@ -80,9 +81,21 @@ def _float_sum(answer: str, value: str, output: str) -> _Total:
     return _Total("SUM", "float64", f"typedef {summed} summed;\n#define ANSWER {answer}\n")
 
 
+def _of_complex(family: str, value: str, definitions: str = "", *functions: tuple[str, ir.Expr]) -> _Total:
+    lift = "lift", ir.cast(ir.Load(0, value), "complex128")
+    return _Total(family, "complex128", definitions, (lift, *functions))
+
+
+def _complex_fold(op: str, identity: str, value: str) -> _Total:
+    combined = complexes.apply(op, ir.Load(0, "complex128"), ir.Load(1, "complex128"))
+    return _of_complex("COMPLEX_FOLD", value, f"#define IDENTITY {identity}\n", ("combine", combined))
+
+
 def _sum(value: str, output: str) -> _Total:
     if output == "bool":
         return _truth("bit_or", 0, value, output)
+    if output in COMPLEXES:
+        return _of_complex("COMPLEX_SUM", value)
     if value in FLOATS or output in FLOATS:
         return _float_sum("sum", value, output)
     return _wrapping("add", 0, value, output)
@@ -91,6 +104,8 @@ def _sum(value: str, output: str) -> _Total:
 def _prod(value: str, output: str) -> _Total:
     if output == "bool":
         return _truth("bit_and", 1, value, output)
+    if output in COMPLEXES:
+        return _complex_fold("multiply", "1, 0", value)
     if value in FLOATS or output in FLOATS:
         return _Total("PRODUCT", "float64")
     return _wrapping("mul", 1, value, output)
@@ -114,6 +129,8 @@ def _worst(op: str, dtype: str) -> str:
 
 
 def _extreme(op: str, value: str, output: str) -> _Total:
+    if value in COMPLEXES:
+        return _complex_fold(f"{op}imum", ", ".join([_worst(op, "float64")] * 2), value)
     return _fold(op, _worst(op, value), ir.Load(0, value), value)
 
 
@@ -189,6 +206,7 @@ def source(formula: Formula, dialect: Dialect, loops: str, of_totals: str = "") 
         total.family: "",
         **({"UNFINISHED": ""} if formula.unfinished else {}),
         **({"TRAVELS": ""} if formula.unfinished or of_totals else {}),
+        **({"STRUCT_VALUES": ""} if value.dtype == "complex128" else {}),
         "ANSWER_STORAGE": STORAGE[formula.output],
         "LOCATES": int(REDUCTIONS[formula.op].locates),
         "NAME": name,

@@ -124,13 +124,15 @@ def _literal(value: int | float) -> str:
     return f"f32_from_bits({bits:#x}u)"
 
 
-def _value(node: ir.Constant | ir.Cast | ir.Apply | ir.Select, operands: list[str], dialect: Dialect) -> str:
+def _value(node: ir.Constant | ir.Cast | ir.Apply | ir.Repack | ir.Select, operands: list[str], dialect: Dialect) -> str:
     if isinstance(node, ir.Constant):
         return f"({STORAGE[node.dtype]}){_literal(node.value)}"
     if isinstance(node, ir.Cast):
         return convert(operands[0], node.value.dtype, node.dtype, quiet=node.quiet)
     if isinstance(node, ir.Select):
         return "{} ? {} : {}".format(*operands)
+    if isinstance(node, ir.Repack):
+        return f"{node.function}({', '.join(operands)})"
     dtype = node.operands[0].dtype
     text = ir.template(node.op, dtype).format(
         *operands,

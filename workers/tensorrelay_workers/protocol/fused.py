@@ -28,7 +28,7 @@ class Node(NamedTuple):
 
     op: str
     """INPUT for the next input tensor, POSITION for the next of the positions, which follow all inputs,
-    SCALAR for the next scalar, or the op's name."""
+    SCALAR for the next scalar, or the op's name. The op `complex` joins two parts, as of a complex scalar."""
     dtype: str
     """A scalar is float64, int64 or uint64."""
     operands: tuple[int, ...] = ()

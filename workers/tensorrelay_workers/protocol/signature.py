@@ -17,6 +17,8 @@ matmul      lhs (*batch, m, k), rhs (*batch, k, n), out (*batch, m, n), [lhs_sca
             Everything is already broadcast, by zero strides. The accumulator is int32 (two 8-bit
             integer operands whose sum fits), int64 (other integers), float64 (any float64 tensor) or float32.
             An integer `out` has integer operands, no scales and int scalars, and wraps.
+            A complex product has one dtype throughout, which is its accumulator, real scalars and no scales.
+            Its `out` lies by rows.
 topk        x (*rows, n), values (*rows, k), indices (*rows, k) of int64; params `largest`.
             Best first, ties to the lowest index, NaN above everything. Outputs have buffers of their own.
 expression  an `input` for each tensor argument, broadcast, then output, all of one dtype; params `source`
@@ -37,6 +39,7 @@ reduce      the inputs of `fused`, broadcast to (*kept, *reduced), then output (
             values. A position counts through the reduced axes in C order. Only sum, prod, mean, var, std,
             any and all are given nothing to reduce. With the param `unfinished`, the output is the
             contiguous uint64 totals of one of fused.TOTAL_WORDS, a row each, and the divisor is ignored.
+            Complex values take only sum, prod, min, max, any and all, and are never unfinished.
             The op may also be `checksum`, of unsigned integers into uint64.
 totals      two such outputs, then a third that gets them merged, and may be one of them; or one, then the
             contiguous float answers (*kept), with the scalars (count, divisor); params `op`.

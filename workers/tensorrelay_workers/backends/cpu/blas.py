@@ -1,4 +1,4 @@
-"""Dense float32 and float64 products, by the BLAS that NumPy carries."""
+"""Dense float32 and float64 products, and all complex ones, by the BLAS that NumPy carries."""
 
 import contextvars
 import itertools

@@ -15,7 +15,7 @@ from tensorrelay_workers.kernels import ir, render
 from tensorrelay_workers.kernels.args import TensorCompilationArg, TensorInputsCompilationArg
 from tensorrelay_workers.kernels.render import STORAGE
 from tensorrelay_workers.kernels.source import KernelSource
-from tensorrelay_workers.protocol.dtypes import DTYPES, FLOATS
+from tensorrelay_workers.protocol.dtypes import COMPLEXES, DTYPES, FLOATS
 from tensorrelay_workers.protocol.signature import Signature
 
 
@@ -48,7 +48,7 @@ def prepare(backend: Backend, signature: Signature, team: Team) -> Plan:
         if product.out.layout.size == 0:
             return NOTHING
         product, method = _choose(product.folded())
-        if blas.suits(product) and not _is_streamed(product):
+        if safe.params["accumulator"] in COMPLEXES or (blas.suits(product) and not _is_streamed(product)):
             return blas.prepare(backend, product)
         return _compiled(product, method, safe.params["accumulator"], team)
 

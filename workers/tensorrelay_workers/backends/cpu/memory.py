@@ -67,7 +67,9 @@ def view(block: Block, layout: Layout) -> NDArray[Any]:
 
 
 def viewer(layout: Layout) -> Callable[[Any], NDArray[Any]]:
-    """`view`, for many blocks and a layout that is not empty."""
+    """`view`, for many blocks."""
+    if not layout.size:
+        return lambda block: view(block, layout)
     shape, dtype, start = layout.shape, DTYPES[layout.dtype], layout.byte_offset
     strides = [stride * dtype.itemsize for stride in layout.strides]
     return lambda block: np.ndarray(shape, dtype, block.owner, block.start + start, strides)

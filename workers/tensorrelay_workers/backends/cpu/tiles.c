@@ -129,7 +129,14 @@ APART void evaluate(const struct args *a, const i64 *at, value *RESTRICT to, i64
         }                                                                                                    \
     }
 #define ZIP(i, a, b) __builtin_shufflevector(a, b, i, i + 4, i + 1, i + 5)
+#ifdef STRUCT_VALUES
+APART void turn_values(const value *RESTRICT from, i64 gap, value *RESTRICT to, i64 pitch, i64 lines, i64 n) {
+    ROLLED for (i64 line = 0; line < lines; line++)
+        ROLLED for (i64 i = 0; i < n; i++) to[i * pitch + line] = from[line * gap + i];
+}
+#else
 TURN(turn_values, value)
+#endif
 
 /* Where the tile starts in the input, if the chain is BARE. */
 INLINE const value *first_value(const struct args *a, const struct job *job) {

@@ -11,7 +11,7 @@ from tensorrelay_workers.backends.cuda.device import Device
 from tensorrelay_workers.backends.cuda.kernels import THREADS, Axes, words
 from tensorrelay_workers.kernels.render import STORAGE
 from tensorrelay_workers.kernels.source import KernelSource
-from tensorrelay_workers.protocol.dtypes import DTYPES, FLOATS
+from tensorrelay_workers.protocol.dtypes import COMPLEXES, DTYPES, FLOATS, DType
 from tensorrelay_workers.protocol.layout import Layout, Shape
 from tensorrelay_workers.protocol.signature import Signature
 
@@ -89,12 +89,15 @@ def _source(function: str, table: Layout, rows: Layout, walk: _Walk) -> KernelSo
     if function != "scatter_add":
         nbytes = walk.unit * table.itemsize
         element = value = "Line<u64, 2>" if nbytes == _WIDEST else STORAGE[f"uint{8 * nbytes}"]
+    elif table.dtype in COMPLEXES:
+        element = value = f"Line<{STORAGE[DType.named(table.dtype).real]}, 2>"
     else:  # Unsigned sums wrap as signed ones do, and have the atomic instructions.
         element, value = (
             STORAGE[each.dtype if each.dtype in FLOATS else f"uint{8 * each.itemsize}"]
             for each in (table, rows)
         )
     modes = {"SCATTER": int(function == "scatter"), "ADD": int(function == "scatter_add")}
+    modes |= {"PARTS": 2} if modes["ADD"] and table.dtype in COMPLEXES else {}
     return kernels.source(
         "indexing", {"ELEMENT": element, "VALUE": value, "INDICES": len(walk.indices), **modes}
     )

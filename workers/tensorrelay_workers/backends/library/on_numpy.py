@@ -46,6 +46,10 @@ class OnNumpy(Library):
 
     def add_at(self, x: Array, index: Array, axis: int, values: Array) -> None:
         """`np.add.at` is dozens of times slower for rows, and this adds in the same order."""
+        if x.dtype.kind == "c":
+            self.add_at(x.real, index, axis, values.real)
+            self.add_at(x.imag, index, axis, values.imag)
+            return
         outer, inner = math.prod(x.shape[:axis]), math.prod(x.shape[axis + 1 :])
         try:
             rows = x.reshape((outer, x.shape[axis], inner), copy=False)

@@ -57,6 +57,8 @@ KERNEL indexing(const Args a) {
         const u64 pick = at.of[PICK] + 1;
         if (a.phase == ENTER) atomicMax(&entry_of(a, place + 1, true)->pick, pick);
         else if (!a.capacity || entry_of(a, place + 1, false)->pick == pick) a.table[offset] = a.rows[at.of[ROWS]];
+#elif defined(PARTS)
+        for (int j = 0; j < PARTS; j++) atomicAdd(a.table[offset].at + j, a.rows[at.of[ROWS]].at[j]);
 #elif ADD
         atomicAdd(a.table + offset, (ELEMENT)a.rows[at.of[ROWS]]);
 #else

@@ -22,16 +22,20 @@ DATA_TYPES = {
     "float64": 1,
     "float16": 2,
     "int8": 3,
+    "complex64": 4,
+    "complex128": 5,
     "int32": 10,
     "bfloat16": 14,
     "float8_e4m3fn": 28,
 }
-COMPUTE_TYPES = {"float32": 68, "float64": 70, "int32": 72}
+COMPUTE_TYPES = {"float32": 68, "float64": 70, "int32": 72, "complex64": 68, "complex128": 70}
 TRANSPOSED = 1
 _GEMM_DEFAULT = -1
 _DISALLOW_REDUCED_PRECISION_REDUCTION = 16
 
 SCALARS: dict[str, Any] = {"float32": ctypes.c_float, "float64": ctypes.c_double, "int32": ctypes.c_int32}
+SCALARS |= {"complex64": ctypes.c_float * 2, "complex128": ctypes.c_double * 2}
+"""Each takes a real number. An array leaves its second element, the imaginary part, at 0."""
 _ARGUMENTS = struct.Struct("<3Q2d")
 
 

@@ -19,7 +19,7 @@ from tensorrelay_workers.backends.cuda.matmul.cublas import Cublas, storage
 from tensorrelay_workers.backends.cuda.matmul.cublaslt import CublasLt
 from tensorrelay_workers.backends.cuda.matmul.problem import Matrix, Problem
 from tensorrelay_workers.kernels.source import KernelSource
-from tensorrelay_workers.protocol.dtypes import DTYPES
+from tensorrelay_workers.protocol.dtypes import COMPLEXES, DTYPES
 from tensorrelay_workers.protocol.layout import Layout
 from tensorrelay_workers.protocol.signature import READ, WRITE, Operand, Signature
 
@@ -47,6 +47,8 @@ def operand_type(problem: Problem, arch: int) -> str | None:
     """The dtype in which a library is to read both operands. None leaves the product to our own kernels."""
     lhs, rhs, m, n, k = problem.lhs, problem.rhs, problem.m, problem.n, problem.k
     calls, given = math.prod(problem.batch[:-1]), {lhs.dtype, rhs.dtype}
+    if problem.accumulator in COMPLEXES:
+        return problem.accumulator
     if k == 0 or max(m, n, k) > cublas.MAX_SIZE:
         return None
     if calls > _MANY_CALLS and problem.batches * m * n * k < calls * _SMALL_CALL:
