@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import tensorrelay as tr
 from tensorrelay._ops import sequences
 from tensorrelay._ops.creation import Where
-from tensorrelay_workers.protocol.dtypes import DTYPES, FLOATS, DType, REALS
+from tensorrelay_workers.protocol.dtypes import DTYPES, FLOATS, REALS, DType
 from tests.support.twins import FULL, check, examples
 
 # CuPy flushes float32 subnormals to zero.

@@ -18,7 +18,20 @@ UFUNCS = {name: ufunc for name in tr.__all__ if isinstance(ufunc := getattr(np, 
 UNARY = [name for name, ufunc in UFUNCS.items() if ufunc.nin == 1]
 BINARY = [name for name, ufunc in UFUNCS.items() if ufunc.nin == 2 and ufunc.signature is None]
 OPERATORS = ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift"]
-SCALARS = [True, 3, -2, 300, 1 << 63, 1 << 70, 2.5, 1 - 2j, np.float32(2), np.int8(3), np.uint64(5), np.array(1.5)]
+SCALARS = [
+    True,
+    3,
+    -2,
+    300,
+    1 << 63,
+    1 << 70,
+    2.5,
+    1 - 2j,
+    np.float32(2),
+    np.int8(3),
+    np.uint64(5),
+    np.array(1.5),
+]
 SCALARS += [np.complex64(1j)]
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")

@@ -45,7 +45,8 @@ def test_a_write_through_either_dtype_shows_in_the_other(three, case, axis):
 
 
 @pytest.mark.parametrize(
-    ("key", "message"), [((0, 0, ...), "needs an axis"), (np.s_[:, ::2], "contiguous"), (np.s_[:, :3], "multiple")]
+    ("key", "message"),
+    [((0, 0, ...), "needs an axis"), (np.s_[:, ::2], "contiguous"), (np.s_[:, :3], "multiple")],
 )
 def test_another_item_size_has_numpys_conditions(three, key, message):
     with pytest.raises(tr.UsageError, match=message):

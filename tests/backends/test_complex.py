@@ -98,7 +98,9 @@ def test_the_standard_decides_where_numpy_is_inexact(backend, dtypes):
         x = program.input(z)
         rows = each_of(backend, program, [program.op(op, x) for op in names], dtype)
         actual = rows[[*map(names.index, ops)], range(len(ops))]
-        np.testing.assert_allclose(*(np.array(each, z.dtype).view(z.real.dtype) for each in (actual, wanted)), 1e-6)
+        np.testing.assert_allclose(
+            *(np.array(each, z.dtype).view(z.real.dtype) for each in (actual, wanted)), 1e-6
+        )
 
 
 def test_whole_powers_are_products_and_others_go_by_the_logarithm(backend, dtypes):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tensorrelay_workers.backends.cuda.compiler import Nvrtc
-from tensorrelay_workers.protocol.dtypes import DTYPES, REALS
+from tensorrelay_workers.protocol.dtypes import REALS
 from tensorrelay_workers.protocol.fused import POSITION, SCALAR, Node
 from tensorrelay_workers.protocol.layout import Layout
 from tensorrelay_workers.protocol.signature import WRITE, Operand, Signature

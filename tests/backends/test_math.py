@@ -114,9 +114,9 @@ def test_powers_and_logarithms_that_fit_are_exact_on_a_cpu(dtype):
 def test_a_loop_over_every_function_vectorises(dtype):
     x = np.zeros(8, dtype)
     program, (total, *others) = every_function(x, x)
-    for value in others:
+    for value in *others, program.op("pow", total, 3.0):
         total = program.op("add", total, value)
-    (source,) = (
+    *_, source = (
         open_backend("cpu", threads=1, memory_limit=None).prepare(program.signature(program.output())).kernels
     )
     assembly = CCompiler("x86_64_v3").compile(source._replace(options=(*source.options, "-S"))).decode()

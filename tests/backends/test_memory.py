@@ -56,7 +56,7 @@ def test_a_request_beyond_the_device_is_an_error_that_leaves_it_usable(backend):
     backend.free(backend.allocate(64))
 
 
-@pytest.mark.parametrize("dtype", SIZES)
+@pytest.mark.parametrize("dtype", [*SIZES, "complex128"])
 def test_copy_moves_bits_between_any_views(backend, dtype):
     views = [
         lambda a, b: (a, b),

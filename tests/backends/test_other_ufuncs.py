@@ -46,7 +46,9 @@ def test_those_of_integers_wrap_as_numpys_do(backend, dtype):
 def test_the_approximate_ones_are_within_a_few_ulp(backend, dtype):
     limits, rng = np.finfo(dtype), np.random.default_rng(0)
     spread = rng.standard_normal(2000) * 10 ** rng.uniform(-3, 3, 2000)
-    x = np.concatenate([edges(dtype), np.arange(-50, 50) ** 3, np.arange(-9, 27, 1 / 8), spread]).astype(DTYPES[dtype])
+    x = np.concatenate([edges(dtype), np.arange(-50, 50) ** 3, np.arange(-9, 27, 1 / 8), spread]).astype(
+        DTYPES[dtype]
+    )
     wide = x.astype(np.longdouble)
     # SciPy's own erfc loses digits in the tail, by rounding the square.
     tail = scipy.special.erfcx(abs(x).astype("float64")) * np.exp(-wide * wide)

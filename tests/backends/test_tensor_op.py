@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tensorrelay_workers.protocol.dtypes import DTYPES, FLOATS, REALS
+from tensorrelay_workers.protocol.dtypes import FLOATS, REALS
 from tests.support import device
 from tests.support.device import TENSOR_OPS, assert_same_bits, sample
 

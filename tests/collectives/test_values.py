@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tensorrelay._passes.reshard import builder
-from tensorrelay_workers.protocol.dtypes import DTYPES, REALS
+from tensorrelay_workers.protocol.dtypes import REALS
 from tests.support.values import LAYOUTS, assert_close, awkward
 
 FUNCTIONS = {"sum": np.add, "prod": np.multiply, "min": np.minimum, "max": np.maximum}

@@ -59,7 +59,10 @@ def test_dynamic_cast_changes_only_the_element_type(dtype):
     [
         *(lambda size=size: TensorCompilationArg(size) for size in (0, 3, 128, True, 4.0)),
         *(lambda alias=alias: TensorCompilationArg(1, alias) for alias in (-1, "lhs", False)),
-        *(lambda dtype=dtype: EXAMPLE.dynamic_cast(dtype) for dtype in ("clongdouble", None, np.floating, str)),
+        *(
+            lambda dtype=dtype: EXAMPLE.dynamic_cast(dtype)
+            for dtype in ("clongdouble", None, np.floating, str)
+        ),
         lambda: dataclasses.replace(EXAMPLE, lhs=None),
         lambda: TensorInputsCompilationArg.unpack("text"),
         lambda: TensorInputsCompilationArg.unpack(EXAMPLE.pack() + b"\0"),

@@ -47,7 +47,9 @@ def evaluate(nodes, inputs, scalars):
         if op in (fused.INPUT, fused.SCALAR):
             value = next(inputs) if op == fused.INPUT else np.array(next(scalars), dtype)
         else:
-            value = given[0] if (op, dtype) == ("round", "bool") else (_OTHERS.get(op) or getattr(np, op))(*given)
+            value = (
+                given[0] if (op, dtype) == ("round", "bool") else (_OTHERS.get(op) or getattr(np, op))(*given)
+            )
         assert value.dtype.name == dtype
         values.append(np.asarray(value))
     return values[-1]

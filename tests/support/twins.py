@@ -7,7 +7,7 @@ from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 
 import tensorrelay as tr
-from tensorrelay_workers.protocol.dtypes import DTYPES, FLOATS, REALS
+from tensorrelay_workers.protocol.dtypes import FLOATS, REALS
 from tests.support.device import assert_same_bits, sample
 
 FULL = bool(os.environ.get("TENSORRELAY_TEST_FULL"))

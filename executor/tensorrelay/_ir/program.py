@@ -127,7 +127,10 @@ def scalar_count(program: Program) -> int:
 
 
 def is_approximate(program: Program) -> bool:
-    return any(each.op in _APPROXIMATE or (each.op in _USE_HYPOT and each.takes[0].is_complex) for each, *_ in program)
+    return any(
+        each.op in _APPROXIMATE or (each.op in _USE_HYPOT and each.takes[0].is_complex)
+        for each, *_ in program
+    )
 
 
 @functools.lru_cache(1024)
@@ -149,7 +152,9 @@ def nodes(program: Program, dtypes: tuple[str, ...]) -> tuple[Node, ...]:
             if source == A_SCALAR:
                 operands.append(len(rows))
                 rows.append(
-                    Node(SCALAR, "float64" if takes.is_inexact else "uint64" if takes == "uint64" else "int64")
+                    Node(
+                        SCALAR, "float64" if takes.is_inexact else "uint64" if takes == "uint64" else "int64"
+                    )
                 )
             else:
                 operands.append(places[source] if source >= 0 else order.index(FIRST_INPUT - source))

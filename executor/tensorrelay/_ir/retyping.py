@@ -7,7 +7,7 @@ from tensorrelay._ir.spec import CACHED, Spec
 from tensorrelay._ir.windows import Window
 from tensorrelay_workers.protocol.dtypes import DType
 from tensorrelay_workers.protocol.errors import UsageError
-from tensorrelay_workers.protocol.layout import Layout
+from tensorrelay_workers.protocol.layout import Layout, row_major
 
 
 @functools.lru_cache(CACHED)
@@ -18,7 +18,9 @@ def part(spec: Spec, imaginary: bool) -> Spec:
 
     def halved(layout: Layout) -> Layout:
         strides, offset = tuple(2 * step for step in layout.strides), 2 * layout.offset + imaginary
-        return Layout(spec.dtype.real, layout.shape, strides, offset if layout.size else 0, 2 * layout.capacity)
+        return Layout(
+            spec.dtype.real, layout.shape, strides, offset if layout.size else 0, 2 * layout.capacity
+        )
 
     return spec.mapped(halved, spec.placement.axis)
 
@@ -62,8 +64,15 @@ def _is_contiguous_at_last(layout: Layout) -> bool:
 def _rescaled(layout: Layout, dtype: DType) -> Layout | None:
     # A stride that is never taken need not be a whole number of the new elements.
     outer = (step * (extent > 1) for extent, step in zip(layout.shape[:-1], layout.strides, strict=False))
-    counts = layout.shape[-1], layout.capacity, *(each * bool(layout.size) for each in (layout.offset, *outer))
-    if not _is_contiguous_at_last(layout) or any(count * layout.itemsize % dtype.itemsize for count in counts):
+    counts = (
+        layout.shape[-1],
+        layout.capacity,
+        *(each * bool(layout.size) for each in (layout.offset, *outer)),
+    )
+    if not _is_contiguous_at_last(layout) or any(
+        count * layout.itemsize % dtype.itemsize for count in counts
+    ):
         return None
     length, capacity, offset, *strides = (count * layout.itemsize // dtype.itemsize for count in counts)
-    return Layout(dtype, (*layout.shape[:-1], length), (*strides, 1), offset, capacity)
+    shape = (*layout.shape[:-1], length)
+    return Layout(dtype, shape, (*strides, 1) if layout.size else row_major(shape), offset, capacity)

@@ -171,7 +171,9 @@ def warn(site: str, message: str, category: type[Warning]) -> None:
     """At the user's line."""
     line = site.partition(" at ")[2]
     path, _, number = line.rpartition(":")
-    warnings.warn_explicit(f"{op_of(site)}: {message}", category, path or line, int(number) if number.isdigit() else 0)
+    warnings.warn_explicit(
+        f"{op_of(site)}: {message}", category, path or line, int(number) if number.isdigit() else 0
+    )
 
 
 def warn_of_gather(stream: Stream, site: str, nbytes: int) -> None:

@@ -75,6 +75,9 @@ def operator(site: str, op: str, a: Any, b: Any) -> Any:
     """`apply`, with the commonest cases spelt out, and NotImplemented for what is no kind of number."""
     try:
         if type(b) in REAL_SCALARS:
+            # As a power, a square would cost as much as any other power in its kernel.
+            if op == "pow" and type(b) is int and b == 2 and a._spec.dtype.is_inexact:
+                return _defer(_call(site, "square", a._spec.moving or a._spec), (a,), ())
             if op != "pow" or type(b) is float or b >= 0:
                 call = _call(site, op, a._spec.moving or a._spec, b.__class__)
                 return _defer(call, (a,), (call.carriers[1](b),))

@@ -211,7 +211,9 @@ class Scatter(_Indexed):
         return Rule.of(inputs, shape, [rows[len(rows) - len(inputs[0].shape) :], *indices], indexed)
 
     def rounding(self, output: Spec) -> Rounding:
-        return Rounding.BY_RUN if self.function == "scatter_add" and output.dtype.is_inexact else Rounding.EXACT
+        return (
+            Rounding.BY_RUN if self.function == "scatter_add" and output.dtype.is_inexact else Rounding.EXACT
+        )
 
     def distribute(self, plan: Builder, inputs: Sequence[Ref], outputs: Sequence[Ref]) -> None:
         (table,), specs, adds = outputs, [ref.spec for ref in inputs], self.function == "scatter_add"

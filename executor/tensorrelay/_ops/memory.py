@@ -180,7 +180,9 @@ def memset(stream: Stream, site: str, dst: Any, value: Any, after: Any = ()) -> 
 def _fill_complex(stream: Stream, site: str, dst: Tensor, value: Any, after: Any) -> Token[None]:
     """By a fused kernel, as the bits of a complex128 do not fit one scalar."""
     dtype = dst._spec.dtype
-    is_complex = isinstance(value, complex | np.generic | np.ndarray) and not np.ndim(value) and np.iscomplexobj(value)
+    is_complex = (
+        isinstance(value, complex | np.generic | np.ndarray) and not np.ndim(value) and np.iscomplexobj(value)
+    )
     number = complex(value if is_complex else checks.scalar("memset", "value", value, dtype))
     program = ((loop("complex", dtype, (dtype.real,) * 2), A_SCALAR, A_SCALAR),)
     return issue(stream, site, Map(program), (dst,), 1, (number.real, number.imag), after)

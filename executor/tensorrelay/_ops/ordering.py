@@ -145,7 +145,9 @@ def _lexical_order(site: str, x: Tensor, axis: int, descending: bool) -> Tensor:
     """NumPy's order of complex numbers, by a stable sort for each key from the least significant."""
     re, im = (manipulation.part(site, x, imaginary) for imaginary in (False, True))
     # A NaN in the imaginary part comes after all numbers, and one in the real part after that.
-    nans = apply(site, "add", apply(site, "multiply", apply(site, "isnan", re), np.uint8(2)), apply(site, "isnan", im))
+    nans = apply(
+        site, "add", apply(site, "multiply", apply(site, "isnan", re), np.uint8(2)), apply(site, "isnan", im)
+    )
     sorting, taking = Sort("argsort", axis, descending), TakeAlong(axis)
     order = bind(site, sorting, im).result
     for key in re, nans:

@@ -90,7 +90,8 @@ class MatMul(Composite):
                 (role, READ, scale.viewed(_scale(role, scale.layout, batch, m if role == "lhs_scale" else n)))
             )
         name = "matmul" if not scales and lhs.dtype == rhs.dtype == out.dtype else "matmul_mixed"
-        return Kernel("matmul", uses, {"accumulator": accumulator}, ("matmul", name, rhs.dtype))
+        builtin = None if DType.named(accumulator).is_complex else ("matmul", name, rhs.dtype)
+        return Kernel("matmul", uses, {"accumulator": accumulator}, builtin)
 
     def rule(self, inputs: Sequence[Spec], shape: Shape) -> Rule:
         # This checks the whole shapes, so that an error does not speak of shards.
@@ -214,7 +215,9 @@ class MatMul(Composite):
         )
         number = wide if wide.is_inexact else "int64"
         beta = plan.new(number, (), Placement.replicated(spec.layouts))
-        map_own(plan, Expr(casting(number), Arg(1) if self.reads_out else 0.0 if wide.is_inexact else 0), beta)
+        map_own(
+            plan, Expr(casting(number), Arg(1) if self.reads_out else 0.0 if wide.is_inexact else 0), beta
+        )
         axis, count = (0, 1) if wide == spec.dtype else _blocks(inputs, rule, spec, wide, budget)
         blocks = tiles.tiles_of(spec.boxes, axis, count)
         sums = out

@@ -99,7 +99,9 @@ def _dtypes(op: str, given: tuple[Any, ...]) -> list[DType]:
         return [*[common(*given)] * 2, boolean]
     try:
         if op in ("mantissa", "exponent"):
-            taken, *results = (checks.dtype(op, each) for each in np.frexp.resolve_dtypes((*given, None, None)))
+            taken, *results = (
+                checks.dtype(op, each) for each in np.frexp.resolve_dtypes((*given, None, None))
+            )
             return [taken, results[op == "exponent"]]
         ufunc: np.ufunc = getattr(np, "rint" if op == "round" else op)
         return [checks.dtype(op, dtype) for dtype in ufunc.resolve_dtypes((*given, None))]

@@ -207,7 +207,9 @@ def reduce(
     axes = axis if axis is None else tuple(sorted(checks.axes(op, axis, spec.shape)))
     name = None if dtype is None else checks.dtype(op, dtype)
     if op not in _OF_ANY_DTYPE and (name or spec.dtype).is_complex:
-        return _of_complex(site, op, elementwise.in_dtype(site, x, name or spec.dtype), axes, keepdims, correction)
+        return _of_complex(
+            site, op, elementwise.in_dtype(site, x, name or spec.dtype), axes, keepdims, correction
+        )
     call, count = _check(site, op, spec.moving or spec, axes, bool(keepdims), name, result or name)
     divisor: Sequence[Any] = () if correction is None else (builtins.max(count - float(correction), 0.0),)
     if call.has_windows:
@@ -222,7 +224,9 @@ def reduce(
     return out
 
 
-def _of_complex(site: str, op: str, x: Tensor, axes: Shape | None, keepdims: bool, correction: float | None) -> Tensor:
+def _of_complex(
+    site: str, op: str, x: Tensor, axes: Shape | None, keepdims: bool, correction: float | None
+) -> Tensor:
     """The reductions whose kernels take only real values, made of others."""
     apply = functools.partial(elementwise.apply, site)
     if op == "mean":
@@ -230,14 +234,18 @@ def _of_complex(site: str, op: str, x: Tensor, axes: Shape | None, keepdims: boo
         count = math.prod(x.shape if axes is None else [x.shape[axis] for axis in axes])
         return apply("complex", *(apply("divide", apply(part, total), count) for part in ("real", "imag")))
     if op in ("var", "std"):
-        spreads = (reduce(site, "var", apply(part, x), axes, keepdims, None, correction) for part in ("real", "imag"))
+        spreads = (
+            reduce(site, "var", apply(part, x), axes, keepdims, None, correction) for part in ("real", "imag")
+        )
         variance = apply("add", *spreads)
         return variance if op == "var" else apply("sqrt", variance)
     if op not in ("argmin", "argmax"):
         promotion.require_real(op, x._spec.dtype)
     # With a NaN among the values the extreme is one too, and equals none of them.
     extreme = reduce(site, op[3:], x, axes, True)
-    return reduce(site, "argmax", apply("logical_or", apply("equal", x, extreme), apply("isnan", x)), axes, keepdims)
+    return reduce(
+        site, "argmax", apply("logical_or", apply("equal", x, extreme), apply("isnan", x)), axes, keepdims
+    )
 
 
 @functools.lru_cache(CACHED)

@@ -7,7 +7,7 @@ from tensorrelay._ir import layouts
 from tensorrelay._ir.placement import Placement
 from tensorrelay._ir.site import op_of
 from tensorrelay._ir.spec import Spec
-from tensorrelay._ops import checks, promotion, linalg, memory, sparse_formats, transfer
+from tensorrelay._ops import checks, linalg, memory, promotion, sparse_formats, transfer
 from tensorrelay._ops.bind import bind
 from tensorrelay._ops.gathers import Gather
 from tensorrelay._ops.handle import Tensor, blank

@@ -21,7 +21,7 @@ _LONGEST_KEY = 1000
 
 
 def _stored(dtype: str, shape: Shape) -> tuple[str, Shape]:
-    """The header's dtype and shape. A complex tensor is floats with a last axis of 2, which any reader takes."""
+    """The header's dtype and shape. A complex tensor is floats with a last axis of 2, for any reader."""
     named = DType.named(dtype)
     return _CODES[named.real], (*shape, 2) if named.is_complex else shape
 

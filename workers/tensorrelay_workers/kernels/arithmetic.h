@@ -54,3 +54,8 @@ INLINE i32 binary_exponent$f($T x) {
     const i32 biased = (i32)(normal_bits$f(x) >> $digits) & (2 * $bias + 1);
     return (x == 0) | (x - x != 0) ? 0 : biased - ($bias - 1) - (${m}fabs$f(x) < 1 ? $digits : 0);
 }
+
+/* On a GPU, whose threads branch past what they do not need. */
+INLINE $T scalar_pow$f($T x, $T y) {
+    return y == 2 ? x * x : y == 0.5f ? ${m}sqrt$f(x) : y == -1 ? 1 / x : y == 1 ? x : ${m}pow$f(x, y);
+}

@@ -1,8 +1,8 @@
 """The ops on complex numbers, as real expressions of their parts.
 
 So they vectorise as the real ops do, and both dialects share them. Each computes all of its cases and selects
-one. Infinities, NaN and the signs of zeros on branch cuts follow the array API standard. The inverse functions
-and `tanh` use the formulas of Kahan's "Branch Cuts for Complex Elementary Functions" (1987).
+one. Infinities, NaN and the signs of zeros on branch cuts follow the array API standard. The inverse
+functions and `tanh` use the formulas of Kahan's "Branch Cuts for Complex Elementary Functions" (1987).
 """
 
 import math
@@ -84,7 +84,10 @@ def _slope(z: Pair) -> tuple[Term, Term, Term]:
 
 def _divide(a: Pair, b: Pair) -> Pair:
     is_flat, ratio, divisor = _slope(b)
-    flat, steep = Pair(a.re + a.im * ratio, a.im - a.re * ratio), Pair(a.re * ratio + a.im, a.im * ratio - a.re)
+    flat, steep = (
+        Pair(a.re + a.im * ratio, a.im - a.re * ratio),
+        Pair(a.re * ratio + a.im, a.im * ratio - a.re),
+    )
     return _where(_is(b, 0), a.scaled(math.inf), _where(is_flat, flat, steep).scaled(1 / divisor))
 
 
@@ -100,7 +103,9 @@ def _abs(z: Pair) -> Term:
 def _in_range(z: Pair) -> tuple[Pair, Term]:
     """`z` times the square of a power of two, so that its size is a normal number; and that power."""
     size, limits = abs(z.re).apply("max", abs(z.im)), z.limits
-    root = where(size > float(limits.max) / 4, 0.5, where(size < float(limits.tiny) * 4, 2.0**32, size.alike(1)))
+    root = where(
+        size > float(limits.max) / 4, 0.5, where(size < float(limits.tiny) * 4, 2.0**32, size.alike(1))
+    )
     return z.scaled(root * root), root
 
 
@@ -188,8 +193,15 @@ def _pow(a: Pair, b: Pair) -> Pair:
 
 
 def _with_shortcuts(z: Pair, exponent: Term, otherwise: Pair) -> Pair:
-    """Those that NumPy takes for a real scalar."""
-    for number, power in (1, z), (-1, _reciprocal(z)), (0.5, _sqrt(z)), (2, _multiply(z, z)):
+    """Those that NumPy takes for a real scalar, and the cube."""
+    square = _multiply(z, z)
+    for number, power in (
+        (1, z),
+        (-1, _reciprocal(z)),
+        (0.5, _sqrt(z)),
+        (2, square),
+        (3, _multiply(z, square)),
+    ):
         otherwise = _where(exponent.equals(number), power, otherwise)
     return otherwise
 

@@ -250,3 +250,11 @@ INLINE f32 vector_powf(f32 x, f32 y) {
     const f64 power = f64_from_bits((f64_bits(rounded) + 1023) << 52);
     return signed_powerf(x, y, (f32)mad(power, p, power));
 }
+
+/* Clang leaves a loop scalar if it would have to branch around the power. */
+INLINE $T vector_scalar_pow$f($T x, $T y) {
+    const $T power = vector_pow$f(x, y), root = ${m}sqrt$f(x), inverse = 1 / x, square = x * x;
+    const $T unless_one = y == 1 ? x : power, unless_inverse = y == -1 ? inverse : unless_one;
+    const $T unless_root = y == 0.5f ? root : unless_inverse;
+    return y == 2 ? square : unless_root;
+}

@@ -67,7 +67,7 @@ _REMAINDER = "{1} == 0 || " + _BY_MINUS_ONE + " ? 0 : {0} % {1} + (" + _ROUNDED_
 # C leaves other counts undefined.
 _SHIFTS = "{u}{1} < 8 * sizeof({0})"
 # The exponents for which NumPy takes a shortcut when they are scalars. Its results differ from pow's.
-_SHORTCUTS = "{1} == 2 ? {0} * {0} : {1} == 0.5f ? {m}sqrt{f}({0}) : {1} == -1 ? 1 / {0} : "
+_SHORTCUTS = "{1} == 2 ? {0} * {0} : {1} == 0.5f ? {m}sqrt{f}({0}) : {1} == -1 ? 1 / {0} : {0}"
 _POWER = "integer_power({0}, {1})"
 _LOGADDEXP = (
     "({0} > {1} ? {0} : {1})"
@@ -108,11 +108,11 @@ OPS = {
     "pow": Op(2, "{v}pow{f}({0}, {1})", _POWER, cost=100),
     "scalar_pow": Op(
         2,
-        _SHORTCUTS + "{1} == 1 ? {0} : {v}pow{f}({0}, {1})",
+        "{v}scalar_pow{f}({0}, {1})",
         "{1} == 2 ? {u}{0} * {u}{0} : " + _POWER,
         cost=100,
     ),
-    "shortcut_pow": Op(2, _SHORTCUTS + "{0}", "{1} == 2 ? {u}{0} * {u}{0} : {u}{0}", cost=8),
+    "shortcut_pow": Op(2, _SHORTCUTS, "{1} == 2 ? {u}{0} * {u}{0} : {u}{0}", cost=8),
     "logaddexp": Op(2, _LOGADDEXP, None, cost=60),
     "logaddexp2": Op(2, _LOGADDEXP2, None, cost=60),
     "expit": Op(1, "1 / (1 + {v}exp{f}(-{0}))", None, cost=30),
@@ -227,7 +227,9 @@ def cast(value: Expr, dtype: str, *, quiet: bool = False) -> Expr:
     if value.dtype not in COMPLEXES:
         return Cast(value, dtype, quiet)
     re, im = parts(value)
-    return cast(apply("add", apply("abs", re), apply("abs", im)) if dtype == "bool" else re, dtype, quiet=quiet)
+    return cast(
+        apply("add", apply("abs", re), apply("abs", im)) if dtype == "bool" else re, dtype, quiet=quiet
+    )
 
 
 def parts(value: Expr) -> tuple[Expr, ...]:
@@ -237,7 +239,9 @@ def parts(value: Expr) -> tuple[Expr, ...]:
     if isinstance(value, Repack):
         return value.operands
     real = DType.named(value.dtype).real
-    return tuple(Repack(f"{name}_part{'f' * (real == 'float32')}", (value,), real) for name in ("real", "imaginary"))
+    return tuple(
+        Repack(f"{name}_part{'f' * (real == 'float32')}", (value,), real) for name in ("real", "imaginary")
+    )
 
 
 def from_parts(re: Expr, im: Expr) -> Expr:
@@ -265,7 +269,9 @@ def select(condition: Expr, if_true: Expr, if_false: Expr) -> Expr:
     if condition.dtype != "bool" or if_true.dtype != if_false.dtype:
         raise TypeError(f"cannot select by {condition.dtype} between {if_true.dtype} and {if_false.dtype}")
     if if_true.dtype in COMPLEXES:
-        return from_parts(*(select(condition, *pair) for pair in zip(parts(if_true), parts(if_false), strict=True)))
+        return from_parts(
+            *(select(condition, *pair) for pair in zip(parts(if_true), parts(if_false), strict=True))
+        )
     return Select(condition, if_true, if_false, if_true.dtype)
 
 

@@ -19,7 +19,9 @@ def _nextafter(x: ir.Expr, y: ir.Expr) -> ir.Expr:
     start, goal, bits = _wide(x), _wide(y), _bits(x)
     moved = where(where(start > 0, goal > start, goal < start), bits + 1, bits - 1)
     smallest = _bits(y).apply("bit_and", 1 << 8 * DType.named(x.dtype).itemsize - 1) + 1
-    stepped = where(start.equals(goal) | goal.apply("isnan"), _bits(y), where(start.equals(0), smallest, moved))
+    stepped = where(
+        start.equals(goal) | goal.apply("isnan"), _bits(y), where(start.equals(0), smallest, moved)
+    )
     return ir.reinterpret(where(start.apply("isnan"), bits, stepped).expr, x.dtype)
 
 

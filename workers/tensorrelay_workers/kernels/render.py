@@ -124,7 +124,9 @@ def _literal(value: int | float) -> str:
     return f"f32_from_bits({bits:#x}u)"
 
 
-def _value(node: ir.Constant | ir.Cast | ir.Apply | ir.Repack | ir.Select, operands: list[str], dialect: Dialect) -> str:
+def _value(
+    node: ir.Constant | ir.Cast | ir.Apply | ir.Repack | ir.Select, operands: list[str], dialect: Dialect
+) -> str:
     if isinstance(node, ir.Constant):
         return f"({STORAGE[node.dtype]}){_literal(node.value)}"
     if isinstance(node, ir.Cast):

@@ -11,6 +11,7 @@ from typing import Any
 from tensorrelay_workers.backends.base import Block, Launch, Plan
 from tensorrelay_workers.backends.staging import joined
 from tensorrelay_workers.kernels import fused
+from tensorrelay_workers.protocol.dtypes import COMPLEXES
 from tensorrelay_workers.protocol.fused import SCALAR, Node
 from tensorrelay_workers.protocol.signature import Signature
 
@@ -24,6 +25,7 @@ def with_shortcuts(signature: Signature, prepare: Callable[[Signature], Plan]) -
     powers = {node for node in nodes if node.op == "pow" and node.operands[1] in scalars}
     if not powers:
         return prepare(signature)
+    cheap = _SHORTCUTS | {3} if all(node.dtype in COMPLEXES for node in powers) else _SHORTCUTS
     positions = [scalars.index(node.operands[1]) for node in powers]
 
     def planned(rewrite: Callable[[Node], Node]) -> Plan:
@@ -33,7 +35,7 @@ def with_shortcuts(signature: Signature, prepare: Callable[[Signature], Plan]) -
     def join(squares: Launch, shortcuts: Launch, general: Launch) -> Launch:
         def launch(blocks: Sequence[Block], scalars: Sequence[Any]) -> None:
             exponents = {scalars[at] for at in positions}
-            run = squares if exponents == _SQUARES else shortcuts if exponents <= _SHORTCUTS else general
+            run = squares if exponents == _SQUARES else shortcuts if exponents <= cheap else general
             run(blocks, scalars)
 
         return launch

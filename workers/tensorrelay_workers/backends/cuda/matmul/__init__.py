@@ -1,6 +1,6 @@
 """Plans for `matmul`: cuBLAS or cuBLASLt where it can do the products, generated kernels elsewhere."""
 
-from tensorrelay_workers.backends.base import Backend, Launch, Plan
+from tensorrelay_workers.backends.base import Backend, Plan
 from tensorrelay_workers.backends.cuda.device import Device
 from tensorrelay_workers.backends.cuda.matmul import generated, library
 from tensorrelay_workers.backends.cuda.matmul.library import Libraries
@@ -34,5 +34,7 @@ def _without_terms(backend: Backend, out: Operand) -> Plan:
         fill = backend.prepare(Signature("fill", (written,), {}))
         return joined([fill], lambda run: lambda blocks, scalars: run(blocks[2:3], (0,)))
     nodes = Node(INPUT, dtype), Node(SCALAR, "float64"), Node("multiply", dtype, (0, 1), (dtype, dtype))
-    scale = backend.prepare(Signature("fused", (Operand("input", READ, 0, out.layout), written), {"nodes": nodes}))
+    scale = backend.prepare(
+        Signature("fused", (Operand("input", READ, 0, out.layout), written), {"nodes": nodes})
+    )
     return joined([scale], lambda run: lambda blocks, scalars: run([blocks[2]] * 2, scalars[1:]))
