@@ -31,6 +31,9 @@ from tensorrelay_workers.protocol.signature import READ, WRITE
 
 _OPERANDS = (Tensor, np.ndarray, np.generic, list, tuple, int, float, complex)
 _LEADS = (Kind.SPLIT, Kind.PINNED, Kind.FLOATING, Kind.REPLICATED)
+_SHORTCUTS = {2: "square", 0.5: "sqrt", -1: "reciprocal"}
+
+_first_exponents: dict[str, Any] = {}
 
 
 class NonNegative(Elementwise):
@@ -71,13 +74,21 @@ def _resolve(op: str, *kinds: Any) -> tuple[Loop, Spec, Sequence[Any], int]:
     return loop, result, carriers, max(gathered, strategy.piled(specs, result))
 
 
+def _shortcut(site: str, dtype: DType, exponent: Any) -> str | None:
+    """The op that stands for a power. As `pow`, a square costs as much as the dearest power in its kernel.
+
+    Only a line's first exponent gets one, so that a loop whose exponent passes through 2 compiles nothing new.
+    """
+    is_first = _first_exponents.setdefault(site, exponent) == exponent
+    return _SHORTCUTS.get(exponent) if is_first and dtype.is_inexact and type(exponent) in (int, float) else None
+
+
 def operator(site: str, op: str, a: Any, b: Any) -> Any:
     """`apply`, with the commonest cases spelt out, and NotImplemented for what is no kind of number."""
     try:
         if type(b) in REAL_SCALARS:
-            # As a power, a square would cost as much as any other power in its kernel.
-            if op == "pow" and type(b) is int and b == 2 and a._spec.dtype.is_inexact:
-                return _defer(_call(site, "square", a._spec.moving or a._spec), (a,), ())
+            if op == "pow" and (shortcut := _shortcut(site, a._spec.dtype, b)):
+                return _defer(_call(site, shortcut, a._spec.moving or a._spec), (a,), ())
             if op != "pow" or type(b) is float or b >= 0:
                 call = _call(site, op, a._spec.moving or a._spec, b.__class__)
                 return _defer(call, (a,), (call.carriers[1](b),))

@@ -299,7 +299,7 @@ def result_dtype(op: str, dtype: str) -> str:
     if op in ("argmin", "argmax", "any", "all"):
         return "int64" if op.startswith("arg") else "bool"
     if DType.named(dtype).is_inexact or op in ("min", "max"):
-        return dtype
+        return DType.named(dtype).real if op in ("var", "std") else dtype
     return "float64" if op in ("mean", "var", "std") else "uint64" if dtype.startswith("u") else "int64"
 
 
