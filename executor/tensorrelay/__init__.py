@@ -1,5 +1,6 @@
 """A distributed async tensor executor: a Ray cluster with the programming model of one GPU."""
 
+from tensorrelay import numpy as numpy
 from tensorrelay._api.capture.graph import Graph
 from tensorrelay._api.executor import Executor
 from tensorrelay._api.sparse import SparseMatrix

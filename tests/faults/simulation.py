@@ -55,8 +55,11 @@ def small_limits(choose):
 
 
 @contextlib.contextmanager
-def simulated(seed, workers, *, memory_limit=None, limits=None, channels="ray"):
-    """An executor on a `Network`. A call that would wait runs the network instead."""
+def simulated(seed, workers, *, memory_limit=None, limits=None, channels="ray", checked=True):
+    """An executor on a `Network`. A call that would wait runs the network instead.
+
+    Unless it is `checked`, no invariant is looked at and no message is lost.
+    """
 
     events = collections.Counter()
 
@@ -80,7 +83,10 @@ def simulated(seed, workers, *, memory_limit=None, limits=None, channels="ray"):
     with contextlib.ExitStack() as stack:
         for module, values in (limits or {}).items():
             stack.enter_context(mock.patch.multiple(module, **values))
-        network = Network(seed, memory_limit=memory_limit, after_each_event=check, channels=channels)
+        network = Network(
+            seed, memory_limit=memory_limit, after_each_event=check if checked else len, channels=channels
+        )
+        network.flakiness *= checked
         peers = [network.spawn(index, FIRST_LOSS + index) for index in range(workers)]
         client = Client(network, peers)
         client._capacity = SimpleNamespace(wait=wait, notify_all=lambda: None)

@@ -9,7 +9,7 @@ import anyio
 import anyio.to_thread
 from numpy.typing import NDArray
 
-from tensorrelay._api import exits
+from tensorrelay._api import devices, exits
 from tensorrelay._api.capture.graph import Graph
 from tensorrelay._api.lifetime import Lifetime
 from tensorrelay._api.methods.creating import Creating
@@ -54,6 +54,9 @@ class Executor(Creating, Distributing, Sparse):
     `gpus_per_worker` of a GPU of `accelerator_type`, and the custom `resources`. `placement` is "pack" or
     "spread". `start_timeout` is the seconds that the cluster may take to make room, as by growing.
 
+    An array that `tensorrelay.numpy` makes is split if each worker's share has `min_shard_bytes`, and
+    otherwise replicated.
+
     Each op's `after=` takes tokens of any worker, and any `ray.ObjectRef`.
     """
 
@@ -71,12 +74,17 @@ class Executor(Creating, Distributing, Sparse):
         resources: Mapping[str, float] | None = None,
         placement: str | None = None,
         start_timeout: float | None = None,
+        min_shard_bytes: int = 1 << 20,
     ) -> None:
+        if (min_shard_bytes := checks.integer("Executor", "min_shard_bytes", min_shard_bytes)) < 0:
+            raise UsageError(f"Executor: min_shard_bytes must not be negative, got {min_shard_bytes}")
         cache = CacheSettings.here(cache_dir, allow_compile)
         wanted = Wanted.checked(
             workers, device, gpus_per_worker, accelerator_type, resources, placement, start_timeout
         )
-        self._lifetime = Lifetime(self, Request.checked(wanted, address, cache, memory_limit))
+        self._lifetime = Lifetime(
+            self, Request.checked(wanted, address, cache, memory_limit), min_shard_bytes
+        )
         # On an event loop the wait is left to `async with`, or else to the first use.
         if not on_event_loop():
             self._lifetime.stream()
@@ -284,12 +292,13 @@ class Executor(Creating, Distributing, Sparse):
             self._lifetime.end()
 
     def __enter__(self) -> Self:
-        self._lifetime.stream()
+        devices.enter(self._stream)
         return self
 
     def __exit__(
         self, _: type[BaseException] | None, error: BaseException | None, __: TracebackType | None
     ) -> None:
+        devices.leave(self._stream)
         if exits.is_success(error):
             self.close()
         elif exits.is_undecided(error):
@@ -299,11 +308,13 @@ class Executor(Creating, Distributing, Sparse):
 
     async def __aenter__(self) -> Self:
         await self._lifetime.started()
+        devices.enter(self._stream)
         return self
 
     async def __aexit__(
         self, _: type[BaseException] | None, error: BaseException | None, __: TracebackType | None
     ) -> None:
+        devices.leave(self._stream)
         end = self._lifetime.end_after_saves if exits.is_undecided(error) else self._lifetime.end
         try:
             if exits.is_success(error) and self._lifetime.running:

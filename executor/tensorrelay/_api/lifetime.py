@@ -17,6 +17,7 @@ from tensorrelay._client import unseen
 from tensorrelay._client.client import Client
 from tensorrelay._client.request import Request
 from tensorrelay._client.token import Token, loop_event
+from tensorrelay._ops import progress
 from tensorrelay._passes.stream import Stream
 from tensorrelay_workers.protocol.failure import Failure
 
@@ -36,7 +37,8 @@ class Lifetime:
     _exit_interrupted = False
     """One SIGTERM, or one Ctrl-C during the interpreter's exit, stops the wait for every executor."""
 
-    def __init__(self, owner: object, request: Request) -> None:
+    def __init__(self, owner: object, request: Request, min_shard_bytes: int) -> None:
+        self._min_shard_bytes = min_shard_bytes
         self._start: Future[Stream] = Future()
         self._ending = threading.Lock()
         self._ended = False
@@ -111,6 +113,12 @@ class Lifetime:
                 return
         self.end()
 
+    def drain(self) -> None:
+        """At a program's end, unless it has failed: finishes all work, and raises an unseen failure."""
+        Lifetime._exit_interrupted |= exits.acknowledge_sigterm()
+        if self.running and not (Lifetime._exit_interrupted or exits.script_has_failed()):
+            progress.synchronize(self._start.result(), "the end of the program").result()
+
     def _let_go(self) -> None:
         """Ends it once its work is done. A finaliser calls this, so it only enqueues."""
 
@@ -139,7 +147,9 @@ class Lifetime:
 
     def _launch(self, request: Request) -> None:
         try:
-            stream = Stream(launch(request), request.memory_limit, (DenseTensor, ShardedTensor))
+            stream = Stream(
+                launch(request), request.memory_limit, self._min_shard_bytes, (DenseTensor, ShardedTensor)
+            )
         except BaseException as error:
             self._start.set_exception(error)
         else:

@@ -1,17 +1,11 @@
-"""Python's operators and NumPy's protocols, for any kind of tensor."""
+"""Python's operators, for any kind of tensor."""
 
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn, Self, cast
+from typing import Any, Self
 
-import numpy as np
-from numpy.typing import NDArray
-
-from tensorrelay._api import conversion
-from tensorrelay._ir import views
 from tensorrelay._ir.site import here
-from tensorrelay._ops import elementwise, indexing, linalg, manipulation, placing, reductions
+from tensorrelay._ops import elementwise, indexing, linalg
 from tensorrelay._ops.handle import Tensor
-from tensorrelay_workers.protocol.errors import UsageError
 
 Unary = Callable[[Any], Any]
 Binary = Callable[[Any, Any], Any]
@@ -44,16 +38,6 @@ def _binary(op: str) -> tuple[Binary, Binary, Binary]:
     return _forward(op), reflected, in_place
 
 
-def _reduction(name: str) -> Callable[..., Any]:
-    function = getattr(reductions, name)
-
-    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return function(self, *args, **kwargs)
-
-    method.__name__, method.__doc__ = name, f"The same as `tr.{name}`."
-    return method
-
-
 class Operators(Tensor):
     __slots__ = ()
 
@@ -76,31 +60,6 @@ class Operators(Tensor):
     __abs__, __invert__ = _unary("abs"), _unary("bitwise_invert")
     __hash__ = object.__hash__
 
-    sum, prod, mean = _reduction("sum"), _reduction("prod"), _reduction("mean")
-    var, std, min, max = _reduction("var"), _reduction("std"), _reduction("min"), _reduction("max")
-    argmin, argmax = _reduction("argmin"), _reduction("argmax")
-    any, all = _reduction("any"), _reduction("all")
-
-    @property
-    def T(self) -> Any:
-        """A view with the axes reversed."""
-        return self._view("T", views.permuted(self._spec, tuple(range(self.ndim)[::-1])))
-
-    @property
-    def mT(self) -> Any:
-        """A view with the last two axes swapped."""
-        if (rank := self.ndim) < 2:
-            raise UsageError(f"mT: needs two dimensions, got shape {self.shape}")
-        return self._view("mT", views.permuted(self._spec, (*range(rank - 2), rank - 1, rank - 2)))
-
-    def reshape(self, *shape: Any) -> Any:
-        """A view. It is a UsageError if the strides allow none."""
-        return manipulation.reshaped(here("reshape"), self, shape[0] if len(shape) == 1 else shape, False)
-
-    def copy(self) -> Self:
-        """A C-ordered copy in the same placement."""
-        return cast(Self, placing.copy(here("copy"), self))
-
     __getitem__: Binary = indexing.getitem
 
     def __setitem__(self, key: Any, value: Any) -> None:
@@ -111,19 +70,10 @@ class Operators(Tensor):
             raise TypeError("a 0-d tensor has no rows to iterate over")
         return (self[row] for row in range(self.shape[0]))
 
-    def astype(self, dtype: Any, *, copy: bool = True) -> Self:
-        """The same as `tr.astype`."""
-        return cast(Self, elementwise.astype(here("astype"), self, dtype, copy=copy))
-
     def __len__(self) -> int:
         if not self.shape:
             raise TypeError("a 0-d tensor has no length")
         return self.shape[0]
-
-    def __contains__(self, _: object) -> NoReturn:
-        raise UsageError(
-            f"{self!r} is not on this machine, so `in` would download it. Use tr.any(x == value)"
-        )
 
     def __matmul__(self, other: Any) -> Any:
         return linalg.matmul(self, other)
@@ -134,26 +84,3 @@ class Operators(Tensor):
     def __imatmul__(self, other: Any) -> Self:
         elementwise.store(here("matmul"), self, linalg.matmul(self, other))
         return self
-
-    def __bool__(self) -> bool:
-        return bool(conversion.element(here("bool"), self))
-
-    def __int__(self) -> int:
-        return int(conversion.element(here("int"), self))
-
-    def __float__(self) -> float:
-        return float(conversion.element(here("float"), self))
-
-    def __format__(self, spec: str) -> str:
-        if spec:
-            raise TypeError(f"formatting {self!r} would download it. Format float(tensor) instead")
-        return repr(self)
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
-        return conversion.array(here("asarray"), self, dtype, copy)
-
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **kwargs: Any) -> Any:
-        return conversion.ufunc(ufunc, method, operands, kwargs)
-
-    def __array_function__(self, function: Any, _: Any, args: Any, kwargs: Any) -> Any:
-        return conversion.function(function, args, kwargs)

@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from typing import cast
 
-from tensorrelay._api.operators import Operators
+from tensorrelay._api.ndarray import Array
 from tensorrelay._ir.placement import Placement
 from tensorrelay._ir.site import here
 from tensorrelay._ops import checks, handle, memory, placing
 from tensorrelay_workers.protocol.layout import Layout
 
 
-class DenseTensor(Operators):
+class DenseTensor(Array):
     """A strided view of a buffer on one worker. `Executor.create_dn_tensor` makes one."""
 
     __slots__ = ()
@@ -38,7 +38,7 @@ class DenseTensor(Operators):
         return f"<DenseTensor {self.dtype} {self.shape} on worker {self.worker}: {states(self)[0]}>"
 
 
-class ShardedTensor(Operators):
+class ShardedTensor(Array):
     """A tensor on several workers: consecutive parts along an axis, or equal copies.
 
     `Executor.shard`, `replicate` and `from_shards` make one.

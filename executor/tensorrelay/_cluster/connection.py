@@ -120,6 +120,8 @@ def _join(address: Any) -> _Opened:
             knock(address)
         with quiet() if on_loopback else contextlib.nullcontext(), ray_internals.one_attempt_to_join():
             ray.init(address=address, logging_level=logging.ERROR)
+    except UsageError:
+        raise
     except (OSError, ValueError, RayError) as error:
         raise UsageError(
             f"Executor: cannot join the Ray at {address}: {error}. Give the host:port that `ray start` "

@@ -132,6 +132,8 @@ class Survey:
                 f"the Ray at {self.address} needs its authentication token, which is missing or wrong here. "
                 "Put it in RAY_AUTH_TOKEN; `ray get-auth-token` prints it on the head"
             ) from error
+        except UsageError:
+            raise
         except (OSError, ValueError, ray.exceptions.RayError) as error:
             cause = str(error) or f"no answer in {ANSWER_SECONDS} s"
             raise UsageError(

@@ -8,13 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from tensorrelay._ir.errors import OutOfRange, Unsupported
 from tensorrelay_workers.protocol.dtypes import DTYPES
 from tensorrelay_workers.protocol.errors import UsageError
 from tensorrelay_workers.protocol.layout import MAX_BYTES, MAX_RANK, Layout, Shape, row_major
-
-
-class OutOfRange(UsageError, IndexError):
-    """Also an IndexError, as in NumPy."""
 
 
 def extents(op: str, shape: Any) -> Shape:
@@ -22,7 +19,7 @@ def extents(op: str, shape: Any) -> Shape:
         given = itertools.islice(shape, MAX_RANK + 1) if np.iterable(shape) else (shape,)
         numbers = tuple(map(operator.index, given))
     except TypeError:
-        raise UsageError(f"{op}: a shape is made of integers, got {shape!r:.80}") from None
+        raise Unsupported(f"{op}: a shape is made of integers, got {shape!r:.80}") from None
     if any(abs(extent) > MAX_BYTES for extent in numbers):
         raise UsageError(f"{op}: a size in the shape is over the limit of {MAX_BYTES:,}")
     return numbers
@@ -66,7 +63,7 @@ def spelt_out(shape: Shape, key: Any) -> list[Any]:
         raise OutOfRange(f"indexing: {given} indices for a tensor of shape {shape}")
     ellipses = [at for at, item in enumerate(items) if item is Ellipsis]
     if len(ellipses) > 1:
-        raise UsageError("indexing: an index can have only one '...'")
+        raise OutOfRange("indexing: an index can have only one '...'")
     at = ellipses[0] if ellipses else len(items)
     items[at : at + 1] = [slice(None)] * (len(shape) - given)
     return items
@@ -102,7 +99,7 @@ def _pick(positions: range, item: Any, axis: int) -> Any:
         ) from None
     except (TypeError, ValueError):
         pass
-    raise UsageError(
+    raise (Unsupported if isinstance(item, slice) else OutOfRange)(
         f"indexing: a view takes integers, slices with a step other than 0, '...' and None, got {item!r:.80}"
     )
 

@@ -18,7 +18,7 @@ def here(op: str) -> str:
         key = (op, id(frame.f_code), frame.f_lasti)
         if (known := _sites.get(key)) is not None:
             return known[0]
-        if not str(frame.f_globals.get("__name__")).startswith("tensorrelay._"):
+        if not str(frame.f_globals.get("__name__")).startswith(("tensorrelay._", "tensorrelay.numpy")):
             if len(_sites) >= _MAX_SITES:
                 _sites.clear()
             path = frame.f_code.co_filename.encode(errors="backslashreplace").decode()

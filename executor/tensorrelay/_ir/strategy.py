@@ -1,11 +1,15 @@
 """Sharding rules, and the choice of the placement that moves the fewest bytes."""
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, TypeAlias
 
 from tensorrelay._ir.placement import Kind, Placement, common, volume, within
 from tensorrelay._ir.spec import Spec
 from tensorrelay_workers.protocol.layout import Box, Shape
+
+OUTGROWN_SIZE = 1 << 17
+"""Elements for each worker."""
 
 Axes: TypeAlias = tuple[int | None, ...]
 """For each axis of an input, the output's axis that it runs along, or None if all of it is needed."""
@@ -113,6 +117,22 @@ def piled(inputs: Sequence[Spec], result: Spec) -> int:
     return (
         result.nbytes if result.placement.kind is Kind.FLOATING and result.size > max(rows, default=0) else 0
     )
+
+
+def evenly(workers: Sequence[int], shape: Shape) -> Placement:
+    """Along the first axis that shares out fairly, or else the longest."""
+    count = len(workers)
+    fair = (at for at, extent in enumerate(shape) if extent % count == 0 or extent >= 4 * count)
+    axis = next((at for at in fair if shape[at]), shape.index(max(shape)))
+    return Placement.even(workers, axis, shape[axis])
+
+
+def outgrown(inputs: Sequence[Spec], placement: Placement, shape: Shape) -> Placement:
+    """A large result of small replicated operands, such as their outer product, is split."""
+    size, workers = math.prod(shape), placement.workers
+    if placement.kind is not Kind.REPLICATED or len(workers) == 1 or size < OUTGROWN_SIZE * len(workers):
+        return placement
+    return placement if any(size < 4 * spec.size for spec in inputs) else evenly(workers, shape)
 
 
 def choose(inputs: Sequence[Spec], rule: Rule, shape: Shape) -> Placement:

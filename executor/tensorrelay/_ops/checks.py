@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorrelay._client.token import Token
-from tensorrelay._ir.layouts import OutOfRange
+from tensorrelay._ir.errors import NoSuchAxis, Overflow, Unsupported
 from tensorrelay._ir.site import op_of
 from tensorrelay._ops.handle import Handle, Tensor
 from tensorrelay._passes.capture import Captured
@@ -25,6 +25,10 @@ CONVERTING: ContextVar[str] = ContextVar("converting", default="")
 
 _BY_NUMPY = {dtype: DType.named(name) for name, dtype in DTYPES.items()}
 """A NumPy dtype's `name` takes microseconds."""
+
+
+class TensorInside(UsageError):
+    """What was to become a host array holds a tensor."""
 
 
 # Handles
@@ -122,7 +126,9 @@ def dependencies(stream: Stream, site: str, after: Any) -> list[Any]:
 def integer(op: str, role: str, value: Any) -> int:
     if type(value) is int or (isinstance(value, numbers.Integral) and not isinstance(value, bool)):
         return operator.index(value)
-    raise UsageError(f"{op}: {role} must be an integer, got {value!r:.80}")
+    if isinstance(value, Tensor | np.ndarray) and not value.shape and value.dtype.kind in "iu":
+        return operator.index(value)  # type: ignore[arg-type]
+    raise Unsupported(f"{op}: {role} must be an integer, got {value!r:.80}")
 
 
 def worker(stream: Stream, op: str, on: Any) -> int:
@@ -137,7 +143,7 @@ def worker(stream: Stream, op: str, on: Any) -> int:
 def axis(op: str, given: Any, shape: Shape) -> int:
     number = integer(op, "axis", given)
     if not -len(shape) <= number < len(shape):
-        raise OutOfRange(f"{op}: shape {shape} has no axis {number}")
+        raise NoSuchAxis(f"{op}: shape {shape} has no axis {number}")
     return number % len(shape)
 
 
@@ -159,7 +165,7 @@ def number(op: str, role: str, value: Any) -> int | float:
         return plain
     if isinstance(plain, numbers.Real):
         return float(plain)
-    raise UsageError(f"{op}: {role} must be a real number, got {value!r:.80}")
+    raise Unsupported(f"{op}: {role} must be a real number, got {value!r:.80}")
 
 
 def scalar(op: str, role: str, value: Any, dtype: DType) -> int | float:
@@ -193,7 +199,7 @@ def dtype(op: str, value: Any) -> DType:
     except (TypeError, ValueError):
         name = f"{value!r:.80}"
     if name not in DTYPES:
-        raise UsageError(f"{op}: dtype {name} is not supported; use one of {', '.join(DTYPES)}")
+        raise Unsupported(f"{op}: dtype {name} is not supported; use one of {', '.join(DTYPES)}")
     return DType.named(name)
 
 
@@ -207,8 +213,11 @@ def host_array(op: str, value: Any, cast_to: DType | None = None) -> NDArray[Any
         if cast_to is not None and array.dtype.kind not in "cSU":
             # From the value itself, so that a Python integer that does not fit is an error.
             return np.asarray(value, cast_to.numpy)
+    except UsageError:
+        raise
     except (TypeError, ValueError, OverflowError) as error:
-        raise UsageError(f"{op}: cannot make a host array of {type(value).__name__}: {error}") from None
+        kind = {TypeError: Unsupported, OverflowError: Overflow}.get(type(error), UsageError)
+        raise kind(f"{op}: cannot make a host array of {type(value).__name__}: {error}") from None
     return array.astype(dtype(op, array.dtype).numpy, copy=False)
 
 

@@ -23,8 +23,12 @@ class Where(NamedTuple):
 
     on: Any
     shard: Any
+    itemsize: int = 0
+    """Unless it is 0, the call has neither, and the size of the tensor decides."""
 
     def placement(self, stream: Stream, op: str, shape: Shape) -> Placement:
+        if self.itemsize:
+            return placing.automatic(stream, shape, self.itemsize)
         if self.shard is None:
             return Placement.on(checks.worker(stream, op, self.on))
         if self.on != 0:

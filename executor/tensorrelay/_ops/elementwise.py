@@ -9,6 +9,7 @@ import numpy as np
 
 from tensorrelay._ir import layouts, strategy, views
 from tensorrelay._ir.basics import Elementwise, Map
+from tensorrelay._ir.errors import Overflow, Unsupported
 from tensorrelay._ir.placement import Kind
 from tensorrelay._ir.primitive import Kernel, Outline
 from tensorrelay._ir.program import Loop, casting
@@ -20,7 +21,7 @@ from tensorrelay._ops import bind as binding
 from tensorrelay._ops import checks, library, memory, promotion, transfer
 from tensorrelay._ops.bind import bind
 from tensorrelay._ops.handle import Tensor
-from tensorrelay._ops.promotion import SCALARS, Overflow, Unsupported
+from tensorrelay._ops.promotion import SCALARS
 from tensorrelay._passes import calls, mirrors, replicas
 from tensorrelay._passes.buffers import Buffer
 from tensorrelay._passes.stream import Stream
@@ -64,7 +65,7 @@ def _resolve(op: str, *kinds: Any) -> tuple[Loop, Spec, Sequence[Any], int]:
         rule = Rule.broadcasting(specs, shape)
         placement = strategy.choose(specs, rule, shape)
         gathered = strategy.gathered(specs, rule, placement)
-    result = Spec.fresh(loop.dtype, shape, placement)
+    result = Spec.fresh(loop.dtype, shape, strategy.outgrown(specs, placement, shape))
     return loop, result, carriers, max(gathered, strategy.piled(specs, result))
 
 

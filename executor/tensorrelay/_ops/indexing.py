@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorrelay._ir import intervals, layouts, views
+from tensorrelay._ir.errors import OutOfRange
 from tensorrelay._ir.placement import Placement
 from tensorrelay._ir.site import here, op_of
 from tensorrelay._ops import checks, elementwise, keys, manipulation, transfer
@@ -257,7 +258,7 @@ def _label(index: Index, size: int, label: int) -> int | None:
 def _require_in_range(op: str, index: NDArray[Any], size: int, label: int, picks: Shape) -> None:
     for value in (int(index.min()), int(index.max())) if all(picks) else ():
         if not -size <= value < size:
-            raise layouts.OutOfRange(f"{op}: index {value} is out of range for axis {label} of size {size}")
+            raise OutOfRange(f"{op}: index {value} is out of range for axis {label} of size {size}")
 
 
 def _check_on_host(op: str, chosen: Selection, picks: Shape) -> None:

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorrelay._ir import layouts, views
+from tensorrelay._ir.errors import OutOfRange
 from tensorrelay._ir.spec import Spec
 from tensorrelay._ops import checks
 from tensorrelay._ops.handle import Tensor
@@ -119,7 +120,7 @@ def _resolved(op: str, index: Index, shape: Shape, axis: int) -> Sequence[Index]
     if index.dtype != bool:
         return [index]
     if (covered := shape[axis : axis + len(index.shape)]) != index.shape:
-        raise layouts.OutOfRange(f"{op}: the mask is {index.shape}, but from axis {axis} on, x is {covered}")
+        raise OutOfRange(f"{op}: the mask is {index.shape}, but from axis {axis} on, x is {covered}")
     if isinstance(index, Tensor):
         return [index]
     if not index.shape:

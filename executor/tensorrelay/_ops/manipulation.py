@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from tensorrelay._ir import layouts, views
+from tensorrelay._ir.errors import NoSuchAxis
 from tensorrelay._ir.placement import Placement, extents, whole, within
 from tensorrelay._ir.program import Ref
 from tensorrelay._ir.site import here, op_of
@@ -63,7 +64,7 @@ def _expanded(op: str, x: Tensor, axis: Any) -> Tensor:
     rank = x.ndim + len(given)
     places = {each % rank for each in given if -rank <= each < rank}
     if len(places) < len(given):
-        raise UsageError(
+        raise NoSuchAxis(
             f"{op}: axis is {axis}, but the result has axes {-rank} to {rank - 1}, and each can be new once"
         )
     return view(op, x, tuple(None if at in places else views.ALL for at in range(rank)))

@@ -1,10 +1,12 @@
 """Putting a tensor on the workers, changing its placement, and taking it apart into shards."""
 
+import math
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+from tensorrelay._ir import strategy
 from tensorrelay._ir.basics import Copy
 from tensorrelay._ir.placement import Kind, Placement
 from tensorrelay._ir.primitive import Outline
@@ -31,6 +33,14 @@ def spread(stream: Stream, op: str, shape: Shape, axis: Any) -> Placement:
     return Placement.even(stream.workers, axis, shape[axis])
 
 
+def automatic(stream: Stream, shape: Shape, itemsize: int) -> Placement:
+    """Split if each worker's share has the executor's `min_shard_bytes`, and otherwise replicated."""
+    count = len(stream.workers)
+    if not shape or count == 1 or math.prod(shape) * itemsize < count * stream.min_shard_bytes:
+        return Placement.replicated(stream.workers)
+    return strategy.evenly(stream.workers, shape)
+
+
 def fresh(stream: Stream, op: str, dtype: str, shape: Shape, placement: Placement, halo: Any) -> Tensor:
     """A tensor for the caller to fill."""
     if checks.integer(op, "halo", halo) < 0 or (halo and placement.axis is None):
@@ -48,7 +58,7 @@ def shard(stream: Stream, site: str, data: Any, axis: Any, halo: Any, copy: bool
     """`Executor.shard`, and with no axis `replicate`."""
     op = op_of(site)
     if isinstance(data, str | os.PathLike):
-        return _load(stream, site, data, axis, halo)
+        return loaded(stream, site, data, lambda shape: spread(stream, op, shape, axis), halo)
     if not isinstance(data, Tensor):
         data = checks.host_array(op, data)
     out = fresh(
@@ -61,8 +71,14 @@ def shard(stream: Stream, site: str, data: Any, axis: Any, halo: Any, copy: bool
     return out
 
 
-def _load(stream: Stream, site: str, path: str | os.PathLike[str], axis: Any, halo: Any) -> Tensor:
-    """Each worker reads its own part of the file."""
+def loaded(
+    stream: Stream,
+    site: str,
+    path: str | os.PathLike[str],
+    place: Callable[[Shape], Placement] | None = None,
+    halo: Any = 0,
+) -> Tensor:
+    """Each worker reads its own part of the file. By default its size decides the placement."""
     op = op_of(site)
     try:
         file = headers.find(path)
@@ -71,7 +87,8 @@ def _load(stream: Stream, site: str, path: str | os.PathLike[str], axis: Any, ha
     shape, dtype = file.header.shape, file.header.dtype.name
     if dtype not in DTYPES:
         raise UsageError(f"{op}: {file.label}: holds {dtype}, and a tensor is one of {', '.join(DTYPES)}")
-    out = fresh(stream, op, dtype, shape, spread(stream, op, shape, axis), halo)
+    placement = place(shape) if place else automatic(stream, shape, DTYPES[dtype].itemsize)
+    out = fresh(stream, op, dtype, shape, placement, halo)
     with stream.lock:
         stream.wait_for_capacity(stream.workers)
         with stream.client.withdrawing():

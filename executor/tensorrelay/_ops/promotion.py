@@ -7,25 +7,17 @@ from typing import Any
 
 import numpy as np
 
+from tensorrelay._ir.errors import Overflow, Unsupported
 from tensorrelay._ir.program import Loop, loop
 from tensorrelay._ir.spec import CACHED
 from tensorrelay._ops import checks
 from tensorrelay_workers.protocol.dtypes import DTYPES, DType
-from tensorrelay_workers.protocol.errors import UsageError
 
 SCALARS: dict[type, Any] = {int: int, float: float, bool: DTYPES["bool"]}
 SCALARS |= {dtype.type: dtype for dtype in DTYPES.values()}
 """As NumPy's type resolution takes them. Python's int and float adapt to the other operand."""
 
 COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
-
-
-class Overflow(UsageError, OverflowError):
-    """Also an OverflowError, as in NumPy."""
-
-
-class Unsupported(UsageError, TypeError):
-    """Also a TypeError, as in NumPy."""
 
 
 @functools.lru_cache(CACHED)

@@ -21,7 +21,9 @@ _Result = TypeVar("_Result")
 
 
 class Stream:
-    def __init__(self, client: Client, memory_limit: int | None, tensor_types: tuple[Any, Any]) -> None:
+    def __init__(
+        self, client: Client, memory_limit: int | None, min_shard_bytes: int, tensor_types: tuple[Any, Any]
+    ) -> None:
         """`tensor_types` are the public classes of a dense and of a sharded tensor."""
         self.client = client
         self.lock = client.lock
@@ -29,6 +31,7 @@ class Stream:
         self.table = client.table
         self.pool = client.pool
         self.commands = client.commands
+        self.min_shard_bytes = min_shard_bytes
         self.tensor_types = tensor_types
         self.workers = tuple(range(len(client.pool.queues)))
         self.planner = Planner(client)

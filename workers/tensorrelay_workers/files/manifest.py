@@ -83,6 +83,8 @@ def read(folder: str) -> list[Entry]:
             )
         entries = [_entry(each) for each in record["tensors"]]
         _require(len({entry.name for entry in entries}) == len(entries), "a repeated name")
+    except UsageError:
+        raise
     except (ValueError, TypeError, KeyError, RecursionError) as error:
         raise UsageError(f"{path}: the manifest is damaged ({error!r:.200})") from error
     _check_sizes(folder, entries)

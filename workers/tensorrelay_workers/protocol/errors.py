@@ -5,8 +5,8 @@ class Error(Exception):
     """Base of every error that Tensorrelay raises."""
 
 
-class UsageError(Error):
-    """A mistake in a call, raised at that call."""
+class UsageError(Error, ValueError):
+    """A mistake in a call, raised at that call. Most such mistakes are a ValueError in NumPy too."""
 
 
 class OpError(Error):

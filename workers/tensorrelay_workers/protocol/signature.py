@@ -114,8 +114,9 @@ class Signature(NamedTuple):
     @classmethod
     def unpack(cls, data: bytes) -> "Signature":
         """Kernels trust a signature with raw addresses, so one that leaves its buffers is refused."""
+        fields = canonical.unpack(data, "signature", max_bytes=MAX_BYTES)
         try:
-            kind, rows, params = canonical.unpack(data, "signature", max_bytes=MAX_BYTES)
+            kind, rows, params = fields
             operands = tuple(Operand(role, access, at, Layout(*rest)) for role, access, at, rest in rows)
             sound = isinstance(kind, str) and isinstance(params, dict)
             sound &= all(operand.layout.is_sound for operand in operands)

@@ -1,0 +1,238 @@
+"""The methods and attributes of a NumPy array, and the protocols by which other libraries take one."""
+
+import math
+from collections.abc import Iterator
+from typing import Any, Self, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensorrelay._api import conversion, dispatch
+from tensorrelay._api.devices import Device
+from tensorrelay._api.dispatch import method
+from tensorrelay._api.operators import Operators
+from tensorrelay._ir import views
+from tensorrelay._ir.errors import Unsupported
+from tensorrelay._ir.site import here
+from tensorrelay._ops import elementwise, manipulation, placing
+from tensorrelay_workers.protocol.errors import UsageError
+
+_STANDARDS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
+_HOST = (1, 0)
+"""DLPack's name for the CPU, where an export goes."""
+
+
+class Flat:
+    """`x.flat`: the elements in C order, to read or to assign."""
+
+    def __init__(self, base: Any) -> None:
+        self.base = base
+
+    def __len__(self) -> int:
+        return int(self.base.size)
+
+    def __iter__(self) -> Iterator[Any]:
+        yield from self.base.ravel()
+
+    def __getitem__(self, key: Any) -> Any:
+        return self.base.take(self._positions(key))
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self.base.put(self._positions(key), value)
+
+    def _positions(self, key: Any) -> Any:
+        if isinstance(key, slice) or key is ...:
+            bounds = (slice(None) if key is ... else key).indices(self.base.size)
+            return dispatch.namespace.arange(*bounds, device=self.base.device)
+        return key
+
+
+class Array(Operators):
+    __slots__ = ()
+
+    sum, prod, mean, var, std, min, max = map(method, ("sum", "prod", "mean", "var", "std", "min", "max"))
+    argmin, argmax, any, all, trace, dot = map(method, ("argmin", "argmax", "any", "all", "trace", "dot"))
+    argsort, argpartition, searchsorted = map(method, ("argsort", "argpartition", "searchsorted"))
+    cumsum, cumprod, nonzero, repeat, choose = map(
+        method, ("cumsum", "cumprod", "nonzero", "repeat", "choose")
+    )
+    clip, round, conj, conjugate, take, put = map(
+        method, ("clip", "round", "conj", "conjugate", "take", "put")
+    )
+    diagonal, ravel, squeeze, swapaxes = map(method, ("diagonal", "ravel", "squeeze", "swapaxes"))
+    __divmod__ = method("divmod")
+
+    def __rdivmod__(self, other: Any) -> Any:
+        return dispatch.namespace.divmod(other, self)
+
+    @property
+    def itemsize(self) -> int:
+        return self._spec.dtype.itemsize
+
+    @property
+    def nbytes(self) -> int:
+        return self._spec.nbytes
+
+    @property
+    def device(self) -> Device:
+        """Its executor, for the array API's `device=`."""
+        return Device(self._stream)
+
+    @property
+    def flat(self) -> Flat:
+        return Flat(self)
+
+    # Views and copies
+
+    @property
+    def T(self) -> Any:
+        """A view with the axes reversed."""
+        return self._view("T", views.permuted(self._spec, tuple(range(self.ndim)[::-1])))
+
+    @property
+    def mT(self) -> Any:
+        """A view with the last two axes swapped."""
+        if (rank := self.ndim) < 2:
+            raise UsageError(f"mT: needs two dimensions, got shape {self.shape}")
+        return self._view("mT", views.permuted(self._spec, (*range(rank - 2), rank - 1, rank - 2)))
+
+    @property
+    def real(self) -> Any:
+        return self
+
+    @property
+    def imag(self) -> Any:
+        return dispatch.namespace.zeros_like(self)
+
+    def transpose(self, *axes: Any) -> Any:
+        return dispatch.namespace.transpose(self, (axes[0] if len(axes) == 1 else axes) if axes else None)
+
+    def reshape(self, *shape: Any, order: str = "C", copy: bool | None = None) -> Any:
+        """A view if the strides allow one, and else a copy. `copy` insists on one or the other."""
+        wanted = shape[0] if len(shape) == 1 else shape
+        if order != "C":
+            return dispatch.namespace.reshape(self, wanted, order, copy=copy)
+        return manipulation.reshaped(here("reshape"), self, wanted, copy)
+
+    def flatten(self, order: str = "C") -> Any:
+        return self.reshape(-1, order=order, copy=True)
+
+    def copy(self, order: str = "C") -> Self:
+        """A C-ordered copy in the same placement."""
+        return cast(Self, placing.copy(here("copy"), self))
+
+    def __copy__(self) -> Self:
+        return self.copy()
+
+    def __deepcopy__(self, _: Any) -> Self:
+        return self.copy()
+
+    def astype(
+        self, dtype: Any, order: str = "K", casting: Any = "unsafe", subok: bool = True, copy: bool = True
+    ) -> Self:
+        """The same as `tr.astype`."""
+        if casting != "unsafe" and not np.can_cast(self.dtype, dtype, casting):
+            raise Unsupported(
+                f"astype: cannot cast {self.dtype} to {np.dtype(dtype)} by the rule {casting!r}"
+            )
+        return cast(Self, elementwise.astype(here("astype"), self, dtype, copy=copy))
+
+    def compress(self, condition: Any, axis: int | None = None) -> Any:
+        return dispatch.namespace.compress(condition, self, axis)
+
+    def to_device(self, device: Any, /, *, stream: None = None) -> Any:
+        """Itself, or a copy on another executor by way of this process."""
+        return dispatch.namespace.asarray(self, device=device)
+
+    # In place
+
+    def fill(self, value: Any) -> None:
+        self[...] = value
+
+    def sort(self, axis: int = -1, kind: str | None = None, *, stable: bool | None = None) -> None:
+        self[...] = dispatch.namespace.sort(self, axis)
+
+    def partition(self, kth: Any, axis: int = -1) -> None:
+        self[...] = dispatch.namespace.partition(self, kth, axis)
+
+    # These download, and block.
+
+    def get(self) -> NDArray[Any]:
+        """A NumPy array of its values, as in CuPy."""
+        return conversion.array(here("get"), self, None, None)
+
+    def item(self, *index: Any) -> Any:
+        key = index[0] if len(index) == 1 else index
+        picked = self if not index else self[key] if isinstance(key, tuple) else self.flat[key]
+        return conversion.element(here("item"), picked)
+
+    def tolist(self) -> Any:
+        return conversion.array(here("tolist"), self, None, None).tolist()
+
+    def tobytes(self, order: Any = "C") -> bytes:
+        return conversion.array(here("tobytes"), self, None, None).tobytes(order)
+
+    def __bool__(self) -> bool:
+        return bool(conversion.element(here("bool"), self))
+
+    def __int__(self) -> int:
+        return int(conversion.element(here("int"), self))
+
+    def __float__(self) -> float:
+        return float(conversion.element(here("float"), self))
+
+    def __complex__(self) -> complex:
+        return complex(conversion.element(here("complex"), self))
+
+    def __index__(self) -> int:
+        if self.shape or not self._spec.dtype.is_integer:
+            raise Unsupported(f"only a 0-d tensor of integers can stand for an integer, got {self!r}")
+        return int(conversion.element(here("index"), self))
+
+    def __round__(self, digits: int | None = None) -> Any:
+        return round(conversion.element(here("round"), self), digits)
+
+    def __floor__(self) -> int:
+        return cast(int, math.floor(conversion.element(here("floor"), self)))
+
+    def __ceil__(self) -> int:
+        return cast(int, math.ceil(conversion.element(here("ceil"), self)))
+
+    def __contains__(self, value: object) -> bool:
+        return bool((self == value).any())
+
+    def __str__(self) -> str:
+        return conversion.text(here("str"), self)
+
+    def __format__(self, spec: str) -> str:
+        if spec and self.shape:
+            raise Unsupported(f"format: {spec!r} needs a 0-d tensor, got shape {self.shape}")
+        return format(conversion.element(here("format"), self), spec) if spec else str(self)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        return conversion.array(here("asarray"), self, dtype, copy)
+
+    def __dlpack__(
+        self, *, stream: Any = None, max_version: Any = None, dl_device: Any = None, copy: bool | None = None
+    ) -> Any:
+        """An export is a copy in this process."""
+        host = conversion.array(here("from_dlpack"), self, None, copy)
+        return host.__dlpack__(stream=stream, max_version=max_version, dl_device=dl_device)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return _HOST
+
+    # Other libraries' calls
+
+    def __array_namespace__(self, /, *, api_version: str | None = None) -> Any:
+        if api_version not in (None, *_STANDARDS):
+            raise UsageError(
+                f"the array API's version must be one of {', '.join(_STANDARDS)}, got {api_version!r}"
+            )
+        return dispatch.namespace
+
+    def __array_ufunc__(self, ufunc: np.ufunc, way: str, *operands: Any, **kwargs: Any) -> Any:
+        return dispatch.ufunc(ufunc, way, operands, kwargs)
+
+    def __array_function__(self, function: Any, _: Any, args: Any, kwargs: Any) -> Any:
+        return dispatch.function(function, args, kwargs)

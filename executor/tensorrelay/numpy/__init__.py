@@ -1,0 +1,25 @@
+"""NumPy's spelling and the array API standard, on every worker: `import tensorrelay.numpy as np`."""
+
+import sys
+import typing
+
+from tensorrelay._api import dispatch
+from tensorrelay.numpy._calculus import *
+from tensorrelay.numpy._creation import *
+from tensorrelay.numpy._dtypes import *
+from tensorrelay.numpy._dtypes import __array_namespace_info__
+from tensorrelay.numpy._indexing import *
+from tensorrelay.numpy._joining import *
+from tensorrelay.numpy._math import *
+from tensorrelay.numpy._products import *
+from tensorrelay.numpy._reductions import *
+from tensorrelay.numpy._shapes import *
+from tensorrelay.numpy._statistics import *
+
+__array_api_version__ = "2025.12"
+
+dispatch.namespace = sys.modules[__name__]
+
+
+def __getattr__(name: str) -> typing.NoReturn:
+    raise AttributeError(f"tensorrelay.numpy has no {name}. {dispatch.INSTEAD}")

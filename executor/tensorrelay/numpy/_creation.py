@@ -1,0 +1,380 @@
+"""New arrays, and arrays from elsewhere. `order` is taken and has no effect: all are C-ordered."""
+
+import math
+import os
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensorrelay._api.ndarray import Array
+from tensorrelay._ir import layouts
+from tensorrelay._ir.site import here
+from tensorrelay._ops import checks, creation, elementwise, manipulation, placing, sequences
+from tensorrelay._ops.handle import Tensor
+from tensorrelay.numpy._base import arrays, asarray, is_number, placed, stream_of
+from tensorrelay_workers.protocol.errors import UsageError
+
+__all__ = [
+    "arange", "array", "asanyarray", "asarray", "asarray_chkfinite", "ascontiguousarray", "asfortranarray",
+    "asnumpy", "astype", "bartlett", "blackman", "copy", "empty", "empty_like", "eye", "from_dlpack",
+    "frombuffer", "fromfunction", "fromiter", "full", "full_like", "genfromtxt", "geomspace", "hamming",
+    "hanning", "identity", "indices", "linspace", "load", "loadtxt", "logspace", "meshgrid", "mgrid",
+    "ndarray", "ogrid", "ones", "ones_like", "require", "tri", "vander", "zeros", "zeros_like",
+]  # fmt: skip
+
+
+class _AnyTensor(type):
+    def __instancecheck__(cls, instance: Any) -> bool:
+        return isinstance(instance, Array)
+
+    def __subclasscheck__(cls, subclass: type) -> bool:
+        return subclass is cls or issubclass(subclass, Array)
+
+
+class ndarray(metaclass=_AnyTensor):
+    """Every tensor is an instance. Calling it is `empty`."""
+
+    def __new__(cls, shape: Any, dtype: Any = float, order: Any = None) -> Any:
+        return empty(shape, dtype)
+
+    def __class_getitem__(cls, _: Any) -> type:
+        return cls
+
+
+def array(
+    object: Any,
+    dtype: Any = None,
+    *,
+    copy: bool | None = True,
+    order: Any = "K",
+    subok: bool = False,
+    ndmin: int = 0,
+    like: Any = None,
+) -> Any:
+    x = asarray(object, dtype, copy=copy, like=like)
+    return x if x.ndim >= ndmin else x.reshape((1,) * (ndmin - x.ndim) + x.shape)
+
+
+asanyarray = asarray
+
+
+def ascontiguousarray(a: Any, dtype: Any = None, *, like: Any = None) -> Any:
+    x = array(a, dtype, copy=None, ndmin=1, like=like)
+    return x if x._spec.view.is_contiguous else x.copy()
+
+
+def asfortranarray(a: Any, dtype: Any = None, *, like: Any = None) -> Any:
+    return ascontiguousarray(asarray(a, dtype, like=like).T).T
+
+
+def require(a: Any, dtype: Any = None, requirements: Any = None) -> Any:
+    return asarray(a, dtype, copy=bool(requirements) or None)
+
+
+def asarray_chkfinite(a: Any, dtype: Any = None, order: Any = None) -> Any:
+    """It blocks."""
+    if not elementwise.apply(here("isfinite"), "isfinite", x := asarray(a, dtype)).all():  # type: ignore[attr-defined]
+        raise UsageError("asarray_chkfinite: the array has an infinity or a NaN")
+    return x
+
+
+def copy(a: Any, order: Any = "K", subok: bool = False) -> Any:
+    return a.copy() if isinstance(a, Array) else asarray(a)
+
+
+def astype(x: Any, dtype: Any, /, *, copy: bool = True, device: Any = None) -> Any:
+    return asarray(x, dtype, device=device, copy=copy or None)
+
+
+def asnumpy(a: Any, stream: None = None, order: Any = "C") -> NDArray[Any]:
+    """Downloads it, as in CuPy."""
+    return np.asarray(a, order=order)
+
+
+def from_dlpack(x: Any, /, *, device: Any = None, copy: bool | None = None) -> Any:
+    return asarray(x if isinstance(x, Tensor) else np.from_dlpack(x, device="cpu"), device=device, copy=copy)
+
+
+def load(file: str | os.PathLike[str], mmap_mode: Any = None, allow_pickle: bool = False) -> Any:
+    """Each worker reads its own part of the file."""
+    return placing.loaded(stream_of(), here("load"), file)
+
+
+def _parsed_here(function: Any) -> Callable[..., Any]:
+    def parse(*args: Any, like: Any = None, **kwargs: Any) -> Any:
+        return asarray(function(*args, **kwargs), like=like)
+
+    parse.__name__ = function.__name__
+    parse.__doc__ = f"`numpy.{function.__name__}` reads the values in this process, and they are uploaded."
+    return parse
+
+
+loadtxt, genfromtxt, fromiter, frombuffer = map(
+    _parsed_here, (np.loadtxt, np.genfromtxt, np.fromiter, np.frombuffer)
+)
+
+
+# Constants
+
+
+def _where(op: str, dtype: Any) -> creation.Where:
+    return creation.Where(0, None, 8 if dtype is None else checks.dtype(op, dtype).itemsize)
+
+
+def _constant(op: str, shape: Any, value: Any, dtype: Any, device: Any, like: Any) -> Any:
+    stream, where = stream_of(value, like, device=device), _where(op, dtype or getattr(value, "dtype", None))
+    return creation.full(stream, here(op), shape, value, dtype, where, ())
+
+
+def zeros(shape: Any, dtype: Any = None, order: Any = "C", *, device: Any = None, like: Any = None) -> Any:
+    return _constant("zeros", shape, 0.0, dtype, device, like)
+
+
+def empty(shape: Any, dtype: Any = None, order: Any = "C", *, device: Any = None, like: Any = None) -> Any:
+    return _constant("empty", shape, 0.0, dtype, device, like)
+
+
+def ones(shape: Any, dtype: Any = None, order: Any = "C", *, device: Any = None, like: Any = None) -> Any:
+    return _constant("ones", shape, 1.0, dtype, device, like)
+
+
+def full(
+    shape: Any, fill_value: Any, dtype: Any = None, order: Any = "C", *, device: Any = None, like: Any = None
+) -> Any:
+    return _constant("full", shape, fill_value, dtype, device, like)
+
+
+def _like(op: str, x: Any, value: Any, dtype: Any, shape: Any, device: Any) -> Any:
+    if not isinstance(x, Tensor):
+        x = checks.host_array(op, x)
+    elif shape is None and stream_of(x, device=device) is x._stream and 0 not in x._spec.view.strides:
+        return creation.like(here(op), x, value, dtype)
+    return _constant(
+        op, x.shape if shape is None else shape, value, x.dtype if dtype is None else dtype, device, x
+    )
+
+
+def _filler(op: str, value: int) -> Callable[..., Any]:
+    def like(
+        x: Any,
+        /,
+        dtype: Any = None,
+        order: Any = "K",
+        subok: bool = True,
+        shape: Any = None,
+        *,
+        device: Any = None,
+    ) -> Any:
+        return _like(op, x, value, dtype, shape, device)
+
+    like.__name__ = op
+    return like
+
+
+zeros_like, empty_like, ones_like = (
+    _filler("zeros_like", 0),
+    _filler("empty_like", 0),
+    _filler("ones_like", 1),
+)
+
+
+def full_like(
+    x: Any,
+    /,
+    fill_value: Any,
+    dtype: Any = None,
+    order: Any = "K",
+    subok: bool = True,
+    shape: Any = None,
+    *,
+    device: Any = None,
+) -> Any:
+    return _like("full_like", x, fill_value, dtype, shape, device)
+
+
+# Ranges
+
+
+def _number(value: Any) -> Any:
+    """A length depends on it, so a 0-d tensor is read."""
+    return value.item() if isinstance(value, Array) else value
+
+
+def arange(
+    start: Any = 0,
+    /,
+    stop: Any = None,
+    step: Any = 1,
+    dtype: Any = None,
+    *,
+    device: Any = None,
+    like: Any = None,
+) -> Any:
+    stream, bounds = (
+        stream_of(start, stop, step, like, device=device),
+        (start, stop, 1 if step is None else step),
+    )
+    start, stop, step = map(_number, bounds)
+    return creation.arange(stream, here("arange"), start, stop, step, dtype, _where("arange", dtype), ())
+
+
+def linspace(
+    start: Any,
+    stop: Any,
+    /,
+    num: int = 50,
+    endpoint: bool = True,
+    retstep: bool = False,
+    dtype: Any = None,
+    axis: int = 0,
+    *,
+    device: Any = None,
+) -> Any:
+    stream, num = stream_of(start, stop, device=device), checks.integer("linspace", "num", num)
+    gaps, site, where = num - bool(endpoint), here("linspace"), _where("linspace", dtype)
+    is_plain = all(isinstance(end, int | float | np.integer) and math.isfinite(end) for end in (start, stop))
+    if is_plain and (dtype is None or np.dtype(dtype).kind != "c"):
+        values = creation.linspace(stream, site, start, stop, num, endpoint, dtype, where, ())
+    else:
+        ends = [end if is_number(end) else asarray(end, device=device) for end in (start, stop)]
+        wide = np.result_type(*(getattr(end, "dtype", end) for end in ends), 1.0)
+        steps: Any = creation.arange(stream, site, 0, num, 1, None, where, ())
+        start, stop = (asarray(end, wide, device=steps.device) for end in ends)
+        steps = steps.reshape(num, *[1] * max(start.ndim, stop.ndim))
+        values = steps.astype(np.finfo(wide).dtype) * ((stop - start) / max(gaps, 1)) + start
+        if endpoint and num > 1:
+            values = elementwise.apply(site, "where", steps == gaps, stop, values)
+        order = [*range(1, values.ndim)]
+        order.insert(checks.axis("linspace", axis, values.shape), 0)
+        values = values.transpose(order)
+        if dtype is not None:
+            is_whole = np.dtype(dtype).kind in "iu"
+            values = asarray(elementwise.apply(site, "floor", values) if is_whole else values, dtype)
+    return (values, (stop - start) / gaps if gaps > 0 else math.nan) if retstep else values
+
+
+def logspace(
+    start: Any,
+    stop: Any,
+    num: int = 50,
+    endpoint: bool = True,
+    base: Any = 10.0,
+    dtype: Any = None,
+    axis: int = 0,
+) -> Any:
+    return asarray(base ** linspace(start, stop, num, endpoint, axis=axis), dtype)
+
+
+def geomspace(start: float, stop: float, num: int = 50, endpoint: bool = True, dtype: Any = None) -> Any:
+    start, stop = _number(start), _number(stop)
+    if not start * stop > 0:
+        raise UsageError(f"geomspace: start and stop must have one sign and not be 0, got {start} and {stop}")
+    values = math.copysign(1, start) * logspace(math.log10(abs(start)), math.log10(abs(stop)), num, endpoint)
+    values[:1] = start
+    if endpoint and num > 1:
+        values[-1] = stop
+    return asarray(values, dtype)
+
+
+# Grids and matrices
+
+
+def positions(op: str, shape: Any, itemsize: int = 8, device: Any = None) -> list[Any]:
+    """For each axis of a new array, every element's position along it. They are fused, not stored."""
+    stream, shape = stream_of(device=device), layouts.extents(op, shape)
+    target = sequences.Target(stream, here(op), shape, placing.automatic(stream, shape, itemsize), ())
+    return [sequences.position(target, axis) for axis in range(len(shape))]
+
+
+def eye(
+    N: int, M: int | None = None, k: int = 0, dtype: Any = None, order: Any = "C", *, device: Any = None
+) -> Any:
+    rows, columns = positions("eye", (N, N if M is None else M), device=device)
+    return (columns - rows == k).astype(float if dtype is None else dtype)
+
+
+def identity(n: int, dtype: Any = None) -> Any:
+    return eye(n, dtype=dtype)
+
+
+def tri(N: int, M: int | None = None, k: int = 0, dtype: Any = float, *, device: Any = None) -> Any:
+    rows, columns = positions("tri", (N, N if M is None else M), device=device)
+    return (columns - rows <= k).astype(dtype)
+
+
+def vander(x: Any, N: int | None = None, increasing: bool = False) -> Any:
+    if (x := asarray(x)).ndim != 1:
+        raise UsageError(f"vander: x must have one dimension, got shape {x.shape}")
+    powers = arange(len(x) if N is None else N, device=x.device)
+    return x[:, None] ** (powers if increasing else powers[::-1])
+
+
+def indices(dimensions: Any, dtype: Any = int, sparse: bool = False) -> Any:
+    if sparse:
+        return meshgrid(*(arange(size, dtype=dtype) for size in dimensions), indexing="ij", sparse=True)
+    return manipulation.stack([each.astype(dtype) for each in positions("indices", dimensions)])
+
+
+def fromfunction(function: Callable[..., Any], shape: Any, *, dtype: Any = float, **kwargs: Any) -> Any:
+    return function(*[each.astype(dtype) for each in positions("fromfunction", shape)], **kwargs)
+
+
+def meshgrid(*xi: Any, copy: bool = True, sparse: bool = False, indexing: str = "xy") -> tuple[Any, ...]:
+    if indexing not in ("xy", "ij"):
+        raise UsageError(f'meshgrid: indexing must be "xy" or "ij", got {indexing!r}')
+    axes = [*range(len(xi))]
+    if indexing == "xy":
+        axes[:2] = axes[:2][::-1]
+    grids = [
+        x.reshape([x.size if at == axis else 1 for at in range(len(xi))])
+        for x, axis in zip(arrays(*xi), axes, strict=True)
+    ]
+    if not sparse:
+        shape = np.broadcast_shapes(*(grid.shape for grid in grids))
+        grids = [manipulation.broadcast_to(grid, shape) for grid in grids]
+    return tuple(map(placed, grids) if copy else grids)
+
+
+def spelt_range(item: slice, device: Any = None) -> Any:
+    """`start:stop:step`, where an imaginary step is a count that includes the end."""
+    start, step = item.start or 0, 1 if item.step is None else item.step
+    if isinstance(step, complex):
+        return linspace(start, item.stop, int(abs(step)), device=device)
+    return arange(start, item.stop, step, device=device)
+
+
+class _Grid:
+    def __init__(self, *, sparse: bool) -> None:
+        self._sparse = sparse
+
+    def __getitem__(self, key: Any) -> Any:
+        if not isinstance(key, tuple):
+            return spelt_range(key)
+        ranges = [*map(spelt_range, key)]
+        dtype = np.result_type(*(each.dtype for each in ranges))
+        ranges = [asarray(each, dtype) for each in ranges]
+        grids = meshgrid(*ranges, indexing="ij", sparse=self._sparse)
+        return grids if self._sparse else manipulation.stack(grids)
+
+
+mgrid, ogrid = _Grid(sparse=False), _Grid(sparse=True)
+
+
+def _window(name: str, shape: Callable[[Any, Callable[[Any], Any]], Any]) -> Callable[[int], Any]:
+    def window(M: int) -> Any:
+        if M < 2:
+            return ones(max(M, 0))
+        return shape(
+            arange(1 - M, M, 2) / (M - 1), lambda x: elementwise.apply(here(name), "cos", math.pi * x)
+        )
+
+    window.__name__ = name
+    return window
+
+
+hanning = _window("hanning", lambda t, cos: 0.5 + 0.5 * cos(t))
+hamming = _window("hamming", lambda t, cos: 0.54 + 0.46 * cos(t))
+blackman = _window("blackman", lambda t, cos: 0.42 + 0.5 * cos(t) + 0.08 * cos(2 * t))
+bartlett = _window("bartlett", lambda t, _: 1 - abs(t))

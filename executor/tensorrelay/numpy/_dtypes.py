@@ -1,0 +1,162 @@
+"""Dtypes, constants and what else tells of arrays without touching their values. Most are NumPy's own."""
+
+import builtins
+from collections.abc import Callable
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from ml_dtypes import bfloat16, float8_e4m3fn
+from numpy import (
+    bool,
+    bool_,
+    broadcast_shapes,
+    byte,
+    cdouble,
+    complex64,
+    complex128,
+    complexfloating,
+    csingle,
+    double,
+    dtype,
+    e,
+    errstate,
+    euler_gamma,
+    exceptions,
+    float16,
+    float32,
+    float64,
+    floating,
+    format_float_positional,
+    format_float_scientific,
+    generic,
+    get_printoptions,
+    geterr,
+    half,
+    index_exp,
+    inexact,
+    inf,
+    int8,
+    int16,
+    int32,
+    int64,
+    int_,
+    intc,
+    integer,
+    intp,
+    isdtype,
+    issubdtype,
+    iterable,
+    longlong,
+    nan,
+    ndindex,
+    newaxis,
+    number,
+    pi,
+    printoptions,
+    promote_types,
+    s_,
+    set_printoptions,
+    seterr,
+    short,
+    signedinteger,
+    single,
+    ubyte,
+    uint,
+    uint8,
+    uint16,
+    uint32,
+    uint64,
+    uintc,
+    uintp,
+    ulonglong,
+    unsignedinteger,
+    ushort,
+)
+
+from tensorrelay._api.devices import Device
+from tensorrelay._ops.handle import Tensor
+from tensorrelay.numpy._base import stream_of
+from tensorrelay_workers.protocol.layout import MAX_RANK
+
+__all__ = [
+    "bfloat16", "bool", "bool_", "broadcast_shapes", "byte", "can_cast", "cdouble", "common_type",
+    "complex64", "complex128", "complexfloating", "csingle", "double", "dtype", "e", "errstate",
+    "euler_gamma", "exceptions", "finfo", "float8_e4m3fn", "float16", "float32", "float64", "floating",
+    "format_float_positional", "format_float_scientific", "generic", "get_printoptions", "geterr", "half",
+    "iinfo", "index_exp", "inexact", "inf", "int8", "int16", "int32", "int64", "int_", "intc", "integer",
+    "intp", "iscomplexobj", "isdtype", "isrealobj", "isscalar", "issubdtype", "iterable", "longlong", "nan",
+    "ndim", "ndindex", "newaxis", "number", "pi", "printoptions", "promote_types", "result_type", "s_",
+    "set_printoptions", "seterr", "shape", "short", "signedinteger", "single", "size", "ubyte", "uint",
+    "uint8", "uint16", "uint32", "uint64", "uintc", "uintp", "ulonglong", "unsignedinteger", "ushort",
+]  # fmt: skip
+
+
+def outline(value: Any) -> Any:
+    """For a tensor, a NumPy array of its shape and dtype that takes no memory."""
+    return np.broadcast_to(np.zeros((), value.dtype), value.shape) if isinstance(value, Tensor) else value
+
+
+def _of_outlines(function: Any) -> Callable[..., Any]:
+    def describe(*args: Any, **kwargs: Any) -> Any:
+        return function(*map(outline, args), **kwargs)
+
+    describe.__name__, describe.__doc__ = (
+        function.__name__,
+        f"`numpy.{function.__name__}`. It reads no values.",
+    )
+    return describe
+
+
+shape, ndim, size, result_type = map(_of_outlines, (np.shape, np.ndim, np.size, np.result_type))
+iscomplexobj, isrealobj, common_type = map(_of_outlines, (np.iscomplexobj, np.isrealobj, np.common_type))
+
+
+def isscalar(element: Any) -> builtins.bool:
+    """Also true of a 0-d tensor, which is what an element or a reduction gives here."""
+    return not element.shape if isinstance(element, Tensor) else np.isscalar(element)
+
+
+def can_cast(from_: Any, to: Any, /, casting: Any = "safe") -> builtins.bool:
+    return np.can_cast(outline(from_), to, casting)
+
+
+class finfo:
+    """NumPy's, with Python's floats as the standard asks, and of an array too."""
+
+    def __init__(self, type: Any, /) -> None:
+        self._own = ml_dtypes.finfo(_dtype_of(type))  # type: ignore[no-untyped-call]
+
+    def __getattr__(self, name: str) -> Any:
+        value = getattr(object.__getattribute__(self, "_own"), name)
+        return float(value) if isinstance(value, np.floating | bfloat16 | float8_e4m3fn) else value
+
+    def __repr__(self) -> str:
+        return repr(self._own)
+
+
+def iinfo(type: Any, /) -> Any:
+    return np.iinfo(_dtype_of(type))
+
+
+def _dtype_of(value: Any) -> Any:
+    return value.dtype if isinstance(value, Tensor | np.ndarray) else value
+
+
+class __array_namespace_info__:
+    """The array API's inspection. A device is an executor, and all have the same dtypes."""
+
+    def capabilities(self) -> dict[str, Any]:
+        return {"boolean indexing": True, "data-dependent shapes": True, "max dimensions": MAX_RANK}
+
+    def default_device(self) -> Device:
+        return Device(stream_of())
+
+    def devices(self) -> tuple[Device, ...]:
+        return (self.default_device(),)
+
+    def default_dtypes(self, *, device: Any = None) -> dict[str, Any]:
+        return dict(np.__array_namespace_info__().default_dtypes())
+
+    def dtypes(self, *, device: Any = None, kind: Any = None) -> dict[str, Any]:
+        return dict(np.__array_namespace_info__().dtypes(kind=kind))

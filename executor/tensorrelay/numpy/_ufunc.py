@@ -1,0 +1,211 @@
+"""NumPy's ufunc: an elementwise function with `out=`, `where=` and `dtype=`, and its five methods."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tensorrelay._ir.errors import Unsupported
+from tensorrelay._ir.site import here
+from tensorrelay._ops import checks, elementwise, indexing, manipulation, ordering, reductions
+from tensorrelay._ops.handle import Tensor
+from tensorrelay.numpy import _creation, _indexing
+from tensorrelay.numpy._base import along, arrays, asarray, into, is_number, operand
+from tensorrelay_workers.protocol.errors import UsageError
+
+_REDUCTIONS = {"add": "sum", "multiply": "prod", "minimum": "min", "maximum": "max"}
+_REDUCTIONS |= {"logical_and": "all", "logical_or": "any"}
+_ASSOCIATIVE = {*_REDUCTIONS, "fmin", "fmax", "gcd", "lcm", "hypot", "logaddexp", "logaddexp2", "logical_xor"}
+_ASSOCIATIVE |= {"bitwise_and", "bitwise_or", "bitwise_xor"}
+
+
+class ufunc:
+    def __init__(
+        self, name: str, function: Callable[..., Any] | None = None, *, op: str = "", like: Any = None
+    ) -> None:
+        """With no function it is one fused op, `op` or its name. NumPy's ufunc `like` decides its dtypes."""
+        self.__name__, self._op, self._is_op = name, op or name, function is None
+        self._like: np.ufunc = like or getattr(np, name)
+        self._function = function or self._apply
+        self._is_numpys = like is None
+        self.nin, self.nout, self.identity = self._like.nin, self._like.nout, self._like.identity
+        self.nargs = self.nin + self.nout
+
+    def _apply(self, *operands: Any) -> Any:
+        return elementwise.apply(here(self.__name__), self._op, *operands)
+
+    def __repr__(self) -> str:
+        return f"<ufunc '{self.__name__}'>"
+
+    def __call__(
+        self,
+        *args: Any,
+        out: Any = None,
+        where: Any = True,
+        dtype: Any = None,
+        casting: Any = "same_kind",
+        order: Any = "K",
+        subok: bool = True,
+    ) -> Any:
+        """Of numbers alone it gives NumPy's scalar, as there is no array to compute on."""
+        name, nin = self.__name__, self.nin
+        if len(args) != nin:
+            if not nin < len(args) <= self.nargs or out is not None:
+                raise Unsupported(
+                    f"{name}: takes {nin} operands and then its outputs, got {len(args)} arguments"
+                )
+            args, out = args[:nin], args[nin:]
+        if out is None and where is True:
+            if dtype is None and self._is_op and isinstance(args[0], Tensor) and is_plain(args[-1]):
+                return elementwise.apply(here(name), self._op, *args)
+            if self._is_numpys and all(map(is_number, args)):
+                return self._like(*args, dtype=dtype, casting=casting)
+        outs = out if isinstance(out, tuple) else (out,) * self.nout
+        results = self._function(*self._operands(args, outs, dtype, casting))
+        results = [*results] if self.nout > 1 else [results]
+        for at, target in enumerate(outs):
+            if where is not True:
+                kept = target if isinstance(target, Tensor) else results[at].dtype.type(0)
+                results[at] = elementwise.apply(here(name), "where", where, results[at], kept)
+            results[at] = into(name, target, results[at], casting)
+        return tuple(results) if self.nout > 1 else results[0]
+
+    def _operands(self, args: Sequence[Any], outs: Sequence[Any], dtype: Any, casting: Any) -> list[Any]:
+        lead = next((each for each in (*args, *outs) if isinstance(each, Tensor)), None)
+        given = [*args]
+        if lead is None:
+            at = next((at for at, each in enumerate(args) if not is_number(each)), 0)
+            lead = given[at] = asarray(args[at])
+        given = [operand(each, lead) for each in given]
+        if dtype is None and self._is_op and any(isinstance(each, Tensor) for each in given):
+            return given
+        kinds = [
+            getattr(each, "dtype", np.dtype(bool) if type(each) is bool else type(each)) for each in given
+        ]
+        wanted = None if dtype is None else np.dtype(dtype)
+        try:
+            signature = (*[None] * self.nin, *[wanted] * self.nout)
+            takes = self._like.resolve_dtypes(
+                (*kinds, *[None] * self.nout), signature=signature, casting=casting
+            )
+        except TypeError as error:
+            raise Unsupported(f"{self.__name__}: {error}") from None
+        return [asarray(each, kind, like=lead) for each, kind in zip(given, takes, strict=False)]
+
+    def _require_binary(self, way: str) -> str:
+        if (self.nin, self.nout) != (2, 1):
+            raise UsageError(f"{self.__name__}.{way}: needs a function of two operands and one result")
+        return f"{self.__name__}.{way}"
+
+    def _folded(self, x: Any, dtype: Any) -> Any:
+        """In the dtype in which NumPy reduces it."""
+        if dtype is None:
+            dtype = self._like.reduce(np.ones(1, x.dtype)).dtype
+        return asarray(x, dtype)
+
+    def reduce(
+        self,
+        array: Any,
+        axis: Any = 0,
+        dtype: Any = None,
+        out: Any = None,
+        keepdims: bool = False,
+        initial: Any = None,
+        where: Any = True,
+    ) -> Any:
+        op, name, x = self._require_binary("reduce"), self.__name__, asarray(array)
+        axes = checks.axes(op, None if not x.shape and axis in (0, -1) else axis, x.shape)
+        neutral = initial if self.identity is None else np.array(self.identity).astype(x.dtype)[()]
+        if neutral is None and where is not True:
+            raise UsageError(f"{op}: has no identity, so where= needs initial=")
+        if where is not True:
+            x = elementwise.apply(here(op), "where", where, x, neutral)
+        shape = reductions.reduced_shape(x.shape, axes, keepdims)
+        if neutral is not None and 0 in (x.shape[at] for at in axes):
+            result = self._folded(_creation.full(shape, neutral, x.dtype, like=x), dtype)
+        elif name in _REDUCTIONS:
+            result = reductions.reduce(here(op), _REDUCTIONS[name], x, axes, keepdims, dtype)
+        else:
+            if len(axes) > 1 and name not in _ASSOCIATIVE:
+                raise UsageError(f"{op}: depends on the order, so it takes one axis")
+            result = self._folded(x, dtype)
+            for at in axes:
+                result, initial = self._reduce_along(op, result, at, initial)
+            result = result.reshape(shape, copy=True)
+        if initial is not None:
+            result = self(asarray(initial, result.dtype, like=x), result)
+        return into(op, out, result, "unsafe")
+
+    def _reduce_along(self, op: str, x: Any, axis: int, initial: Any) -> tuple[Any, Any]:
+        """Also gives `initial`, unless that has been taken in."""
+        if not x.shape[axis]:
+            raise UsageError(f"{op}: there are no elements along axis {axis}, and it has no identity")
+        if self.__name__ not in _ASSOCIATIVE:
+            parts = [x[along(axis, slice(at, at + 1))] for at in range(x.shape[axis])]
+            return functools.reduce(self, parts if initial is None else [initial, *parts]), None
+        odd = []
+        while (half := x.shape[axis] // 2) > 0:
+            odd += [x[along(axis, slice(-1, None))]] * (x.shape[axis] % 2)
+            x = self(x[along(axis, slice(half))], x[along(axis, slice(half, 2 * half))])
+        return functools.reduce(self, odd, x), initial
+
+    def accumulate(self, array: Any, axis: int = 0, dtype: Any = None, out: Any = None) -> Any:
+        op, x = self._require_binary("accumulate"), asarray(array)
+        axis = checks.axis(op, axis, x.shape)
+        if self.__name__ == "add":
+            return into(op, out, ordering.cumulative_sum(x, axis, dtype=dtype), "unsafe")
+        x = self._folded(x, dtype).copy()
+        if self.__name__ in _ASSOCIATIVE:
+            for shift in _doublings(x.shape[axis]):
+                later = x[along(axis, slice(shift, None))]
+                self(x[along(axis, slice(-shift))], later, out=later)
+        else:
+            for at in range(1, x.shape[axis]):
+                self(x[along(axis, at - 1)], x[along(axis, at)], out=x[along(axis, at)])
+        return into(op, out, x, "unsafe")
+
+    def reduceat(self, array: Any, indices: Any, axis: int = 0, dtype: Any = None, out: Any = None) -> Any:
+        """It reads the indices, and takes an op for each."""
+        op, x, starts = self._require_binary("reduceat"), asarray(array), np.asarray(indices).tolist()
+        axis = checks.axis(op, axis, x.shape)
+        parts = [
+            self.reduce(x[along(axis, slice(start, max(stop, start + 1)))], axis, dtype)
+            for start, stop in zip(starts, [*starts[1:], x.shape[axis]], strict=True)
+        ]
+        return into(op, out, manipulation.stack(parts, axis), "unsafe")
+
+    def outer(self, A: Any, B: Any, /, **kwargs: Any) -> Any:
+        self._require_binary("outer")
+        first, second = arrays(A, B)
+        return self(first[(..., *[None] * second.ndim)], second, **kwargs)
+
+    def at(self, a: Any, indices: Any, b: Any = None, /) -> None:
+        """In place, and once for each time that an element is named."""
+        op, name = self._require_binary("at"), self.__name__
+        x: Any = checks.tensor(op, "a", a)
+        values = operand(b, x)
+        if name == "subtract":
+            name, values = "add", -values
+        if name not in _ASSOCIATIVE:
+            raise Unsupported(f"{op}: depends on the order of the indices, so it does not run on the workers")
+        if name == "add" and isinstance(indices, Tensor | np.ndarray) and indices.dtype.kind in "iu":
+            indexing.scatter_add(x, indices, values)
+            return
+        flat = _indexing.flat_positions(x, indices)
+        values = manipulation.broadcast_to(asarray(values, like=x), flat.shape).ravel()
+        order = ordering.argsort(flat := flat.ravel())
+        flat, values = flat[order], values[order]
+        # Each run of equal positions ends in its total, and of a scatter's duplicates the last wins.
+        for shift in _doublings(len(flat)):
+            later = values[shift:]
+            self(values[:-shift], later, out=later, where=flat[shift:] == flat[:-shift])
+        _indexing.put(x, flat, self(x.take(flat), values))
+
+
+def is_plain(value: Any) -> bool:
+    return isinstance(value, Tensor | int | float)
+
+
+def _doublings(length: int) -> list[int]:
+    return [1 << power for power in range(max(length - 1, 0).bit_length())]

@@ -1,0 +1,104 @@
+"""The cases in `cases/`: each line is some statements and then an expression, with `np` and a few inputs."""
+
+import ast
+import warnings
+from pathlib import Path
+
+import numpy
+import scipy.special
+
+import tensorrelay as tr
+
+_random = numpy.random.default_rng(0)
+INPUTS = {
+    "v": _random.normal(size=7),
+    "w": _random.normal(size=7),
+    "p": _random.uniform(0.1, 0.9, 7),
+    "f": _random.normal(size=7).astype("float32"),
+    "z": _random.normal(size=7) + 1j * _random.normal(size=7),
+    "odd": numpy.array([1.5, numpy.nan, -numpy.inf, -0.0, 2.5, numpy.inf, 0.0]),
+    "i": numpy.array([3, 0, 6, 3, 1, 5, 3]),
+    "j": numpy.array([2, -5, 1, 4, -1, 3, 2]),
+    "m": numpy.array([True, False, False, True, True, False, True]),
+    "a": _random.normal(size=(7, 4)),
+    "b": _random.normal(size=(4, 5)),
+    "s": _random.normal(size=(7, 7)),
+    "holes": numpy.where(numpy.arange(28).reshape(7, 4) % 5 == 1, numpy.nan, _random.normal(size=(7, 4))),
+    "t": _random.normal(size=(4, 3, 5)),
+}
+CASES = {
+    path.stem: [line for line in path.read_text().splitlines() if line and not line.startswith("#")]
+    for path in sorted(Path(__file__).with_name("cases").glob("*.txt"))
+}
+
+
+class _Reference:
+    """NumPy, with what the namespace has from SciPy and CuPy."""
+
+    erf, erfc, expit = scipy.special.erf, scipy.special.erfc, scipy.special.expit
+    asnumpy = staticmethod(numpy.asarray)
+
+    def __getattr__(self, name):
+        return getattr(numpy, name)
+
+
+def _evaluated(case, np, upload):
+    """`host` is always NumPy, so `host.dot(a, b)` shows that its functions dispatch."""
+    *statements, last = ast.parse(case).body
+    used = {node.id for node in ast.walk(ast.parse(case)) if isinstance(node, ast.Name)}
+    names = {name: upload(INPUTS[name]) for name in sorted(used & INPUTS.keys())} | {"np": np, "host": numpy}
+    try:
+        exec(compile(ast.Module(statements, []), case, "exec"), names)
+        return eval(compile(ast.Expression(last.value), case, "eval"), names)
+    finally:
+        names.clear()
+
+
+def _assert_alike(ours, theirs):
+    if isinstance(theirs, tuple | list):
+        assert isinstance(ours, tuple | list)
+        for pair in zip(ours, theirs, strict=True):
+            _assert_alike(*pair)
+    elif isinstance(ours, tr.numpy.ndarray):
+        theirs = numpy.asarray(theirs)
+        assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
+        if theirs.dtype.kind in "biu":
+            numpy.testing.assert_array_equal(numpy.asarray(ours), theirs)
+        else:
+            tolerance = numpy.finfo(theirs.dtype).eps ** 0.7
+            numpy.testing.assert_allclose(numpy.asarray(ours), theirs, rtol=tolerance, atol=tolerance)
+    else:
+        assert type(ours) is type(theirs)
+        numpy.testing.assert_equal(ours, theirs)
+
+
+def check(case, upload):
+    """Ours gives NumPy's shapes, dtypes and values, or an error of NumPy's kind."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            theirs = _evaluated(case, _Reference(), numpy.copy)
+    except (IndexError, ValueError, TypeError, OverflowError) as error:
+        assert case.endswith("# raises"), error
+        kinds = [
+            kind for kind in (IndexError, ValueError, TypeError, OverflowError) if isinstance(error, kind)
+        ]
+        try:
+            _evaluated(case, tr.numpy, upload)
+        except tr.UsageError as ours:
+            assert all(isinstance(ours, kind) for kind in kinds), (ours, error)
+            return
+        raise AssertionError(f"NumPy raises {error!r}") from None
+    assert not case.endswith("# raises")
+    _assert_alike(_evaluated(case, tr.numpy, upload), theirs)
+
+
+def check_all(cases, upload):
+    errors = []
+    for case in cases:
+        try:
+            check(case, upload)
+        except Exception as error:
+            error.add_note(case)
+            errors.append(error)
+    if errors:
+        raise ExceptionGroup("cases differ from NumPy", errors)
