@@ -5,6 +5,7 @@ import warnings
 from pathlib import Path
 
 import numpy
+import pytest
 import scipy.special
 
 import tensorrelay as tr
@@ -30,6 +31,7 @@ CASES = {
     path.stem: [line for line in path.read_text().splitlines() if line and not line.startswith("#")]
     for path in sorted(Path(__file__).with_name("cases").glob("*.txt"))
 }
+_KINDS = (IndexError, ValueError, TypeError, OverflowError, numpy.linalg.LinAlgError)
 
 
 class _Reference:
@@ -74,22 +76,16 @@ def _assert_alike(ours, theirs):
 
 def check(case, upload):
     """Ours gives NumPy's shapes, dtypes and values, or an error of NumPy's kind."""
-    try:
+    if not case.endswith("# raises"):
         with warnings.catch_warnings(action="ignore"):
             theirs = _evaluated(case, _Reference(), numpy.copy)
-    except (IndexError, ValueError, TypeError, OverflowError) as error:
-        assert case.endswith("# raises"), error
-        kinds = [
-            kind for kind in (IndexError, ValueError, TypeError, OverflowError) if isinstance(error, kind)
-        ]
-        try:
-            _evaluated(case, tr.numpy, upload)
-        except tr.UsageError as ours:
-            assert all(isinstance(ours, kind) for kind in kinds), (ours, error)
-            return
-        raise AssertionError(f"NumPy raises {error!r}") from None
-    assert not case.endswith("# raises")
-    _assert_alike(_evaluated(case, tr.numpy, upload), theirs)
+        _assert_alike(_evaluated(case, tr.numpy, upload), theirs)
+        return
+    with pytest.raises(_KINDS) as expected:
+        _evaluated(case, _Reference(), numpy.copy)
+    with pytest.raises(tr.Error) as raised:
+        _evaluated(case, tr.numpy, upload)
+    assert all(isinstance(raised.value, kind) for kind in _KINDS if isinstance(expected.value, kind)), raised
 
 
 def check_all(cases, upload):

@@ -252,7 +252,9 @@ def linspace(
         if dtype is not None:
             is_whole = np.dtype(dtype).kind in "iu"
             values = asarray(elementwise.apply(site, "floor", values) if is_whole else values, dtype)
-    return (values, (stop - start) / gaps if gaps > 0 else math.nan) if retstep else values
+    if not retstep:
+        return values
+    return values, (stop - start) / np.float64(gaps) if gaps > 0 else math.nan
 
 
 def logspace(

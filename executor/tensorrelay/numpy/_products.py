@@ -109,7 +109,7 @@ def cross(a: Any, b: Any, axisa: int = -1, axisb: int = -1, axisc: int = -1, axi
 
 def tensordot(a: Any, b: Any, /, axes: Any = 2) -> Any:
     x, y = arrays(a, b)
-    given = (range(-axes, 0), range(axes)) if is_number(axes) else map(np.atleast_1d, axes)
+    given: Any = (range(-axes, 0), range(axes)) if is_number(axes) else map(np.atleast_1d, axes)
     first, second = (
         checks.axes("tensordot", [*own], each.shape) for own, each in zip(given, (x, y), strict=True)
     )

@@ -186,7 +186,8 @@ class ufunc:
         x: Any = checks.tensor(op, "a", a)
         values = operand(b, x)
         if name == "subtract":
-            name, values = "add", -values
+            ufunc("add").at(x, indices, -values)
+            return
         if name not in _ASSOCIATIVE:
             raise Unsupported(f"{op}: depends on the order of the indices, so it does not run on the workers")
         if name == "add" and isinstance(indices, Tensor | np.ndarray) and indices.dtype.kind in "iu":

@@ -15,7 +15,9 @@ _FLOATS = (
     {"T": "f32", "U": "u32", "f": "f", "digits": "23", "bias": "127"},
     {"T": "f64", "U": "u64", "f": "", "digits": "52", "bias": "1023"},
 )
-_DEFINITION = re.compile(r"^(?:INLINE \w+|static const \w+|#define|typedef struct \{.*\}) (\w+)", re.MULTILINE)
+_DEFINITION = re.compile(
+    r"^(?:INLINE \w+|static const \w+|#define|typedef struct \{.*\}) (\w+)", re.MULTILINE
+)
 _COMMENT = re.compile(r"/\*.*?\*/\n?", re.DOTALL)
 _WORD = re.compile(r"\b[A-Za-z_]\w*")
 
