@@ -124,6 +124,23 @@ def loops(**options: Any) -> None:
 
 
 @bench.command()
+@click.option("--examples", default="examples", metavar="DIR", help="The folder of the five programs.")
+@click.option(
+    "--only",
+    type=click.Choice(["spectral", "randomized_svd", "cleaning", "nbody", "pricing"]),
+    multiple=True,
+    help="Run just this one.",
+)
+@click.option("--megabytes", type=COUNT, default=256, help="The size of each one's largest array.")
+@click.option("--workers", type=COUNT, default=2, metavar="N", help="CPU workers.")
+@click.option("--repeats", type=COUNT, default=3, help="Samples of each contender.")
+@_json
+def programs(**options: Any) -> None:
+    """Whole NumPy programs with one import changed, against NumPy and Dask Array."""
+    _run("programs", **options)
+
+
+@bench.command()
 @click.option("--ops", type=COUNT, default=50_000, help="Ops in a chain. Slower peers run fewer.")
 @click.option("--memory-ops", type=COUNT, default=1_000_000, help="Ops that each make and drop a tensor.")
 @_repeats
