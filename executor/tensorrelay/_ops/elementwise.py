@@ -9,6 +9,7 @@ import numpy as np
 
 from tensorrelay._ir import layouts, strategy, views
 from tensorrelay._ir.basics import Elementwise, Map
+from tensorrelay._ir.errors import Overflow, Unsupported
 from tensorrelay._ir.placement import Kind
 from tensorrelay._ir.primitive import Kernel, Outline
 from tensorrelay._ir.program import Loop, casting
@@ -20,7 +21,7 @@ from tensorrelay._ops import bind as binding
 from tensorrelay._ops import checks, library, memory, promotion, transfer
 from tensorrelay._ops.bind import bind
 from tensorrelay._ops.handle import Tensor
-from tensorrelay._ops.promotion import REAL_SCALARS, SCALARS, Overflow, Unsupported
+from tensorrelay._ops.promotion import REAL_SCALARS, SCALARS
 from tensorrelay._passes import calls, mirrors, replicas
 from tensorrelay._passes.buffers import Buffer
 from tensorrelay._passes.stream import Stream
@@ -70,17 +71,20 @@ def _resolve(op: str, *kinds: Any) -> tuple[Loop, Spec, Sequence[Any], int]:
         rule = Rule.broadcasting(specs, shape)
         placement = strategy.choose(specs, rule, shape)
         gathered = strategy.gathered(specs, rule, placement)
-    result = Spec.fresh(loop.dtype, shape, placement)
+    result = Spec.fresh(loop.dtype, shape, strategy.outgrown(specs, placement, shape))
     return loop, result, carriers, max(gathered, strategy.piled(specs, result))
 
 
 def _shortcut(site: str, dtype: DType, exponent: Any) -> str | None:
     """The op that stands for a power. As `pow`, a square costs as much as the dearest power in its kernel.
 
-    Only a line's first exponent gets one, so that a loop whose exponent passes through 2 compiles nothing new.
+    Only a line's first exponent gets one, so that a loop whose exponent passes through 2 compiles nothing
+    new.
     """
     is_first = _first_exponents.setdefault(site, exponent) == exponent
-    return _SHORTCUTS.get(exponent) if is_first and dtype.is_inexact and type(exponent) in (int, float) else None
+    return (
+        _SHORTCUTS.get(exponent) if is_first and dtype.is_inexact and type(exponent) in (int, float) else None
+    )
 
 
 def operator(site: str, op: str, a: Any, b: Any) -> Any:

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from tensorrelay._ir.errors import Overflow, Unsupported
 from tensorrelay._ir.program import Loop, loop
 from tensorrelay._ir.spec import CACHED
 from tensorrelay._ops import checks
 from tensorrelay_workers.protocol.dtypes import DTYPES, DType
-from tensorrelay_workers.protocol.errors import UsageError
 
 SCALARS: dict[type, Any] = {int: int, float: float, complex: complex, bool: DTYPES["bool"]}
 SCALARS |= {dtype.type: dtype for dtype in DTYPES.values()}
@@ -19,14 +19,6 @@ SCALARS |= {dtype.type: dtype for dtype in DTYPES.values()}
 REAL_SCALARS = frozenset(SCALARS) - {complex, np.complex64, np.complex128}
 
 COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
-
-
-class Overflow(UsageError, OverflowError):
-    """Also an OverflowError, as in NumPy."""
-
-
-class Unsupported(UsageError, TypeError):
-    """Also a TypeError, as in NumPy."""
 
 
 @functools.lru_cache(CACHED)
