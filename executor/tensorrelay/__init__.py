@@ -92,7 +92,7 @@ from tensorrelay._ops.manipulation import (
     squeeze,
     stack,
 )
-from tensorrelay._ops.ordering import argsort, cumulative_sum, sort
+from tensorrelay._ops.ordering import argsort, sort
 from tensorrelay._ops.reductions import (
     all,
     any,
@@ -107,6 +107,7 @@ from tensorrelay._ops.reductions import (
     sum,
     var,
 )
+from tensorrelay._ops.scans import cumulative_sum
 from tensorrelay._ops.tensor_op import TensorOpArgs
 from tensorrelay._trace.trace import Trace
 from tensorrelay_workers.kernels.args import TensorCompilationArg, TensorInputsCompilationArg

@@ -79,7 +79,7 @@ def test_running_sums_and_lines_carry_across_pieces(cut, axis):
     x = picks(100, (7, 3, 6)).astype("int8").T
     expected = np.cumulative_sum(x, axis=axis, include_initial=True)
     out = np.ones_like(expected, order="C")
-    run(cut, "cumulative_sum", [("x", x, READ), ("out", out, WRITE)], axis=axis)
+    run(cut, "scan", [("x", x, READ), ("out", out, WRITE)], op="add", axis=axis)
     assert_same_bits(out, expected)
 
     index, out = picks(3, x.shape), np.zeros(x.shape, "int8")

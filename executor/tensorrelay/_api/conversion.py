@@ -6,10 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorrelay._client.token import on_event_loop
 from tensorrelay._ir.errors import Unsupported
 from tensorrelay._ir.site import op_of
-from tensorrelay._ops import checks, indexing, transfer
+from tensorrelay._ops import blocking, checks, indexing, transfer
 from tensorrelay._ops.handle import Tensor
 from tensorrelay_workers.protocol.errors import UsageError
 
@@ -22,8 +21,7 @@ def read(site: str, x: Tensor) -> NDArray[Any]:
     if op := checks.CONVERTING.get():
         raise checks.TensorInside(f"{op}: got {x!r} where host data is expected. Join tensors with tr.stack")
     stream = x._stream
-    if on_event_loop() and "a blocked loop" not in stream.warned:
-        stream.warned.add("a blocked loop")
+    if blocking.is_first_on_a_loop(stream):
         message = f"{op_of(site)}() of a tensor blocks the event loop; `await ex.read(t)` does not block"
         warnings.warn(message, RuntimeWarning, stacklevel=4)
     return transfer.read(stream, site, x).result()

@@ -12,10 +12,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorrelay._ir import intervals, layouts, views
-from tensorrelay._ir.errors import OutOfRange
+from tensorrelay._ir.errors import OutOfRange, Unsupported
 from tensorrelay._ir.placement import Placement
 from tensorrelay._ir.site import here, op_of
-from tensorrelay._ops import checks, elementwise, keys, manipulation, promotion, transfer
+from tensorrelay._ops import (
+    blocking,
+    checks,
+    elementwise,
+    keys,
+    manipulation,
+    masks,
+    promotion,
+    reductions,
+    transfer,
+)
 from tensorrelay._ops.bind import bind
 from tensorrelay._ops.elementwise import in_dtype
 from tensorrelay._ops.gathers import Bincount, Gather, Scatter, TakeAlong
@@ -26,16 +36,14 @@ from tensorrelay_workers.protocol.layout import Shape, resized
 
 
 def getitem(x: Tensor, key: Any) -> Tensor:
-    """A view; or with an integer for every axis, the element's value; or with integer arrays, a copy."""
+    """A view; or with an integer for every axis, the element's value; or with arrays, a copy."""
     spec = views.sliced(x._spec, key)
     if spec is None and keys.is_advanced(key):
-        chosen = keys.selection("indexing", x._spec, key)
+        site = here("indexing")
+        chosen = keys.selection(site, x._spec, key)
         if chosen.mask is not None:
-            raise UsageError(
-                "indexing: what a bool tensor selects has a shape that is not known at the call. "
-                "Keep the shape with tr.where(mask, x, other), or read the mask and index by the array"
-            )
-        copy = _gather(here("indexing"), x, chosen)
+            return masks.compress(site, x._view("indexing", chosen.spec), chosen.mask, chosen.axis)
+        copy = _gather(site, x, chosen)
         copy._buffer.is_element = not (copy.shape or keys.has_ellipsis(key))
         return copy
     view = x._view("indexing", spec or views.indexed(x._spec, key))
@@ -47,7 +55,7 @@ def setitem(site: str, x: Tensor, key: Any, value: Any) -> None:
     if spec is not None or not keys.is_advanced(key):
         elementwise.assign(site, x._view(op, spec or views.indexed(x._spec, key)), value)
         return
-    chosen = keys.selection(op, x._spec, key)
+    chosen = keys.selection(site, x._spec, key)
     layouts.require_writable(op, "the target", chosen.spec.view)
     if chosen.mask is None:
         _scatter(site, "scatter", x, chosen, _values(site, x, value))
@@ -117,17 +125,14 @@ def scatter_add(x: Any, indices: Any, values: Any, /, axis: int = 0) -> Any:
 
 
 def bincount(x: Any, /, weights: Any = None, minlength: int | None = None) -> Any:
-    """How often each of 0 to `minlength` - 1 occurs, as int64, or the float64 sum of its weights."""
+    """How often each of 0 to `minlength` - 1 occurs, as int64, or the float64 sum of its weights.
+
+    With no `minlength` it waits for the largest value, and counts up to that.
+    """
     op = "bincount"
     site, spec = here(op), checks.tensor(op, "x", x)._spec
-    if minlength is None:
-        raise UsageError(
-            f"{op}: needs minlength=, which is the length of the result: a shape must be known at the call. "
-            "Pass one more than the largest value that x may hold"
-        )
-    if len(spec.shape) != 1 or spec.dtype.is_inexact:
-        raise UsageError(f"{op}: x must be a vector of integers, got {spec.dtype} {spec.shape}")
-    bins = checks.integer(op, "minlength", minlength)
+    _require_labels(op, x)
+    bins = bins_for(site, x) if minlength is None else checks.integer(op, "minlength", minlength)
     layouts.require_sane(op, (bins,), "int64")
     if weights is None:
         return bind(site, Bincount(bins), x).result
@@ -140,6 +145,24 @@ def bincount(x: Any, /, weights: Any = None, minlength: int | None = None) -> An
     if weights._spec.dtype.is_foreign:
         weights = in_dtype(site, weights, "float32")
     return bind(site, Bincount(bins), x, weights).result
+
+
+def _require_labels(op: str, x: Tensor) -> None:
+    if x.ndim != 1 or x._spec.dtype.is_inexact:
+        error = Unsupported if x._spec.dtype.is_inexact else UsageError
+        raise error(f"{op}: x must be a vector of integers, got {x._spec.dtype} {x.shape}")
+
+
+def bins_for(site: str, x: Tensor) -> int:
+    """One more than the largest of some integers. It blocks."""
+    _require_labels(op_of(site), x)
+    if not x.size:
+        return 0
+    ends = manipulation.stack([reductions.reduce(site, name, x, None, False) for name in ("min", "max")])
+    least, greatest = blocking.read(site, ends).tolist()
+    if least < 0:
+        raise UsageError(f"{op_of(site)}: the value {least} has no bin, as it is negative")
+    return int(greatest) + 1
 
 
 def _along(op: str, x: Tensor, indices: Any, axis: Any) -> Selection:
@@ -228,10 +251,9 @@ def _set_masked(site: str, x: Tensor, chosen: Selection, mask: Tensor, given: In
     op, shape = op_of(site), (*chosen.outer, 1, *chosen.inner)
     values = elementwise.without_spare_axes(op, given, len(shape))
     if not layouts.broadcasts(values.shape, shape):
-        raise UsageError(
-            f"{op}: how many elements a bool tensor selects is not known at the call, so all must get the "
-            f"same value, got {given.shape}. Assign tr.where(mask, values, x) to x[...] instead"
-        )
+        masks.expand(site, x._view(op, chosen.spec), mask, chosen.axis, values)
+        return
+    # One value serves all that the mask selects, so nothing has to be counted.
     if values.ndim > len(chosen.inner):
         key = (..., 0, *[None] * mask.ndim, *[views.ALL] * len(chosen.inner))
         values = manipulation.view(op, values, key) if isinstance(values, Tensor) else values[key]

@@ -8,9 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorrelay._ir import layouts, views
-from tensorrelay._ir.errors import OutOfRange
+from tensorrelay._ir.errors import OutOfRange, Unsupported
+from tensorrelay._ir.site import op_of
 from tensorrelay._ir.spec import Spec
-from tensorrelay._ops import checks
+from tensorrelay._ops import checks, manipulation, masks
 from tensorrelay._ops.handle import Tensor
 from tensorrelay_workers.protocol.errors import UsageError
 from tensorrelay_workers.protocol.layout import Shape
@@ -43,7 +44,10 @@ class Selection(NamedTuple):
 
     def picks(self, op: str) -> Shape:
         """What stands in the place of the indexed axes."""
-        return layouts.broadcast_shapes(op, [index.shape for index in self.indices])
+        try:
+            return layouts.broadcast_shapes(op, [index.shape for index in self.indices])
+        except UsageError as error:
+            raise OutOfRange(str(error)) from None
 
 
 def has_ellipsis(key: Any) -> bool:
@@ -52,27 +56,33 @@ def has_ellipsis(key: Any) -> bool:
 
 def is_advanced(key: Any) -> bool:
     items = key if isinstance(key, tuple) else (key,)
-    # A 0-d host array is an integer.
-    return any(_is_array(item) and (not isinstance(item, np.ndarray) or item.ndim) for item in items)
+    return any(_is_array(item) and not _stands_for_an_integer(item) for item in items)
 
 
-def index_of(op: str, value: Any, *, masks: bool = False) -> Index:
+def _stands_for_an_integer(item: Any) -> bool:
+    return isinstance(item, np.ndarray) and not item.ndim and item.dtype != bool
+
+
+def index_of(op: str, value: Any, *, or_mask: bool = False) -> Index:
     index = value if isinstance(value, Tensor) else checks.host_array(op, value)
     if isinstance(index, np.ndarray) and not index.size and not isinstance(value, np.ndarray):
         return index.astype(np.int64)
-    if index.dtype.kind not in "iu" and not (masks and index.dtype == bool):
-        raise UsageError(f"{op}: indices must be integers, got {index.dtype.name}")
+    if index.dtype.kind not in "iu" and not (or_mask and index.dtype == bool):
+        raise (Unsupported if op == "take" else OutOfRange)(
+            f"{op}: indices must be integers, got {index.dtype.name}"
+        )
     return index
 
 
-def selection(op: str, spec: Spec, key: Any) -> Selection:
-    """`key` holds an array or more."""
+def selection(site: str, spec: Spec, key: Any) -> Selection:
+    """`key` holds an array or more. With a bool tensor beside another array, it blocks."""
+    op = op_of(site)
     given = key if isinstance(key, tuple) else (key,)
-    items = [index_of(op, item, masks=True) if _is_array(item) else item for item in given]
+    items = [index_of(op, item, or_mask=True) if _is_array(item) else item for item in given]
     widths = [_width_of(item) for item in items]
     basic: list[Any] = []
     for item, width in zip(items, widths, strict=True):
-        basic += [slice(None)] * width if _is_array(item) else [item]
+        basic += ([slice(None)] * width or [None]) if _is_array(item) else [item]
     view = views.sliced(spec, tuple(basic)) or views.indexed(spec, tuple(basic))
 
     indices: list[Index] = []
@@ -82,15 +92,15 @@ def selection(op: str, spec: Spec, key: Any) -> Selection:
     axis = view_axis = 0
     for item, width in zip(items, widths, strict=True):
         width = len(spec.shape) - sum(widths) if item is Ellipsis else width
+        made = 1 if item is None else 0 if _is_integer(item) else width
         if _is_array(item):
-            indices += _resolved(op, item, spec.shape, axis)
-            labels += range(axis, axis + width)
-            moved += range(view_axis, view_axis + width)
+            made = max(width, 1)  # A 0-d mask selects from a new axis of size 1.
+            indices += _resolved(site, item, spec.shape, axis, sum(map(_is_array, items)) == 1)
+            labels += range(axis, axis + made)
+            moved += range(view_axis, view_axis + made)
             starts.append(view_axis)
         axis += width
-        view_axis += 1 if item is None else 0 if _is_integer(item) else width
-    if len(indices) > 1 and any(index.dtype == bool for index in indices):
-        raise UsageError(f"{op}: a bool tensor must be the only array in a key. Combine masks with & first")
+        view_axis += made
 
     # Beside an array an integer counts as one, and if anything parts them their axes come first.
     places = [at for at, item in enumerate(items) if _is_array(item) or _is_integer(item)]
@@ -101,7 +111,7 @@ def selection(op: str, spec: Spec, key: Any) -> Selection:
 
 
 def _is_array(item: Any) -> bool:
-    return isinstance(item, Tensor | np.ndarray | list | tuple | range)
+    return isinstance(item, Tensor | np.ndarray | list | tuple | range | bool | np.bool_)
 
 
 def _is_integer(item: Any) -> bool:
@@ -115,14 +125,16 @@ def _width_of(item: Any) -> int:
     return len(item.shape) if _is_array(item) and item.dtype == bool else 1
 
 
-def _resolved(op: str, index: Index, shape: Shape, axis: int) -> Sequence[Index]:
-    """A host mask becomes the indices of its True elements."""
+def _resolved(site: str, index: Index, shape: Shape, axis: int, is_alone: bool) -> Sequence[Index]:
+    """A mask becomes the indices of its True elements, unless it is a tensor and the key's only array."""
+    op = op_of(site)
     if index.dtype != bool:
         return [index]
     if (covered := shape[axis : axis + len(index.shape)]) != index.shape:
+        if all(own in (0, size) for own, size in zip(index.shape, covered, strict=True)):
+            return [np.empty(0, np.int64)] * index.ndim  # NumPy lets an empty axis of a mask cover any.
         raise OutOfRange(f"{op}: the mask is {index.shape}, but from axis {axis} on, x is {covered}")
-    if isinstance(index, Tensor):
-        return [index]
-    if not index.shape:
-        raise UsageError(f"{op}: a 0-d bool array is not an index. Use None for a new axis")
-    return index.nonzero()
+    if not isinstance(index, Tensor):
+        return np.atleast_1d(index).nonzero()
+    mask = index if index.shape else manipulation.view(op, index, None)
+    return [mask] if is_alone else masks.nonzero(site, mask)

@@ -1,4 +1,4 @@
-"""Sorts and running sums."""
+"""Sorts."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,27 +8,24 @@ import numpy as np
 from tensorrelay._ir import layouts
 from tensorrelay._ir.placement import PerWorker, Placement
 from tensorrelay._ir.primitive import Kernel, Outline, Rounding
-from tensorrelay._ir.program import Expr, Ref, casting
+from tensorrelay._ir.program import Expr, Ref
 from tensorrelay._ir.site import here, op_of
 from tensorrelay._ir.spec import Spec
 from tensorrelay._ir.strategy import Rule
-from tensorrelay._ops import checks, library, manipulation, reductions
+from tensorrelay._ops import checks, library, manipulation
 from tensorrelay._ops.bind import bind
-from tensorrelay._ops.elementwise import apply, in_dtype
-from tensorrelay._ops.folds import fold, map_own
+from tensorrelay._ops.elementwise import apply
+from tensorrelay._ops.folds import map_own
 from tensorrelay._ops.gathers import MOST_ROUND_BYTES, TakeAlong
 from tensorrelay._ops.handle import Tensor
 from tensorrelay._passes.reshard.builder import Builder, Composite
 from tensorrelay_workers.protocol.collective import Partition
-from tensorrelay_workers.protocol.dtypes import DType
-from tensorrelay_workers.protocol.errors import UsageError
 from tensorrelay_workers.protocol.layout import Shape, axis_last, resized
 from tensorrelay_workers.protocol.region import Region
 from tensorrelay_workers.protocol.signature import READ, WRITE
 
 _LINES_A_WORKER = 4
 """With this many lines to sort for each worker, it is cheaper to give each line to one."""
-_SMALL = 2.0**-64
 
 
 def shifted(plan: Builder, positions: Ref, placement: Placement) -> None:
@@ -156,86 +153,14 @@ def _lexical_order(site: str, x: Tensor, axis: int, descending: bool) -> Tensor:
     return order
 
 
-class Scan(Composite):
-    """Running sums. A second input is the sum of all that came before, with size 1 along the axis."""
-
-    axis: int
-    dtype: DType | None = None
-    """Of 32 or 64 bits."""
-    include_initial: bool = False
-
-    def infer(self, *inputs: Spec) -> Sequence[Outline]:
-        assert self.dtype is not None
-        shape = resized(inputs[0].shape, self.axis, inputs[0].shape[self.axis] + self.include_initial)
-        layouts.require_sane("cumulative_sum", shape, self.dtype)
-        return [(self.dtype, shape)]
-
-    def lower(self, worker: int, *operands: Region) -> Kernel:
-        x, *carry, out = operands
-        uses = ("x", READ, x), ("out", WRITE, out), *(("carry", READ, each) for each in carry)
-        return library.kernel("cumulative_sum", *uses, axis=self.axis)
-
-    def rule(self, inputs: Sequence[Spec], shape: Shape) -> Rule:
-        return Rule.broadcasting(inputs, shape, whole=(self.axis,))
-
+class _SortShards(Sort):
     def place(self, inputs: Sequence[Spec], shape: Shape) -> Placement:
-        placement = inputs[0].placement
-        if placement.axis != self.axis:
-            return placement
-        return placement._replace(
-            bounds=(0, *(bound + self.include_initial for bound in placement.bounds[1:]))
-        )
-
-    def rounding(self, output: Spec) -> Rounding:
-        return Rounding.BY_RUN if output.dtype.is_inexact else Rounding.EXACT
+        return inputs[0].placement
 
     def distribute(self, plan: Builder, inputs: Sequence[Ref], outputs: Sequence[Ref]) -> None:
-        (x,), (out,) = inputs, outputs
-        if x.spec.placement.axis != self.axis:
-            plan.by_rule(self, inputs, outputs)
-            return
-        dtype, (first, *others) = out.spec.dtype, x.spec.placement.workers
-        wide = "float64" if dtype.is_float else dtype
-        values = Expr(casting(wide), x)
-        before = self._sums_before(plan, values, x.spec)
-        carry = Expr(casting(dtype), before)
-        if dtype == "float64":
-            # A shard's own sum may overflow although no running sum does.
-            scaled = self._sums_before(plan, Expr.of("multiply", wide, values, _SMALL), x.spec)
-            spare = Expr.of("divide", wide, scaled, _SMALL)
-            carry = Expr.where(wide, Expr.test("isfinite", wide, before), before, spare)
-        carried = map_own(plan, carry, plan.new(dtype, before.spec.shape, Placement.partial(others)))
-        plan.local(self, x, out, workers=[first])
-        plan.local(self, x, carried, out, workers=others)
-
-    def _sums_before(self, plan: Builder, values: Expr, x: Spec) -> Ref:
-        """On each worker but the first, the sum of the shards before its own."""
-        dtype, workers, axis = values.loop.dtype, x.placement.workers, self.axis
-        sums = plan.new(
-            dtype, resized(x.shape, axis, len(workers)), Placement.even(workers, axis, len(workers))
-        )
-        every = plan.copied(fold(plan, values, "sum", (axis,), sums), Placement.replicated(workers))
-        whole = Region(0, every.spec.view)
-        earlier = Spec.ragged(
-            {worker: whole.along(axis, 0, at).layout for at, worker in enumerate(workers) if at}
-        )
-        before = plan.new(dtype, resized(x.shape, axis, 1), Placement.partial(workers[1:]))
-        return fold(plan, Expr(casting(dtype), every.viewed(earlier)), "sum", (axis,), before)
+        plan.local(self, *inputs, *outputs)
 
 
-def cumulative_sum(
-    x: Any, /, axis: int | None = None, *, dtype: Any = None, include_initial: bool = False
-) -> Any:
-    """Running sums, after a zero if `include_initial`. Integers sum in 64 bits unless `dtype` is given."""
-    op = "cumulative_sum"
-    site, given = here(op), checks.tensor(op, "x", x)._spec.dtype
-    if axis is None and x.ndim > 1:
-        raise UsageError(f"{op}: x is {x.shape}, so it needs axis=. To sum through it all, reshape it to -1")
-    x = x if x.shape else manipulation.flattened(site, x)
-    axis = checks.axis(op, 0 if axis is None else axis, x.shape)
-    dtype = checks.dtype(op, reductions.result_dtype("sum", given) if dtype is None else dtype)
-    # The worker widens as it goes, which saves a copy.
-    if given.is_foreign or dtype.is_foreign or not np.can_cast(given.numpy, dtype.numpy):
-        x = in_dtype(site, x, dtype)
-        x = in_dtype(site, x, dtype.accumulator) if dtype.is_foreign else x
-    return in_dtype(site, bind(site, Scan(axis, dtype.accumulator, bool(include_initial)), x).result, dtype)
+def sort_shards(site: str, x: Tensor) -> Any:
+    """A copy of a real vector in which each shard is sorted by itself, so that nothing moves."""
+    return bind(site, _SortShards("sort", 0), x).result

@@ -11,8 +11,9 @@ from tensorrelay._ir.program import Arg, Expr, Ref, casting
 from tensorrelay._ir.spec import Spec
 from tensorrelay._ops.folds import map_own
 from tensorrelay._ops.gathers import Bincount, TakeAlong
-from tensorrelay._ops.ordering import Scan, Sort
+from tensorrelay._ops.ordering import Sort
 from tensorrelay._ops.products import accumulated
+from tensorrelay._ops.scans import Scan
 from tensorrelay._passes.reshard.builder import Builder, Composite, part_of
 from tensorrelay._passes.reshard.exchange import Exchange
 from tensorrelay_workers.protocol.layout import Layout
@@ -188,12 +189,18 @@ class Transpose(Composite):
     def distribute(self, plan: Builder, inputs: Sequence[Ref], outputs: Sequence[Ref]) -> None:
         (indptr, indices), (new_indptr, new_indices, order) = inputs, outputs
         plan.local(Sort("argsort", 0), indices, order)
-        plan.local(Scan(0), _counted(plan, indices, _cut(new_indptr, 1, 0).spec), new_indptr)
+        plan.local(
+            Scan("sum", 0, new_indptr.spec.dtype),
+            _counted(plan, indices, _cut(new_indptr, 1, 0).spec),
+            new_indptr,
+        )
         # An entry's row is the number of later rows that start at or before it.
         layouts = indices.spec.layouts
         ends = Spec.ragged({at: Layout.dense(each.dtype, (each.size + 1,)) for at, each in layouts.items()})
         rows = plan.temporary(indices.spec)
-        plan.local(Scan(0), _cut(_counted(plan, _cut(indptr, 1, 0), ends), 0, 1), rows)
+        plan.local(
+            Scan("sum", 0, rows.spec.dtype), _cut(_counted(plan, _cut(indptr, 1, 0), ends), 0, 1), rows
+        )
         plan.local(TakeAlong(0), rows, order, new_indices)
 
 

@@ -4,16 +4,23 @@ import sys
 import typing
 
 from tensorrelay._api import dispatch
+from tensorrelay.numpy._bits import *
 from tensorrelay.numpy._calculus import *
 from tensorrelay.numpy._creation import *
 from tensorrelay.numpy._dtypes import *
 from tensorrelay.numpy._dtypes import __array_namespace_info__
+from tensorrelay.numpy._histograms import *
 from tensorrelay.numpy._indexing import *
 from tensorrelay.numpy._joining import *
+from tensorrelay.numpy._masks import *
 from tensorrelay.numpy._math import *
 from tensorrelay.numpy._products import *
+from tensorrelay.numpy._quantiles import *
 from tensorrelay.numpy._reductions import *
+from tensorrelay.numpy._scans import *
+from tensorrelay.numpy._sets import *
 from tensorrelay.numpy._shapes import *
+from tensorrelay.numpy._sorting import *
 from tensorrelay.numpy._statistics import *
 
 __array_api_version__ = "2025.12"

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorrelay._ops import checks, ordering
+from tensorrelay._ops import checks, scans
 from tensorrelay.numpy import _creation, _math
 from tensorrelay.numpy._base import along, arrays, asarray, inexact, is_number
 from tensorrelay.numpy._indexing import where
@@ -103,7 +103,7 @@ def unwrap(p: Any, discont: float | None = None, axis: int = -1, *, period: floa
     wrapped = (steps + half) % period - half
     wrapped = where((wrapped == -half) & (steps > 0), half, wrapped)
     jumps = where(abs(steps) < (half if discont is None else discont), 0, wrapped - steps)
-    return (x + ordering.cumulative_sum(jumps, axis, include_initial=True)).astype(
+    return (x + scans.cumulative_sum(jumps, axis, include_initial=True)).astype(
         np.result_type(x.dtype, period)
     )
 

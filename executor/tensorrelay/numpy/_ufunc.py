@@ -8,13 +8,14 @@ import numpy as np
 
 from tensorrelay._ir.errors import Unsupported
 from tensorrelay._ir.site import here
-from tensorrelay._ops import checks, elementwise, indexing, manipulation, ordering, reductions
+from tensorrelay._ops import checks, elementwise, indexing, manipulation, ordering, reductions, scans
 from tensorrelay._ops.handle import Tensor
 from tensorrelay.numpy import _creation, _indexing
 from tensorrelay.numpy._base import along, arrays, asarray, into, is_number, operand
 from tensorrelay_workers.protocol.errors import UsageError
 
 _REDUCTIONS = {"add": "sum", "multiply": "prod", "minimum": "min", "maximum": "max"}
+_SCANS = _REDUCTIONS | {"logical_and": "min", "logical_or": "max"}
 _REDUCTIONS |= {"logical_and": "all", "logical_or": "any"}
 _ASSOCIATIVE = {*_REDUCTIONS, "fmin", "fmax", "gcd", "lcm", "hypot", "logaddexp", "logaddexp2", "logical_xor"}
 _ASSOCIATIVE |= {"bitwise_and", "bitwise_or", "bitwise_xor"}
@@ -153,8 +154,9 @@ class ufunc:
     def accumulate(self, array: Any, axis: int = 0, dtype: Any = None, out: Any = None) -> Any:
         op, x = self._require_binary("accumulate"), asarray(array)
         axis = checks.axis(op, axis, x.shape)
-        if self.__name__ == "add":
-            return into(op, out, ordering.cumulative_sum(x, axis, dtype=dtype), "unsafe")
+        if self.__name__ in _SCANS and (x.dtype.kind != "c" or self.identity is not None):
+            wanted = "bool" if self.__name__.startswith("logical") else dtype
+            return into(op, out, scans.scan(here(op), _SCANS[self.__name__], x, axis, wanted), "unsafe")
         x = self._folded(x, dtype).copy()
         if self.__name__ in _ASSOCIATIVE:
             for shift in _doublings(x.shape[axis]):

@@ -1,11 +1,10 @@
 """The double's functions on arrays, with CuPy's faults: indices wrap, and duplicates have no order."""
 
-from types import SimpleNamespace
-
 import numpy as np
 
 FUNCTIONS = ("take_along_axis", "sort", "argsort", "cumsum", "where", "ascontiguousarray", "add.at")
-UFUNCS = ("subtract", "invert")
+FUNCTIONS += ("cumprod", "searchsorted", "flatnonzero", "count_nonzero")
+UFUNCS = ("subtract", "multiply", "minimum", "maximum", "invert")
 ATOMIC = ("int32", "uint32", "uint64", "float16", "float32", "float64")
 
 
@@ -52,6 +51,18 @@ def define(cupy, compute, update):
     def cumsum(a, axis=None, dtype=None):
         return compute(lambda x: np.cumsum(x, axis, dtype), a)
 
+    def cumprod(a, axis=None, dtype=None):
+        return compute(lambda x: np.cumprod(x, axis, dtype), a)
+
+    def searchsorted(a, v, side="left"):
+        return compute(lambda x, values: np.searchsorted(x, values, side), a, v)
+
+    def count_nonzero(a):
+        return compute(np.count_nonzero, a)
+
+    def flatnonzero(a):
+        return cupy.asarray(np.flatnonzero(a.get()))
+
     def where(condition, x, y):
         return compute(np.where, condition, x, y)
 
@@ -66,8 +77,13 @@ def define(cupy, compute, update):
         key = indices if isinstance(indices, tuple) else (indices,)
         update(lambda x, values, *index: np.add.at(x, wrapped(x, index), values), a, b, *key)
 
-    cupy.add = SimpleNamespace(at=at)
+    def add(*operands):
+        return compute(np.add, *operands)
+
+    cupy.add, add.at = add, at
     for function in (take_along_axis, sort, argsort, cumsum, where, ascontiguousarray):
+        setattr(cupy, function.__name__, function)
+    for function in (cumprod, searchsorted, count_nonzero, flatnonzero):
         setattr(cupy, function.__name__, function)
     for name in UFUNCS:
         setattr(cupy, name, lambda *operands, name=name: compute(getattr(np, name), *operands))

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensorrelay_workers.backends.base import Block, Launch, Plan
-from tensorrelay_workers.backends.library import indexing, ordering
+from tensorrelay_workers.backends.library import indexing, masking, ordering, selection
 from tensorrelay_workers.backends.library.base import Library
 from tensorrelay_workers.backends.staging import with_staging
 from tensorrelay_workers.protocol.signature import Signature
@@ -38,7 +38,15 @@ TABLE = {
     "bincount": Row(indexing.bincount, (), 2),
     "nonnegative": Row(indexing.nonnegative),
     "alike": Row(indexing.alike, ("x",), 0),
-    "cumulative_sum": Row(ordering.cumulative_sum, (), 3),
+    "count": Row(masking.count),
+    "positions": Row(masking.positions),
+    "compress": Row(masking.compress, ("x", "out"), 2),
+    "expand": Row(masking.expand, ("x", "values"), 2),
+    "scan": Row(ordering.scan, (), 3),
+    "searchsorted": Row(ordering.searchsorted, (), 20),
+    "select": Row(selection.select, (), 5),
+    "sample": Row(selection.sample, (), 10),
+    "narrow": Row(selection.narrow),
     "sort": Row(ordering.sort, ("x", "out"), 20),
     "argsort": Row(ordering.argsort, ("x",), 40),
 }

@@ -50,6 +50,18 @@ class Library(ABC):
         """The values of 0-d integer arrays."""
 
     @abstractmethod
+    def take(self, x: Array, index: Array, axis: int, out: Array) -> None:
+        """Reads through an int64 array in range."""
+
+    @abstractmethod
+    def accumulate(self, op: str, terms: Array, axis: int) -> Array:
+        """The running results of `add`, `multiply`, `minimum` or `maximum`. It may overwrite `terms`."""
+
+    @abstractmethod
+    def arrange(self, lines: Array, ranks: Array) -> None:
+        """Reorders lines in place, so that these positions, or with None all, are as after a sort."""
+
+    @abstractmethod
     def add_at(self, x: Array, index: Array, axis: int, values: Array) -> None:
         """Adds through an int64 vector in range. `x` has 32 or 64 bits, and `values` its dtype, or float32
         for float64."""

@@ -24,6 +24,31 @@ class OnCupy(Library):
             self._wait()
         return [value.item() for value in values]
 
+    def take(self, x: Array, index: Array, axis: int, out: Array) -> None:
+        out[...] = x[(ALL,) * axis + (index,)]
+
+    def accumulate(self, op: str, terms: Array, axis: int) -> Array:
+        if op in ("add", "multiply"):
+            scan = self.xp.cumsum if op == "add" else self.xp.cumprod
+            # CuPy has its fast scan only for no axis.
+            return scan(terms, None if terms.ndim == 1 else axis, terms.dtype)
+        # CuPy has no other scan, so each step doubles how far back a position has looked.
+        for power in range((terms.shape[axis] - 1).bit_length()):
+            earlier, later = (
+                (ALL,) * axis + (end,) for end in (slice(-(1 << power)), slice(1 << power, None))
+            )
+            terms[later] = getattr(self.xp, op)(terms[earlier], terms[later])
+        return terms
+
+    def arrange(self, lines: Array, ranks: Array) -> None:
+        """CuPy's partition is a sort for all but the first thousand ranks."""
+        _require_short("sorts", lines.shape[-1])
+        if lines.size == lines.shape[-1]:  # CuPy sorts a vector by radix, and a matrix by comparisons.
+            lines = lines[(0,) * (lines.ndim - 1)]
+        if lines.size > self.piece_size:
+            self.require_room(2 * lines.nbytes)
+        lines[...] = self.xp.sort(lines)
+
     def add_at(self, x: Array, index: Array, axis: int, values: Array) -> None:
         _require_short("counts into", x.shape[axis])
         if values.dtype != x.dtype:

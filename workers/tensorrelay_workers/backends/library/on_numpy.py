@@ -15,6 +15,10 @@ from tensorrelay_workers.protocol import canonical
 
 _add_rows_args = struct.Struct("<3Q13q").pack
 
+_SELECTED_LENGTH = 2048
+"""Lines shorter than this for each rank are sorted together, which beats a call for each rank."""
+_SELECTED_RANKS = 16
+
 
 class OnNumpy(Library):
     xp = np
@@ -33,7 +37,6 @@ class OnNumpy(Library):
         return [int(value) for value in values]
 
     def take(self, x: Array, index: Array, axis: int, out: Array) -> None:
-        """`index` is int64 and in range, here and below."""
         # `take` is the faster, but copies the whole of an `x` that is not contiguous.
         if x.flags.c_contiguous:
             x.take(index, axis, out, mode="wrap")
@@ -41,7 +44,7 @@ class OnNumpy(Library):
             out[...] = x[(ALL,) * axis + (index,)]
 
     def put(self, x: Array, indices: Sequence[Array], axis: int, values: Array) -> None:
-        """Assigns through vectors that index the axes from `axis` on. The last duplicate wins."""
+        """Assigns through int64 vectors in range that index the axes from `axis` on. The last duplicate wins."""
         x[(ALL,) * axis + tuple(indices)] = values
 
     def add_at(self, x: Array, index: Array, axis: int, values: Array) -> None:
@@ -61,6 +64,16 @@ class OnNumpy(Library):
         steps = (stride // array.itemsize for array in (rows, values) for stride in array.strides)
         types = x.dtype.kind == "f", x.itemsize, values.itemsize
         self._add_rows(_add_rows_args(*addresses, *types, *rows.shape, index.size, *steps))
+
+    def accumulate(self, op: str, terms: Array, axis: int) -> Array:
+        return getattr(np, op).accumulate(terms, axis, terms.dtype)
+
+    def arrange(self, lines: Array, ranks: Array) -> None:
+        if ranks is None or ranks.shape[-1] > min(lines.shape[-1] // _SELECTED_LENGTH, _SELECTED_RANKS):
+            lines.sort()
+            return
+        for at in np.ndindex(lines.shape[:-1]):
+            _partition(lines[at], np.unique(ranks[at]))
 
     def order(self, keys: Array, *, stable: bool) -> Array:
         if keys.itemsize == 4 and keys.shape[-1] <= 1 << 32:
@@ -88,6 +101,15 @@ class OnNumpy(Library):
         if np.isnan(ordered[..., 0 if descending else -1]).any():
             result[np.isnan(ordered)] = bits[np.isnan(values)]
         return result
+
+
+def _partition(line: Array, ranks: Array) -> None:
+    """NumPy vectorises a partition only at a single rank. The ranks ascend."""
+    if len(ranks):
+        middle = len(ranks) // 2
+        line.partition(rank := ranks[middle])
+        _partition(line[:rank], ranks[:middle])
+        _partition(line[rank + 1 :], ranks[middle + 1 :] - rank - 1)
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""Sorts and running sums. A sort is along the last axis, and `dtype` says what the bits of `x` stand for."""
+"""Scans, searches and sorts. A sort is along the last axis, and `dtype` says what its bits stand for."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -7,25 +7,31 @@ from tensorrelay_workers.backends.library.base import ALL, Array, Library
 from tensorrelay_workers.protocol.dtypes import FLOATS, HIGHEST_NUMBER
 
 
-def cumulative_sum(library: Library, x: Array, out: Array, carry: Array = None, *, axis: int) -> None:
-    """`out` has 32 or 64 bits. If it is the longer by one along the axis, it starts with zeros.
+def scan(library: Library, x: Array, out: Array, carry: Array = None, *, op: str, axis: int) -> None:
+    """`op` names a ufunc. If `out` is the longer by one along the axis, it starts with that one's identity.
 
-    `carry` is the sum of what came before `x`. It has the dtype of `out`, and size 1 along the axis.
+    `carry` is the result for what came before `x`. It has the dtype of `out`, and size 1 along the axis.
     """
     before = (ALL,) * axis
     if out.shape[axis] > x.shape[axis]:
-        out[(*before, slice(1))].fill(0)
+        out[(*before, slice(1))].fill(int(op == "multiply"))
         out = out[(*before, slice(1, None))]
     for piece in library.pieces(x.shape):
         terms, start = x[piece].astype(out.dtype), piece[axis].start
         if start or carry is not None:
             so_far, last = (out, start - 1) if start else (carry, 0)
-            leading = terms[(*before, slice(1))]
-            leading += so_far[(*piece[:axis], slice(last, last + 1), *piece[axis + 1 :])]
-        if terms.shape[axis] > 1:
-            # CuPy has its fast scan only for no axis.
-            terms = library.xp.cumsum(terms, None if terms.ndim == 1 else axis, out.dtype)
-        out[piece] = terms
+            earlier, leading = (
+                so_far[(*piece[:axis], slice(last, last + 1), *piece[axis + 1 :])],
+                (*before, slice(1)),
+            )
+            terms[leading] = getattr(library.xp, op)(earlier, terms[leading])
+        out[piece] = library.accumulate(op, terms, axis) if terms.shape[axis] > 1 else terms
+
+
+def searchsorted(library: Library, ordered: Array, values: Array, out: Array, *, side: str) -> None:
+    ordered = library.xp.ascontiguousarray(ordered)  # Or NumPy would copy it for each piece.
+    for piece in library.pieces(out.shape):
+        out[piece] = library.xp.searchsorted(ordered, values[piece], side)
 
 
 def sort(library: Library, x: Array, out: Array, *, dtype: str, descending: bool) -> None:
