@@ -7,6 +7,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
+from tensorrelay_workers.backends.base import DeviceLostError
 from tensorrelay_workers.backends.communicator import IPC, NCCL, PathError, Transfer
 from tensorrelay_workers.backends.cuda.peers import base
 from tensorrelay_workers.protocol.layout import Layout
@@ -148,11 +149,11 @@ def test_the_double_fails_ranks_that_issue_in_different_orders():
     first.communicator.abort()
 
 
-def test_the_double_faults_on_memory_that_is_freed_under_its_importer():
+def test_memory_that_is_freed_under_its_importer_is_a_fault_which_ends_the_wait():
     first, second = connected(made(IPC, 2))
     first.communicator._memory = None
     gc.collect()
     first.gpu.room()
     second.issue([second.send(0, 1)])
-    with pytest.raises(RuntimeError, match="IllegalAddress"):
+    with pytest.raises(DeviceLostError, match="IllegalAddress"):
         second.received()

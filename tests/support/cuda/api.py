@@ -112,8 +112,9 @@ class Runtime:
         }[attrib]
 
     def getDeviceProperties(self, device):
+        """CuPy gives the bytes behind the 16 of the id too, up to the first zero."""
         self._use()
-        return {"uuid": self._gpu.uuid()}
+        return {"uuid": self._gpu.uuid().ljust(16, b"-") + b"%d" % os.getpid()}
 
     def ipcGetMemHandle(self, devPtr):
         handle = ipc.export(self._gpu, devPtr)

@@ -74,9 +74,9 @@ def _define_streams(cuda, gpu, thread):
 
         @property
         def done(self):
-            is_done = gpu.advance(self._point)
-            check(ILLEGAL_STATE * (self._capturing is not None))
-            return is_done
+            """CuPy takes any error for "not yet"."""
+            assert self._capturing is None, "an event of a capture cannot be queried"
+            return gpu.advance(self._point) and not gpu.error
 
         def record(self, stream=None):
             if (queue := gpu.queues[(stream or get_current_stream()).ptr]).capture and not self._timed:

@@ -13,7 +13,8 @@ from tensorrelay_workers.backends.cuda.peers.nccl import Nccl
 def card(device: Device) -> str:
     """NCCL takes one card for two if their ranks differ in NCCL_HOSTID, and so it can be tested on one."""
     device.activate()
-    uuid = device.runtime.getDeviceProperties(device.ordinal)["uuid"]
+    # CuPy reads it as a C string, which runs on into a field that is undefined on Linux.
+    uuid = device.runtime.getDeviceProperties(device.ordinal)["uuid"][:16]
     return f"{os.environ.get('NCCL_HOSTID', '')}/{bytes(uuid).hex()}"
 
 

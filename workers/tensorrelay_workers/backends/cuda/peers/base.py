@@ -133,7 +133,11 @@ class CudaCommunicator(Communicator):
         self._await(self._tail[1:], time.monotonic() + STALL_SECONDS + nbytes / SLOWEST_RATE)
 
     def _await(self, events: Sequence[Any], deadline: float) -> None:
-        self._poll(lambda: all(event.done for event in events), deadline)
+        def is_done() -> bool:
+            self._backend.check()  # After a sticky error CuPy only says that an event is not done.
+            return all(event.done for event in events)
+
+        self._poll(is_done, deadline)
 
     def _poll(self, is_done: Callable[[], bool], deadline: float) -> None:
         """No wait of CUDA's can be interrupted, and none would notice a broken connection."""
