@@ -179,6 +179,17 @@ def test_rows_move_whole_in_wide_units_and_the_last_duplicate_wins_across_batche
         assert_same_bits(x, expected)
 
 
+@pytest.mark.parametrize("function", ["gather", "scatter", "scatter_add"])
+def test_a_gpu_skips_a_trusted_index_that_an_aborted_transfer_has_garbled(backend, function):
+    if backend.name != "cuda":
+        pytest.skip("Only transfers between GPUs are aborted under the kernels that follow them.")
+    x, rows, index = np.array([0, 0, 7], "int32"), np.array([1, 7, 3], "int32"), np.array([1 << 40, 1, -4])
+    uses = [("x", x, READ | WRITE), ("rows", rows, READ | WRITE), ("index", index, READ)]
+    run(backend, function, uses, axis=0, labels=(None,))
+    moved = 0 if function == "gather" else 7
+    assert (x.tolist(), rows.tolist()) == ([0, moved, 7], [1, moved, 3])
+
+
 @pytest.mark.parametrize("shape", [(8, 5), (2, 1, 2)])
 def test_one_pick_gathers_all_that_lies_before_and_behind_it(backend, shape):
     x = np.asfortranarray(sample("float32", shape)) if len(shape) == 2 else sample("float32", shape)

@@ -44,14 +44,18 @@ KERNEL indexing(const Args a) {
         const Offsets<FIRST_INDEX + INDICES> at = locate(a.axes, a.first + i);
         i64 offset = at.of[TABLE];
         u64 place = 0;
+        bool is_stray = false;
 #pragma unroll
         for (int j = 0; j < INDICES; j++) {
             const auto &own = a.index[j];
             i64 position = read_index(own.at + at.of[FIRST_INDEX + j] * own.itemsize, own.itemsize, own.is_signed);
             position += position < 0 ? own.extent : 0;
+            if ((u64)position >= (u64)own.extent) is_stray = true, position = 0;
             offset += position * own.stride;
             place = place * own.extent + position;
         }
+        // An aborted transfer leaves any bits in an index. Its op fails, but other tensors must not suffer.
+        if (is_stray) continue;
 #if SCATTER
         if ((u64)(at.of[PICK] - a.first_pick) >= (u64)a.picks) continue;
         const u64 pick = at.of[PICK] + 1;
