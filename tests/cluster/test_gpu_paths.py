@@ -84,6 +84,11 @@ def fall_back():
     reduce(ex)
     assert gpu_paths.paths(ex) == {EVERYONE: ("host", mock.ANY, 0)}
 
+    gpu_paths.steer(ex, CARDS["ipc"])
+    with gpu_paths.always_late(ex) as communicators:
+        reduce(ex)
+    assert communicators == [0] * WORKERS
+
     def fail(*_):
         from tests.support.cuda.native import Status
 

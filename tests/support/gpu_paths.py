@@ -1,6 +1,8 @@
 """Steers real GPU workers to one path, on one card."""
 
 import os
+from contextlib import ExitStack, contextmanager
+from unittest import mock
 
 import ray
 
@@ -40,3 +42,29 @@ def be_patient(ex):
         meeting.VOTE_SECONDS = 0.5
 
     _ask(ex, apply)
+
+
+@contextmanager
+def always_late(ex):
+    """No commit succeeds within it. Gives a list that gains how many communicators each worker made."""
+
+    def start(actor, _):
+        from tensorrelay_workers.runtime.meeting import Meeting
+
+        def commit(*_):
+            yield from ()
+
+        backend, actor.patches = actor._worker._backend, ExitStack()
+        actor.patches.enter_context(mock.patch.object(Meeting, "commit", commit))
+        actor.patches.enter_context(mock.patch.object(backend, "communicator", wraps=backend.communicator))
+
+    def stop(actor, _):
+        with actor.patches:
+            return actor._worker._backend.communicator.call_count
+
+    made = []
+    _ask(ex, start)
+    try:
+        yield made
+    finally:
+        made += _ask(ex, stop)

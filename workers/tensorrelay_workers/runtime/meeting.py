@@ -6,7 +6,8 @@ From its vote until the decision a rank's worker starts nothing else. Two collec
 cannot be committed at once, which gives one order, and no device waits for a peer that is busy elsewhere.
 """
 
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import msgpack
@@ -63,14 +64,22 @@ class Meeting:
         values: list[Any] = yield from self.announce((yield from self.gather(value)))
         return values
 
+    @contextmanager
+    def alone(self) -> Iterator[None]:
+        """Within it the worker starts nothing else, so the rank may wait only for a bounded time."""
+        self._pin(True)
+        try:
+            yield
+        finally:
+            self._pin(False)
+
     def commit(self, is_able: Callable[[], bool]) -> Generator[None, None, bool | None]:
         """True if all are able and idle: each must then issue before it next steps aside. False if one is
         not able, and None if one was late."""
         votes: dict[int, Any] = {}
-        try:
-            if self.rank:
-                yield from self.announce(None)
-            self._pin(True)
+        if self.rank:
+            yield from self.announce(None)
+        with self.alone():
             if not self.mover.backend.is_idle():
                 yield from self.mover.fence()
             if self.rank:
@@ -85,8 +94,6 @@ class Meeting:
             decision: bool | None = yield from self.announce(
                 None if late else all(votes.values()) and is_able()
             )
-        finally:
-            self._pin(False)
         for worker in late:  # There is no use in asking again before it can answer.
             yield from self._receive(worker, step)
         return decision

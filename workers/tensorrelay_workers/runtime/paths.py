@@ -1,7 +1,7 @@
 """The path that each set of GPU workers takes to one another. Their first collective opens and proves it."""
 
 from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -111,9 +111,12 @@ class Paths:
         return new
 
     def _open(self, meeting: Meeting, path: Path) -> Generator[Job | None, None, None]:
-        def create() -> bytes:
+        def close() -> None:
             for each in path.retired:
                 each.close()
+
+        def create() -> bytes:
+            close()
             path.communicator = self._backend.communicator(name, meeting.rank, len(meeting.workers))
             if path.is_dropped:
                 path.drop()
@@ -128,19 +131,25 @@ class Paths:
         seats = yield from meeting.share((self._backend.card(), *self._seat, held))
         name, why = _choose(seats)
         if name != HOST:
+            # The time limit must not run while a peer is busy with something else. Nothing is made before
+            # that is sure, since a communicator holds memory until its successor has been opened.
+            if not (yield from meeting.commit(lambda: True)):
+                path.drop()
+                return
             try:
-                greetings = yield from _all_do(meeting, create)
-                # The time limit must not run while a peer is busy with something else.
-                if not (yield from meeting.commit(lambda: True)):
-                    path.drop()
-                    return
+                with meeting.alone():
+                    greetings = yield from _all_do(meeting, create)
                 yield from _all_do(meeting, connect)
             except PathError as error:
-                name, why = HOST, f"{'CUDA IPC' if name == IPC else 'NCCL'} failed on {error}"
                 if path.communicator is not None:
                     path.communicator.abort()
                     path.retired.append(path.communicator)
                     path.communicator = None
+                if name == IPC:  # Its slots would otherwise stay for as long as the workers live.
+                    with suppress(PathError):
+                        yield from _all_do(meeting, close)
+                        yield path.retired.clear
+                name, why = HOST, f"{'CUDA IPC' if name == IPC else 'NCCL'} failed on {error}"
         path.name, path.why = name, why
 
 
