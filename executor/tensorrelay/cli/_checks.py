@@ -258,17 +258,18 @@ def _peers() -> Finding:
     values = np.arange(1 << 17)
     with tr.Executor(max(len(_driver().cards), 2), device="cuda", address="local") as ex:
         pairs = [*itertools.combinations(range(len(ex.workers)), 2)]
-        for source, target in pairs:
-            copy = ex.create_dn_tensor(shape=values.shape, dtype=values.dtype, on=target)
-            ex.memcpy(copy, ex.create_dn_tensor(values, on=source))
-            _require_equal(f"a copy from worker {source} to {target}", ex.read(copy).result(), values)
-        survey = Survey(ray.get_runtime_context().gcs_address)
-        while True:  # The workers post their figures every second or so.
+        survey, lacking = Survey(ray.get_runtime_context().gcs_address), pairs
+        # A copy for which a worker was late opens no path, and the workers' figures come a second later.
+        while lacking:
+            for source, target in lacking:
+                copy = ex.create_dn_tensor(shape=values.shape, dtype=values.dtype, on=target)
+                ex.memcpy(copy, ex.create_dn_tensor(values, on=source))
+                _require_equal(f"a copy from worker {source} to {target}", ex.read(copy).result(), values)
+            time.sleep(0.2)
             (seen,) = survey.executors() or [{"workers": []}]
             paths = [path for worker in seen["workers"] for path in worker["gpu_paths"] or ()]
-            if len(paths) == 2 * len(pairs) and all(path["why"] != OPENING for path in paths):
-                break
-            time.sleep(0.1)
+            opened = [tuple(path["workers"]) for path in paths if path["why"] != OPENING]
+            lacking = [pair for pair in pairs if opened.count(pair) < 2]
     if any(path["path"] == "host" for path in paths):
         remedy = "Until that is mended, their copies and collectives are several times slower."
         return Finding("warn", "\n".join(gpu_paths(seen)), remedy)
