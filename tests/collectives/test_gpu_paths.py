@@ -85,6 +85,26 @@ def _launches():
     return cupy.cuda.runtime._gpu.graph_launches
 
 
+@pytest.mark.parametrize("workers", [1, 2])
+def test_other_ops_pass_an_endless_replay_that_runs_on_the_devices(ex, workers):
+    counts = [ex.create_dn_tensor(np.zeros(()), on=on) for on in range(workers)]
+    with ex.capture() as graph:
+        ex.all_reduce(counts, "max")
+        counts[0] += 1
+        never = counts[0] < 0
+    graph.replay(times=2, until=never).result(60)
+    endless = graph.replay(times=1 << 40, until=never)
+    try:
+        for _ in range(2):
+            x = [ex.create_dn_tensor(ramp(N), on=on) for on in range(2)]
+            ex.all_reduce(x)
+            np.testing.assert_array_equal(ex.read(x[0]).result(30), 2 * ramp(N))
+    finally:
+        endless.cancel()
+    with pytest.raises(tr.OpCancelledError):
+        endless.result(60)
+
+
 def test_collectives_that_workers_reach_in_opposite_orders_both_end(ex, gate):
     refs, opens = zip(gate(), gate(), strict=True)
     pairs = [[ex.create_dn_tensor(ramp(N) + at, on=on) for on in range(2)] for at in range(2)]

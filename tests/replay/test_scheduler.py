@@ -5,6 +5,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
+from tensorrelay_workers.runtime.meeting import VOTE_SECONDS
 from tensorrelay_workers.runtime.scheduler import PATIENCE, RUN_SECONDS, TIME_SLICE_SECONDS, Scheduler
 
 SHIFTS = 1000
@@ -22,7 +23,13 @@ def first(replays, shift):
 
 
 def test_a_replay_on_its_own_always_has_the_worker():
-    assert all(shares([7], shift) == {7: (RUN_SECONDS, PATIENCE)} for shift in range(SHIFTS))
+    assert all(shares([7], shift)[7][:2] == (RUN_SECONDS, PATIENCE) for shift in range(SHIFTS))
+
+
+def test_a_replay_on_the_devices_lets_its_worker_vote_in_time_for_another_collective():
+    scheduler = Scheduler(lambda: 0)
+    scheduler.ranks.update([7, 8])
+    assert 2 * scheduler.share(7).on_device < VOTE_SECONDS
 
 
 def test_the_first_of_all_is_the_first_on_each_of_its_workers():

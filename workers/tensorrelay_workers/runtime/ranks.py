@@ -108,6 +108,7 @@ class Ranks:
         rank = self._ranks[op.collective]
         if rank.coroutine is None:
             assert op.step.run is not None
+            self._scheduler.ranks.add(op.collective)
             rank.coroutine = op.step.run(op.buffers, op.args, ())
         if (tracer := self._mailbox.tracer) is None:
             return next(rank.coroutine)
@@ -121,6 +122,7 @@ class Ranks:
             self.pinned = None
         self._mailbox.close(op.collective)
         self._scheduler.replays.discard(op.collective)
+        self._scheduler.ranks.discard(op.collective)
         return [-op.id, *rank.fresh] if failed else [-op.id]
 
     def wake(self, collective: int) -> None:

@@ -93,7 +93,11 @@ class Replay:
             began, before = now(), self._done
             is_set = yield from self._some(iterations)
             self._store.launches += (self._done - before) * self._script.launches
-            self._pace = max((now() - began) / (self._done - before), _INSTANT)
+            if self._was_on_device:
+                # The engine goes on with a rank whose job has ended before it admits any other op.
+                yield from self._breathe()
+            else:
+                self._pace = max((now() - began) / (self._done - before), _INSTANT)
             iterations = yield from self._agree(is_set=is_set)
         self._account()
         if iterations == CANCELLED:
@@ -129,7 +133,8 @@ class Replay:
         yield lambda: outcome.append(on_device.run(communicator, times, self._until))
         ((iterations, is_set),) = outcome
         self._done += iterations
-        self._was_on_device = True
+        # Without the wait for its turn, which would shrink the intervals on a crowded worker to nothing.
+        self._was_on_device, self._pace = True, max((self._host.now() - began) / iterations, _INSTANT)
         if path is not None:
             count_sent(self._meeting, path, iterations * on_device.sent)
         if (tracer := self._mailbox.tracer) is not None:
@@ -231,7 +236,9 @@ class Replay:
             left = min(left, max(self._done, LEAST_GATED))
         if on_device is None:
             left = min(left, INTERVAL_BYTES // (self._script.sent or 1))
-        seconds = min(max(self._host.now() - self._began, INTERVAL_SECONDS / 10), INTERVAL_SECONDS)
+            seconds = min(max(self._host.now() - self._began, INTERVAL_SECONDS / 10), INTERVAL_SECONDS)
+        else:
+            seconds = self._share().on_device
         return max(min(left, int(seconds / pace)), 1)
 
     def _agree(self, *, is_set: bool) -> Generator[Job | None, None, int]:
