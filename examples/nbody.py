@@ -6,7 +6,11 @@ import tensorrelay.numpy as np
 def make(size=3 * 400 * 400):
     """Positions, velocities and masses of as many bodies as have about `size` components of distance."""
     rng, count = np.random.default_rng(0), int((size / 3) ** 0.5)
-    return rng.standard_normal((count, 3)), rng.normal(0, 0.3, (count, 3)), rng.uniform(0.5, 1.5, count) / count
+    return (
+        rng.standard_normal((count, 3)),
+        rng.normal(0, 0.3, (count, 3)),
+        rng.uniform(0.5, 1.5, count) / count,
+    )
 
 
 def acceleration(position, mass, softening=0.1):

@@ -35,7 +35,9 @@ def run(*, examples: str, only: Sequence[str], megabytes: int, workers: int, rep
             growth += _growth(ex, name, _program(source), size, repeats)
         settings = {**placement(ex), "megabytes": megabytes, "repeats": repeats}
     for peer, own, target in zip(("NumPy", "Dask Array"), zip(*ratios, strict=True), (2, 3), strict=True):
-        rows.append(Row(f"Geometric mean, times the speed of {peer}", geometric_mean(own), "", at_least=target))
+        rows.append(
+            Row(f"Geometric mean, times the speed of {peer}", geometric_mean(own), "", at_least=target)
+        )
     return Report("programs", settings, rows + growth)
 
 
@@ -80,11 +82,22 @@ def _growth(ex: tr.Executor, name: str, program: dict[str, Any], size: int, repe
             work = partial(seconds, lambda inputs=inputs: np.asarray(program["run"](*inputs)))
             taken = interleaved({name: work}, repeats)[name]
         # A spectral grid and a set of pairs come only in some sizes.
-        elements = len(inputs[0]) ** 2 * (3 if name == "nbody" else 1) if name in ("spectral", "nbody") else own
+        elements = (
+            len(inputs[0]) ** 2 * (3 if name == "nbody" else 1) if name in ("spectral", "nbody") else own
+        )
         times.append(taken / elements * size)
         peaks.append(peak[0] / elements * size / 2**20)
         del inputs, work
-    memory = Row(f"{name}, memory for its work", peaks[1], "MiB", "At a tenth", peaks[0], "memory", peaks[1] / peaks[0], at_most=1.25)
+    memory = Row(
+        f"{name}, memory for its work",
+        peaks[1],
+        "MiB",
+        "At a tenth",
+        peaks[0],
+        "memory",
+        peaks[1] / peaks[0],
+        at_most=1.25,
+    )
     return [within(f"{name}, time for its work", "ms", times[1], "At a tenth", times[0], 1.25), memory]
 
 

@@ -66,7 +66,11 @@ def cleaning(host: Any, host_sites: Any) -> Any:
     is_usable = da.isnan(table).sum(axis=1) < 2
     table, sites = (each[is_usable].persist().compute_chunk_sizes() for each in (table, sites))
     table = da.where(da.isnan(table), da.nanmedian(table.rechunk((-1, 1)), axis=0).rechunk(-1), table)
-    bounds = table.rechunk((-1, 1)).map_blocks(np.percentile, [1, 99], axis=0, chunks=(2, 1), dtype=float).rechunk(-1)
+    bounds = (
+        table.rechunk((-1, 1))
+        .map_blocks(np.percentile, [1, 99], axis=0, chunks=(2, 1), dtype=float)
+        .rechunk(-1)
+    )
     table = da.clip(table, bounds[0], bounds[1])
     table = ((table - table.mean(axis=0)) / table.std(axis=0)).persist()
     first = table[:, 0]
@@ -90,13 +94,18 @@ def nbody(position: Any, velocity: Any, mass: Any, steps: int = 3, dt: float = 0
     return [mass @ np.sum(velocity**2, axis=1) / 2, mass @ np.sum(position**2, axis=1)]
 
 
-def pricing(host: Any, strike: float = 100, rate: float = 0.03, volatility: float = 0.2, steps: int = 50) -> Any:
+def pricing(
+    host: Any, strike: float = 100, rate: float = 0.03, volatility: float = 0.2, steps: int = 50
+) -> Any:
     da, spot, dt = _dask(), _by_rows(host, 8 * steps), 1 / steps
     shocks = da.random.default_rng(0).standard_normal((len(spot), steps), chunks=(spot.chunks[0], steps))
     growth = da.cumsum((rate - volatility**2 / 2) * dt + volatility * np.sqrt(dt) * shocks, axis=1)
     paths = spot[:, None] * da.exp(growth)
     european = da.maximum(paths[:, -1] - strike, 0)
-    asian, knock_out = da.maximum(paths.mean(axis=1) - strike, 0), da.where(paths.max(axis=1) < 140, european, 0)
+    asian, knock_out = (
+        da.maximum(paths.mean(axis=1) - strike, 0),
+        da.where(paths.max(axis=1) < 140, european, 0),
+    )
     return np.exp(-rate) * np.array(_computed(european.mean(), asian.mean(), knock_out.mean()))
 
 
