@@ -1,14 +1,18 @@
 """The cases in `cases/`: each line is some statements and then an expression, with `np` and a few inputs."""
 
 import ast
+import contextlib
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import numpy
 import pytest
 import scipy.special
 
 import tensorrelay as tr
+from tensorrelay._api import devices
+from tests.support.interpreter import interpreted
 
 _random = numpy.random.default_rng(0)
 INPUTS = {
@@ -32,6 +36,18 @@ CASES = {
     for path in sorted(Path(__file__).with_name("cases").glob("*.txt"))
 }
 _KINDS = (IndexError, ValueError, TypeError, OverflowError, numpy.linalg.LinAlgError)
+
+
+@contextlib.contextmanager
+def block(ex, min_shard_bytes=0):
+    """An executor's `with` block, which does not close it. A number is that many simulated workers."""
+    with contextlib.ExitStack() as stack:
+        if isinstance(ex, int):
+            ex, _ = stack.enter_context(interpreted(0, ex, checked=False))
+        stack.enter_context(mock.patch.object(ex._stream, "min_shard_bytes", min_shard_bytes))
+        devices.enter(ex._stream)
+        stack.callback(devices.leave, ex._stream)
+        yield ex
 
 
 class _Reference:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from tensorrelay._ir.errors import Unsupported
+from tensorrelay._ops import linalg
 
 INSTEAD = (
     "Run it on a worker with ex.call(fn, x), or on each worker's part with ex.map_shards(fn, x), or download "
@@ -26,6 +27,8 @@ def method(name: str) -> Callable[..., Any]:
 
 def ufunc(which: np.ufunc, way: str, operands: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """SciPy's too, where they have one of NumPy's names or of ours."""
+    if which is np.matmul and way == "__call__" and not kwargs:  # This is also how `host @ tensor` comes.
+        return linalg.matmul(*operands)
     ours = getattr(namespace, which.__name__, None)
     if not (isinstance(ours, namespace.ufunc) or which in (np.matmul, np.vecdot, *_NEWER_PRODUCTS)):
         raise Unsupported(f"the ufunc {which.__name__} does not run on a worker. {INSTEAD}")

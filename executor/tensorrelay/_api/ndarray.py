@@ -98,11 +98,27 @@ class Array(Operators):
 
     @property
     def real(self) -> Any:
-        return self
+        """A view."""
+        return manipulation.part(here("real"), self, False)
+
+    @real.setter
+    def real(self, value: Any) -> None:
+        self.real[...] = value
 
     @property
     def imag(self) -> Any:
-        return dispatch.namespace.zeros_like(self)
+        """A view, or of a real tensor zeros."""
+        return manipulation.part(here("imag"), self, True)
+
+    @imag.setter
+    def imag(self, value: Any) -> None:
+        if not self._spec.dtype.is_complex:
+            raise Unsupported(f"imag: a tensor of {self.dtype} has no imaginary part to set")
+        self.imag[...] = value
+
+    def view(self, dtype: Any = None) -> Any:
+        """The same memory, as another dtype."""
+        return manipulation.reinterpret(here("view"), self, self.dtype if dtype is None else dtype)
 
     def transpose(self, *axes: Any) -> Any:
         return dispatch.namespace.transpose(self, (axes[0] if len(axes) == 1 else axes) if axes else None)

@@ -1,4 +1,4 @@
-"""The examples, as they are and with NumPy's import in place of ours, and their counterparts in Dask Array."""
+"""The examples as they are, with NumPy's import in place of ours, and as written for Dask Array."""
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -79,7 +79,7 @@ def _growth(ex: tr.Executor, name: str, program: dict[str, Any], size: int, repe
         with _peak(ex) as peak:
             inputs = program["make"](own)
             ex.synchronize().result()
-            work = partial(seconds, lambda inputs=inputs: np.asarray(program["run"](*inputs)))
+            work = partial(seconds, partial(_answer, program, inputs))
             taken = interleaved({name: work}, repeats)[name]
         # A spectral grid and a set of pairs come only in some sizes.
         elements = (
@@ -99,6 +99,10 @@ def _growth(ex: tr.Executor, name: str, program: dict[str, Any], size: int, repe
         at_most=1.25,
     )
     return [within(f"{name}, time for its work", "ms", times[1], "At a tenth", times[0], 1.25), memory]
+
+
+def _answer(program: dict[str, Any], inputs: Sequence[Any]) -> Any:
+    return np.asarray(program["run"](*inputs))
 
 
 @contextmanager

@@ -146,7 +146,7 @@ class CudaBackend(Backend):
         return self._device.load(binary, source.name)
 
     def recorder(self) -> Recorder:
-        return CudaRecorder(self, self._device, self._transfers.load)
+        return CudaRecorder(self, self._device, lambda source: self._transfers.load(source))
 
     def fence(self) -> Callable[[], None]:
         device = self._device
