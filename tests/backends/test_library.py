@@ -88,6 +88,30 @@ def test_running_sums_and_lines_carry_across_pieces(cut, axis):
     assert_same_bits(out, np.take_along_axis(x, index, axis))
 
 
+@pytest.mark.parametrize(("axis", "rank"), [(0, 1), (0, 3), (1, 1), (1, 2)])
+def test_a_mask_reads_and_writes_across_pieces(cut, axis, rank):
+    x = sample("float8_e4m3fn", (7, 4, 3))[::-1].T
+    mask = picks(9, x.shape[axis : axis + rank]) >= -3
+    key = (*[slice(None)] * axis, mask)
+    out, flat = np.zeros(x[key].shape, x.dtype), np.zeros(mask.sum(), "int64")
+    run(cut, "compress", [("x", x, READ), ("mask", mask, READ), ("out", out, WRITE)], axis=axis)
+    run(cut, "positions", [("mask", mask, READ), ("out", flat, WRITE)], (10,))
+    assert_same_bits(out, x[key])
+    assert_same_bits(flat, np.flatnonzero(mask) + 10)
+
+    values, expected = sample("float8_e4m3fn", out.shape, 1), x.copy()
+    expected[key] = values
+    run(cut, "expand", [("values", values, READ), ("mask", mask, READ), ("x", x, READ | WRITE)], axis=axis)
+    assert_same_bits(x, expected)
+
+
+@pytest.mark.parametrize("op", ["multiply", "maximum"])
+def test_other_scans_carry_across_pieces(cut, op):
+    x, out = picks(9, (2, 19)) | 1, np.zeros((2, 19), "int64")
+    run(cut, "scan", [("x", x, READ), ("out", out, WRITE)], op=op, axis=1)
+    assert_same_bits(out, getattr(np, op).accumulate(x, 1))
+
+
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("descending", [False, True])
 def test_a_sort_keeps_the_order_of_zeros_and_of_nans_to_the_bit(backend, dtype, descending):

@@ -90,7 +90,7 @@ MISTAKES = [
     (lambda ex, t: t.a.T.reshape(6), r"Reshape tensor\.copy\(\)"),
     (lambda ex, t: t.a[2], "2 is out of range for axis 0"),
     (lambda ex, t: t.a[[0.5, 1]], "indices must be integers"),
-    (lambda ex, t: t.a[True], "a view takes integers"),
+    (lambda ex, t: t.a[1.0], "a view takes integers"),
     (lambda ex, t: t.a[(None,) * 40], "over the limit of 32"),
     (lambda ex, t: t.dead.T, "ended by"),
 ]

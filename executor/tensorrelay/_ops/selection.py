@@ -22,23 +22,21 @@ from tensorrelay_workers.protocol.layout import Shape
 from tensorrelay_workers.protocol.region import Region
 from tensorrelay_workers.protocol.signature import READ, WRITE
 
+GUESSED_LENGTH = 1 << 15
+"""With this many values of a run for each rank, selecting beats sorting, even at one more exchange."""
+_GUESSED_RANKS = 8
 
-class _Sample(Primitive):
-    step: int
+
+class _Stage(Primitive):
+    """A function of the library whose first operand is the runs."""
+
+    function: str
+    accesses: tuple[int, ...]
+    params: tuple[tuple[str, int], ...] = ()
 
     def lower(self, worker: int, *operands: Region) -> Kernel:
-        runs, samples = operands
-        return library.kernel("sample", ("runs", READ | WRITE, runs), ("out", WRITE, samples), step=self.step)
-
-
-class _Narrow(Primitive):
-    step: int
-    members: int
-
-    def lower(self, worker: int, *operands: Region) -> Kernel:
-        roles = "runs", "samples", "ranks", "windows", "remaining"
-        uses = zip(roles, (READ, READ, READ, WRITE, WRITE), operands, strict=True)
-        return library.kernel("narrow", *uses, step=self.step, members=self.members)
+        uses = (("tensor", access, each) for access, each in zip(self.accesses, operands, strict=True))
+        return library.kernel(self.function, *uses, **dict(self.params))
 
 
 class Select(Composite):
@@ -88,11 +86,27 @@ class Select(Composite):
         lengths = PerWorker(zip(workers, spec.placement.lengths, strict=True))
         filled = {at: layouts.indexed(runs.spec.layouts[at], (..., slice(lengths[at]))) for at in workers}
         plan.local(Copy(), x, runs.viewed(Spec.ragged(filled)))
-        plan.local(_Sample(step), runs, samples, scalars=(lengths,))
+        most = min(max(lengths.values()) // GUESSED_LENGTH, _GUESSED_RANKS)
+        selects = ranks.spec.shape[-1] <= most and all(plan.machines[at].device == "cpu" for at in workers)
+        if selects:
+            guesses = shares(ranks.spec.shape, 1)
+            guess = _Stage("guess", (READ | WRITE, READ, WRITE), (("total", spec.shape[-1]),))
+            plan.local(guess, runs, ranks, guesses, scalars=(lengths,))
+            plan.local(
+                _Stage("sort_near", (READ | WRITE, READ)),
+                runs,
+                plan.copied(guesses, everywhere),
+                scalars=(lengths,),
+            )
+        sample = _Stage("sample", (READ | WRITE, WRITE), (("step", step), ("sorts", not selects)))
+        plan.local(sample, runs, samples, scalars=(lengths,))
         remaining = plan.new("int64", ranks.spec.shape, everywhere)
         operands = runs, plan.copied(samples, everywhere), ranks, windows, remaining
         own = PerWorker({worker: at for at, worker in enumerate(workers)})
-        plan.local(_Narrow(step, len(workers)), *operands, scalars=(own,))
+        narrow = _Stage(
+            "narrow", (READ, READ, READ, WRITE, WRITE), (("step", step), ("members", len(workers)))
+        )
+        plan.local(narrow, *operands, scalars=(own,))
         return plan.copied(windows, everywhere), remaining
 
 

@@ -107,7 +107,7 @@ def _bins(op: str, x: Any, bins: Any, range: Any, *, like_x: bool) -> _Bins:
 
 def _width(op: str, rule: str, x: Any, ends: tuple[Any, Any]) -> float:
     """Of a bin, by one of NumPy's estimators. It is 0 where one bin will do."""
-    n = x.size
+    n: int = x.size
     span = float(x.max()) - float(x.min()) if n else 0
 
     def by_quartiles() -> float:

@@ -124,7 +124,7 @@ def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None, period
     points, knots, heights = arrays(x, xp, fp)
     if knots.ndim != 1 or knots.shape != heights.shape or not knots.size:
         raise UsageError(
-            f"interp: xp is {knots.shape} and fp is {heights.shape}; they must be vectors of one length, not 0"
+            f"interp: xp is {knots.shape} and fp is {heights.shape}; needs two vectors of one length, not 0"
         )
     points, knots = asarray(points, "float64"), asarray(knots, "float64")
     heights = asarray(heights, "complex128" if heights.dtype.kind == "c" else "float64")

@@ -45,6 +45,8 @@ TABLE = {
     "scan": Row(ordering.scan, (), 3),
     "searchsorted": Row(ordering.searchsorted, (), 20),
     "select": Row(selection.select, (), 5),
+    "guess": Row(selection.guess, (), 5),
+    "sort_near": Row(selection.sort_near, (), 2),
     "sample": Row(selection.sample, (), 10),
     "narrow": Row(selection.narrow),
     "sort": Row(ordering.sort, ("x", "out"), 20),

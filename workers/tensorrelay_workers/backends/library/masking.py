@@ -39,7 +39,7 @@ def expand(library: Library, values: Array, mask: Array, x: Array, *, axis: int)
 
 
 def _selected(library: Library, x: Array, mask: Array, axis: int) -> Iterator[tuple[Piece, Array, Piece]]:
-    """Each piece of `x`, the flat positions of the True in its part of the mask, and the piece of the rows."""
+    """Each piece of `x`, the flat positions that its part of the mask selects, and their rows."""
     stop, end = axis + mask.ndim, 0
     for piece in library.pieces(x.shape):
         if not any(each.start for each in piece[stop:]):

@@ -44,7 +44,7 @@ class OnNumpy(Library):
             out[...] = x[(ALL,) * axis + (index,)]
 
     def put(self, x: Array, indices: Sequence[Array], axis: int, values: Array) -> None:
-        """Assigns through int64 vectors in range that index the axes from `axis` on. The last duplicate wins."""
+        """Assigns through vectors in range, for the axes from `axis` on. The last duplicate wins."""
         x[(ALL,) * axis + tuple(indices)] = values
 
     def add_at(self, x: Array, index: Array, axis: int, values: Array) -> None:

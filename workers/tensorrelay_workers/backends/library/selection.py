@@ -3,6 +3,9 @@
 A line that is split is a sorted *run* on each worker. Every `step`-th value of a run is a *sample*. A
 sample's place among all samples bounds its place in the line, so the samples narrow a rank down to one
 *window* of each run, and only those windows have to travel.
+
+A run need be in order only around the answer. So on the CPU each worker first selects a *guess*, at the same
+fraction of its own run. The answer lies between the least and the greatest guess, and only that is sorted.
 """
 
 import numpy as np
@@ -12,16 +15,53 @@ from tensorrelay_workers.backends.library.ordering import sort_keys
 
 
 def select(library: Library, lines: Array, ranks: Array, out: Array) -> None:
-    """It reorders `lines`, which are contiguous."""
+    """It reorders `lines`."""
     for rows in library.pieces(lines.shape[:-1], max(lines.shape[-1], ranks.shape[-1])):
         library.arrange(lines[rows], ranks[rows])
         out[rows] = library.xp.take_along_axis(lines[rows], ranks[rows], -1)
 
 
-def sample(library: Library, runs: Array, samples: Array, length: int, *, step: int) -> None:
-    """Sorts the first `length` values of each run in place, and pads it with the value that sorts last."""
-    runs[..., length:].fill(np.nan if runs.dtype.kind == "f" else np.iinfo(runs.dtype).max)
-    for rows in library.pieces(runs.shape[:-1], length) if length else ():
+def guess(library: Library, runs: Array, ranks: Array, out: Array, length: int, *, total: int) -> None:
+    """For the CPU. Of the line's `total` values, a run starts with `length`."""
+    if length:
+        select(
+            library, runs[..., :length], (ranks.astype(object) * length // total).astype("int64"), out[..., 0]
+        )
+    else:
+        out.fill(_last(out))
+
+
+def sort_near(library: Library, runs: Array, guesses: Array, length: int) -> None:
+    """For the CPU. `guesses` has all members' for each rank."""
+    ordered = np.sort(guesses)
+    for at in np.ndindex(runs.shape[:-1]):
+        rest = runs[at][:length]
+        for low, high in zip(np.sort(ordered[at][:, 0]), np.sort(ordered[at][:, -1]), strict=True):
+            rest = rest[_move_first(rest, rest < low if low == low else rest == rest) :]
+            between = _move_first(rest, rest <= high) if high == high else len(rest)
+            rest[:between].sort()
+            rest = rest[between:]
+
+
+def _move_first(line: Array, is_first: Array) -> int:
+    """Gives how many there are. After a guess, few of them are out of place."""
+    count = int(np.count_nonzero(is_first))
+    if 16 * np.count_nonzero(is_first[count:]) > len(line):
+        line.partition(count)
+    else:
+        early, late = np.flatnonzero(~is_first[:count]), np.flatnonzero(is_first[count:]) + count
+        line[early], line[late] = line[late], line[early]
+    return count
+
+
+def _last(values: Array) -> float:
+    return np.nan if values.dtype.kind == "f" else int(np.iinfo(values.dtype).max)
+
+
+def sample(library: Library, runs: Array, samples: Array, length: int, *, step: int, sorts: bool) -> None:
+    """Pads each run, from `length` on, with the value that sorts last."""
+    runs[..., length:].fill(_last(runs))
+    for rows in library.pieces(runs.shape[:-1], length) if length and sorts else ():
         library.arrange(runs[rows][..., :length], None)
     samples[...] = runs[..., step - 1 : step * samples.shape[-1] : step]
 
