@@ -105,7 +105,10 @@ class OnNumpy(Library):
 
 def _partition(line: Array, ranks: Array) -> None:
     """NumPy vectorises a partition only at a single rank. The ranks ascend."""
-    if len(ranks):
+    if ranks.tolist() == [len(line) - 1]:  # As for the lower of two neighbours. `argmax` finds a NaN too.
+        ends = [line.argmax(), -1]
+        line[ends] = line[ends[::-1]]
+    elif len(ranks):
         middle = len(ranks) // 2
         line.partition(rank := ranks[middle])
         _partition(line[:rank], ranks[:middle])
