@@ -3,9 +3,11 @@
 import ast
 import warnings
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy
 import pytest
+import scipy.linalg
 import scipy.special
 
 import tensorrelay as tr
@@ -38,6 +40,7 @@ class _Reference:
     """NumPy, with what the namespace has from SciPy and CuPy."""
 
     erf, erfc, expit = scipy.special.erf, scipy.special.erfc, scipy.special.expit
+    linalg = SimpleNamespace(**vars(numpy.linalg), solve_triangular=scipy.linalg.solve_triangular)
     asnumpy = staticmethod(numpy.asarray)
 
     def __getattr__(self, name):

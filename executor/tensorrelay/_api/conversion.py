@@ -11,6 +11,7 @@ from tensorrelay._ir.errors import Unsupported
 from tensorrelay._ir.site import op_of
 from tensorrelay._ops import checks, indexing, transfer
 from tensorrelay._ops.handle import Tensor
+from tensorrelay._passes.stream import Stream
 from tensorrelay_workers.protocol.errors import UsageError
 
 
@@ -21,12 +22,14 @@ class NotOnHost(UsageError, BufferError):
 def read(site: str, x: Tensor) -> NDArray[Any]:
     if op := checks.CONVERTING.get():
         raise checks.TensorInside(f"{op}: got {x!r} where host data is expected. Join tensors with tr.stack")
-    stream = x._stream
+    warn_of_blocking(x._stream, f"{op_of(site)}() of a tensor", "`await ex.read(t)`", 5)
+    return transfer.read(x._stream, site, x).result()
+
+
+def warn_of_blocking(stream: Stream, what: str, instead: str, stacklevel: int) -> None:
     if on_event_loop() and "a blocked loop" not in stream.warned:
         stream.warned.add("a blocked loop")
-        message = f"{op_of(site)}() of a tensor blocks the event loop; `await ex.read(t)` does not block"
-        warnings.warn(message, RuntimeWarning, stacklevel=4)
-    return transfer.read(stream, site, x).result()
+        warnings.warn(f"{what} blocks the event loop; {instead} does not block", RuntimeWarning, stacklevel)
 
 
 def array(site: str, x: Tensor, dtype: Any, copy: bool | None) -> NDArray[Any]:

@@ -13,6 +13,10 @@ class NoSuchAxis(OutOfRange, np.exceptions.AxisError):
     pass
 
 
+class BadMatrix(UsageError, np.linalg.LinAlgError):
+    pass
+
+
 class Overflow(UsageError, OverflowError):
     pass
 

@@ -4,6 +4,7 @@ import sys
 import typing
 
 from tensorrelay._api import dispatch
+from tensorrelay.numpy import fft, linalg
 from tensorrelay.numpy._calculus import *
 from tensorrelay.numpy._creation import *
 from tensorrelay.numpy._dtypes import *
@@ -11,6 +12,7 @@ from tensorrelay.numpy._dtypes import __array_namespace_info__
 from tensorrelay.numpy._indexing import *
 from tensorrelay.numpy._joining import *
 from tensorrelay.numpy._math import *
+from tensorrelay.numpy._polynomials import *
 from tensorrelay.numpy._products import *
 from tensorrelay.numpy._reductions import *
 from tensorrelay.numpy._shapes import *

@@ -19,6 +19,7 @@ class _Importer:
 
     def exec_module(self, module):
         sys.modules["cupy.cuda"] = module.cuda
+        sys.modules.update(module._companions)
 
 
 def install() -> None:
@@ -30,11 +31,12 @@ def install() -> None:
 @contextmanager
 def importing(cupy: ModuleType | None) -> Iterator[None]:
     """Within it `import cupy` gives this module, or fails for None. The real one may be loaded already."""
-    before = sys.modules.pop("cupy", None)
-    sys.modules["cupy"] = cupy
+    modules = {"cupy": cupy, **getattr(cupy, "_companions", {})}
+    before = {name: sys.modules[name] for name in modules if name in sys.modules}
+    sys.modules.update(modules)
     try:
         yield
     finally:
-        del sys.modules["cupy"]
-        if before is not None:
-            sys.modules["cupy"] = before
+        for name in modules:
+            del sys.modules[name]
+        sys.modules.update(before)

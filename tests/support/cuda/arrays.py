@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from tests.support.cuda import routines
+from tests.support.cuda import routines, solvers
 
 ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul")
 BITWISE = ("and", "or", "xor", "rshift")
@@ -95,6 +95,13 @@ def define(cupy, gpu) -> None:
         @property
         def T(self):
             return self._view(self._host.T)
+
+        @property
+        def imag(self):
+            return self._view(self._host.imag)
+
+        def diagonal(self, offset=0, axis1=0, axis2=1):
+            return self._view(self._host.diagonal(offset, axis1, axis2))
 
         def view(self, dtype=None):
             return self._view(self._host.view(dtype or self.dtype))
@@ -191,7 +198,8 @@ def define(cupy, gpu) -> None:
     cupy.ndarray, cupy.asarray, cupy.asnumpy = ndarray, asarray, asnumpy
     cupy.get_array_module = get_array_module
     routines.define(cupy, compute, update)
-    for name in ("zeros", "ones", "full", "arange"):
+    cupy._companions = solvers.define(cupy, compute)
+    for name in ("empty", "zeros", "ones", "full", "arange"):
         setattr(cupy, name, lambda *a, name=name, **k: asarray(getattr(np, name)(*a, **k)))
 
 

@@ -1,5 +1,7 @@
 """The public exceptions."""
 
+import numpy as np
+
 
 class Error(Exception):
     """Base of every error that Tensorrelay raises."""
@@ -11,6 +13,10 @@ class UsageError(Error, ValueError):
 
 class OpError(Error):
     """An op, a user's function or an ObjectRef that it waited for failed."""
+
+
+class LinAlgError(OpError, np.linalg.LinAlgError):
+    """A matrix was singular or not positive definite, or a decomposition did not converge."""
 
 
 class CompileError(Error):

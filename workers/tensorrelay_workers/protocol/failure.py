@@ -12,6 +12,7 @@ from types import TracebackType
 from tensorrelay_workers.protocol.errors import (
     CompileError,
     Error,
+    LinAlgError,
     OpCancelledError,
     OpError,
     OutOfMemoryError,
@@ -55,7 +56,7 @@ class Failure:
     def of(cls, error: BaseException, op_id: int, site: str, *, foreign: bool = False) -> "Failure":
         """`foreign` says that the error came out of an ObjectRef, which always counts as an OpError."""
         where = f"\n  in {site}"
-        if isinstance(error, CompileError | OutOfMemoryError) and not foreign:
+        if isinstance(error, CompileError | OutOfMemoryError | LinAlgError) and not foreign:
             return cls(op_id, type(error), _clip(str(error)) + where)
         summary = _clip("".join(traceback.format_exception_only(error)).strip())
         if foreign:

@@ -1,9 +1,10 @@
 """The executor's methods that span workers: sharding, collectives and checkpoints."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, cast
 
+from tensorrelay._api import conversion
 from tensorrelay._api.methods.family import Family
 from tensorrelay._api.sparse import SparseMatrix
 from tensorrelay._api.tensor import DenseTensor, ShardedTensor
@@ -13,6 +14,7 @@ from tensorrelay._ops import (
     checkpoint,
     checks,
     collectives,
+    mapping,
     placing,
     sparse_formats,
 )
@@ -46,6 +48,16 @@ class Distributing(Family):
         whole = cast(ShardedTensor, placing.from_shards(self._stream, here("from_shards"), parts, axis))
         whole._shards = tuple(parts)
         return whole
+
+    def map_shards(self, fn: Callable[..., Any], *args: Any, shape: Any = None, dtype: Any = None) -> Any:
+        """Runs `fn` on each worker's part of the split tensors among `args`, and joins what it returns.
+
+        Other tensors and arguments arrive whole. With the `shape` of the whole result the call does not
+        block. Without it, it waits for `fn`, whose results may then have any lengths.
+        """
+        if shape is None:
+            conversion.warn_of_blocking(self._stream, "map_shards() without shape=", "one with it", 3)
+        return mapping.map_shards(self._stream, here("map_shards"), fn, args, shape, dtype)
 
     def all_reduce(self, tensors: Sequence[DenseTensor], op: str = "sum", *, after: Any = ()) -> Token[None]:
         """Combines tensors, one a worker, elementwise and in place. All end with the same bits.

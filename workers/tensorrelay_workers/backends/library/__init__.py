@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensorrelay_workers.backends.base import Block, Launch, Plan
-from tensorrelay_workers.backends.library import indexing, ordering
+from tensorrelay_workers.backends.library import fourier, indexing, matrices, ordering
 from tensorrelay_workers.backends.library.base import Library
 from tensorrelay_workers.backends.staging import with_staging
 from tensorrelay_workers.protocol.signature import Signature
@@ -41,6 +41,11 @@ TABLE = {
     "cumulative_sum": Row(ordering.cumulative_sum, (), 3),
     "sort": Row(ordering.sort, ("x", "out"), 20),
     "argsort": Row(ordering.argsort, ("x",), 40),
+    "linalg": Row(matrices.linalg, (), 100),
+    "solve_triangular": Row(matrices.solve_triangular, (), 20),
+    "compress": Row(matrices.compress, (), 40),
+    "expand": Row(matrices.expand, (), 10),
+    "transform": Row(fourier.transform, (), 3),
 }
 
 

@@ -3,6 +3,7 @@
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeAlias
 
 from tensorrelay_workers.backends.base import Backend
@@ -44,6 +45,18 @@ class Library(ABC):
         return ()
 
     def adopt(self, programs: Sequence[Any]) -> None: ...  # noqa: B027
+
+    def raising_linalg_errors(self) -> AbstractContextManager[Any]:
+        """Within it, `xp.linalg` raises NumPy's LinAlgError when a routine reports a fault."""
+        return nullcontext()
+
+    @abstractmethod
+    def solve_triangular(self, a: Array, b: Array, out: Array, *, lower: bool, unit: bool) -> None:
+        """For stacks with the same leading axes, and no zero on a diagonal that counts."""
+
+    @abstractmethod
+    def transform(self, name: str, x: Array, out: Array, n: int, axis: int, norm: str) -> None:
+        """That function of `xp.fft`, for arrays that are not empty."""
 
     @abstractmethod
     def numbers(self, values: Sequence[Array]) -> list[int]:

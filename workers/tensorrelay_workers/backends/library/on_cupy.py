@@ -1,10 +1,13 @@
 """The table's library on a GPU."""
 
+import importlib
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 from tensorrelay_workers.backends.base import Backend
 from tensorrelay_workers.backends.library.base import ALL, Array, Library
+from tensorrelay_workers.protocol.layout import resized
 
 LONGEST = (1 << 31) - 1
 """CuPy counts the positions that it sorts or counts into in 32 bits."""
@@ -18,6 +21,27 @@ class OnCupy(Library):
         super().__init__(backend)
         self.xp = cupy
         self._wait = wait
+
+    def raising_linalg_errors(self) -> AbstractContextManager[Any]:
+        """By default CuPy does not wait for a routine's status, and a singular matrix gives NaN."""
+        raising: AbstractContextManager[Any] = importlib.import_module("cupyx").errstate(linalg="raise")
+        return raising
+
+    def solve_triangular(self, a: Array, b: Array, out: Array, *, lower: bool, unit: bool) -> None:
+        solver = importlib.import_module("cupyx.scipy.linalg").solve_triangular
+        out[...] = solver(a, b, lower=lower, unit_diagonal=unit)
+
+    def transform(self, name: str, x: Array, out: Array, n: int, axis: int, norm: str) -> None:
+        """CuPy copies its input and makes its own result, so it gets some lines at a time."""
+        for piece in self.pieces(resized(x.shape, axis, 1), max(n, x.shape[axis])):
+            key = (*piece[:axis], ALL, *piece[axis + 1 :])
+            lines = x[key]
+            if name == "irfft":
+                # NumPy ignores the imaginary parts that a real signal's spectrum lacks. cuFFT need not.
+                lines = lines.copy()
+                for at in [0] if n % 2 else [0, n // 2]:
+                    lines.imag[(*[ALL] * axis, slice(at, at + 1))].fill(0)
+            out[key] = getattr(self.xp.fft, name)(lines, n, axis, norm)
 
     def numbers(self, values: Sequence[Array]) -> list[int]:
         if values:

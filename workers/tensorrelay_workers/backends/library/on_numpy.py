@@ -14,6 +14,8 @@ from tensorrelay_workers.kernels.source import KernelSource
 from tensorrelay_workers.protocol import canonical
 
 _add_rows_args = struct.Struct("<3Q13q").pack
+_LEAF = 32
+"""Up to this many rows, a triangle goes to the general solver."""
 
 
 class OnNumpy(Library):
@@ -31,6 +33,25 @@ class OnNumpy(Library):
 
     def numbers(self, values: Sequence[Array]) -> list[int]:
         return [int(value) for value in values]
+
+    def solve_triangular(self, a: Array, b: Array, out: Array, *, lower: bool, unit: bool) -> None:
+        """NumPy has no such routine. Halving the triangle leaves nearly all of the work to matmul."""
+        n = a.shape[-1]
+        if n <= _LEAF:
+            # Read backwards, a lower triangle is an upper one, in which the general solver swaps no rows.
+            order = slice(None, None, -1 if lower else 1)
+            upper = np.triu(a[..., order, order], int(unit)) + unit * np.eye(n, dtype=a.dtype)
+            out[..., order, :] = np.linalg.solve(upper, b[..., order, :])
+            return
+        first, second = (slice(n // 2), slice(n // 2, n))[:: 1 if lower else -1]
+        solve = functools.partial(self.solve_triangular, lower=lower, unit=unit)
+        solve(a[..., first, first], b[..., first, :], out[..., first, :])
+        rest = out[..., second, :]
+        np.subtract(b[..., second, :], a[..., second, first] @ out[..., first, :], out=rest)
+        solve(a[..., second, second], rest, rest)
+
+    def transform(self, name: str, x: Array, out: Array, n: int, axis: int, norm: str) -> None:
+        getattr(np.fft, name)(x, n, axis, norm, out=out)
 
     def take(self, x: Array, index: Array, axis: int, out: Array) -> None:
         """`index` is int64 and in range, here and below."""

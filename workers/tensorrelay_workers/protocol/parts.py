@@ -1,0 +1,45 @@
+"""The calls by which `map_shards` runs a user's function on one worker's parts."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tensorrelay_workers.protocol.errors import UsageError
+
+
+def kept(fn: Callable[..., Any], *args: Any) -> Any:
+    """A copy of the result, which may be a view of arguments that are valid only during the call."""
+    return _array(fn(*args)).copy()
+
+
+def outline(result: Any) -> tuple[str, tuple[int, ...]]:
+    return result.dtype.name, result.shape
+
+
+def stored(out: Any, casts: bool, fn: Callable[..., Any], *args: Any) -> None:
+    result = _array(fn(*args))
+    if result.shape != out.shape:
+        raise UsageError(
+            f"map_shards: fn gave shape {result.shape}, but this worker's part of the result is {out.shape}. "
+            "shape= is that of the whole; leave it out if fn changes the length of the split axis"
+        )
+    if not casts and result.dtype != out.dtype:
+        raise UsageError(f"map_shards: fn gave {result.dtype}, but the result is {out.dtype}. Pass dtype=")
+    fill(out, result)
+
+
+def fill(out: Any, result: Any) -> None:
+    """On a GPU, the result may be a host array."""
+    if isinstance(result, np.ndarray) and not isinstance(out, np.ndarray):
+        out.set(np.ascontiguousarray(result, out.dtype).reshape(out.shape))
+    else:
+        out[...] = result
+
+
+def _array(result: Any) -> Any:
+    if isinstance(result, int | float | complex | np.generic):
+        return np.asarray(result)
+    if type(result).__module__.partition(".")[0] != "cupy" and not isinstance(result, np.ndarray):
+        raise UsageError(f"map_shards: fn must return one array or number, got {type(result).__name__}")
+    return result
