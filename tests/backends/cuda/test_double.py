@@ -21,7 +21,7 @@ from tensorrelay_workers.backends.cuda.backend import CudaBackend
 from tensorrelay_workers.backends.cuda.matmul import cublas, cublaslt
 from tensorrelay_workers.backends.cuda.peers import nccl
 from tensorrelay_workers.protocol.dtypes import DTYPES
-from tests.support.cuda import importing, routines
+from tests.support.cuda import importing, routines, solvers
 from tests.support.cuda.double import make_cupy
 from tests.support.cuda.gpu import Gpu
 from tests.support.cuda.rig import real_cupy
@@ -74,7 +74,7 @@ def test_the_doubles_arrays_have_only_cupys_names():
         assert {name for name in dir(double) if name[0] != "_"} - {"cublas", "cusparse"} <= set(dir(genuine))
 
 
-@pytest.mark.parametrize("name", routines.FUNCTIONS)
+@pytest.mark.parametrize("name", [*routines.FUNCTIONS, *solvers.FUNCTIONS])
 def test_the_doubles_functions_take_cupys_leading_parameters(name):
     ours, theirs = (operator.attrgetter(name)(cupy) for cupy in (make_cupy(Gpu()), real_cupy()))
     ours, theirs = list(inspect.signature(ours).parameters), real_parameters(theirs)
