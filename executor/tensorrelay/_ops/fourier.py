@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from tensorrelay._ir import layouts
@@ -10,10 +11,11 @@ from tensorrelay._ir.primitive import Kernel, Outline, Primitive, Rounding
 from tensorrelay._ir.site import op_of
 from tensorrelay._ir.spec import Spec
 from tensorrelay._ir.strategy import Rule
-from tensorrelay._ops import creation, elementwise, library, manipulation, memory, placing, routines
+from tensorrelay._ops import elementwise, library, manipulation, memory, placing, routines
 from tensorrelay._ops.bind import bind
 from tensorrelay._ops.handle import Tensor
 from tensorrelay._ops.manipulation import permute_dims, view
+from tensorrelay._ops.sequences import Target, position
 from tensorrelay_workers.protocol.dtypes import DType
 from tensorrelay_workers.protocol.layout import Shape, axis_last, resized
 from tensorrelay_workers.protocol.region import Region
@@ -103,23 +105,17 @@ def _four_step(site: str, name: str, x: Tensor, rows: int, norm: str) -> Tensor:
 
     The spectrum is then the transpose. Each step's norm goes by its own length, and they multiply.
     """
-    op, stream, workers, last = op_of(site), x._stream, x._spec.placement.workers, x.ndim - 1
-    n, columns, dtype = x.shape[last], x.shape[last] // rows, _complex(x._spec.dtype)
-    y = manipulation.reshaped(site, x, (*x.shape[:last], rows, columns))
+    last, n = x.ndim - 1, x.shape[-1]
+    y = manipulation.reshaped(site, x, (*x.shape[:last], rows, n // rows))
     y = bind(site, Transform(name, rows, last, norm), y).result
-    down, across = (
-        creation.arange(stream, site, 0, count, 1, "float64", lambda *_: Placement.replicated(workers), ())
-        for count in (rows, columns)
-    )
-    turn = (2j if name == "ifft" else -2j) * math.pi / n
-    # Made in the placement of `y`, the phases fuse with the product.
-    turned = memory.fresh(stream, op, dtype, y.shape, y._spec.placement)
-    steps = elementwise.apply(site, "multiply", view(op, down, (..., None)), across)
-    phases = elementwise.apply(site, "exp", elementwise.apply(site, "multiply", steps, turn))
-    product = elementwise.apply(site, "multiply", y, phases)
-    del y, steps, phases
-    elementwise.assign(site, turned, product)
-    del product
-    y = bind(site, Transform(name, columns, last + 1, norm), turned).result
-    del turned
+    y = _turned(site, y, (2j if name == "ifft" else -2j) * math.pi / n)
+    y = bind(site, Transform(name, n // rows, last + 1, norm), y).result
     return manipulation.reshaped(site, permute_dims(y, (*range(last), last + 1, last)), x.shape, True)
+
+
+def _turned(site: str, y: Tensor, turn: complex) -> Tensor:
+    """`y[j, k] * exp(turn * j * k)`, in one fused kernel."""
+    apply, target = partial(elementwise.apply, site), Target(y._stream, site, y.shape, y._spec.placement)
+    steps = apply("multiply", position(target, y.ndim - 2), position(target, y.ndim - 1))
+    phases = apply("exp", apply("multiply", steps, turn))
+    return apply("multiply", y, elementwise.in_dtype(site, phases, y._spec.dtype))
