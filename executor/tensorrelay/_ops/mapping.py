@@ -1,11 +1,10 @@
 """A user's function on each worker's part of split tensors."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from tensorrelay._client.token import Token
 from tensorrelay._ir import layouts, strategy
 from tensorrelay._ir.placement import Kind, Placement
 from tensorrelay._ops import bind, checks, files, memory, placing
@@ -42,7 +41,7 @@ def map_shards(stream: Stream, site: str, fn: Any, args: tuple[Any, ...], shape:
         declared = _declared(lead, placement, shape)
 
     own = {key: _parts(site, x, lead, placement) for key, x in tensors.items()}
-    busy = [worker for worker, (start, stop) in _spans(placement).items() if start < stop]
+    busy = [worker for worker, length in zip(placement.workers, placement.lengths, strict=False) if length]
     arguments = {
         worker: _replaced(args, lambda x: own[id(x)][worker])  # noqa: B023
         for worker in busy or placement.workers[:1]
@@ -50,7 +49,7 @@ def map_shards(stream: Stream, site: str, fn: Any, args: tuple[Any, ...], shape:
     if shape is None:
         out = _discovered(stream, site, fn, arguments, placement, name)
     else:
-        out = memory.fresh(stream, _OP, name or lead._spec.dtype, shape, declared)
+        out = memory.zeros(stream, site, name or lead._spec.dtype, shape, declared, ())
         _fill(
             site,
             out,
@@ -68,10 +67,6 @@ def _replaced(value: Any, change: Callable[[Tensor], Any]) -> Any:
     if type(value) in (list, tuple):
         return type(value)(_replaced(each, change) for each in value)
     return {key: _replaced(each, change) for key, each in value.items()} if type(value) is dict else value
-
-
-def _spans(placement: Placement) -> dict[int, tuple[int, int]]:
-    return {} if placement.axis is None else placement.spans
 
 
 def _parts(site: str, x: Tensor, lead: Tensor, placement: Placement) -> dict[int, Tensor]:
@@ -137,7 +132,7 @@ def _discovered(
         placement = Placement.split(placement.workers, axis, [lengths.get(at, 0) for at in placement.workers])
         shape = resized(shape, axis, placement.bounds[-1])
     common = dtype or checks.dtype(_OP, np.result_type(*(checks.dtype(_OP, each).numpy for each in dtypes)))
-    out = memory.fresh(stream, _OP, common, shape, placement)
+    out = memory.zeros(stream, site, common, shape, placement, ())
     _fill(site, out, parts.fill, {worker: (each,) for worker, each in results.items()})
     return out
 
@@ -148,10 +143,9 @@ def _fill(site: str, out: Tensor, function: Callable[..., None], arguments: Argu
     with stream.lock:
         stream.wait_for_capacity(out._spec.layouts)
         with stream.client.withdrawing():
-            tokens: Sequence[Token[Any]] = [
+            tokens = [
                 call(stream, site, function, (part, *arguments[part._worker]), None, [part], None, ())
-                if part._worker in arguments
-                else bind.bind(site, memory.Whole("zeros"), out=(part,), may_wait=False).token
                 for part, _ in files.parts(out)
+                if part._worker in arguments
             ]
             files.count_once(stream, tokens)
