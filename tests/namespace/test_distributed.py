@@ -1,4 +1,4 @@
-"""What the table of cases cannot show of linalg and fft: what travels, where results lie, and a GPU's path."""
+"""What the cases cannot show of linalg and fft: what travels, where results lie, and a GPU's path."""
 
 import contextlib
 import warnings
@@ -36,7 +36,13 @@ def assert_close(ours, theirs):
 
 def factors(np, a, b):
     linalg = np.linalg
-    return [*linalg.qr(a), *linalg.svd(a, False), *linalg.svd(a.T, False), *linalg.lstsq(a, b), linalg.norm(a, 2)]
+    return [
+        *linalg.qr(a),
+        *linalg.svd(a, False),
+        *linalg.svd(a.T, False),
+        *linalg.lstsq(a, b),
+        linalg.norm(a, 2),
+    ]
 
 
 def test_a_tall_matrix_stays_where_it_is_and_its_factors_have_lapacks_signs(three, monkeypatch):
@@ -107,6 +113,8 @@ def test_workers_give_numpys_answers_also_in_a_replay(ex):
 )
 def test_a_singular_matrix_fails_its_result_with_numpys_error(ex, compute):
     result = compute(ex.replicate(numpy.zeros((3, 3))))
-    with pytest.raises(np.linalg.LinAlgError, match=r"(Singular|definite).*\n  in .*test_distributed") as raised:
+    with pytest.raises(
+        np.linalg.LinAlgError, match=r"(Singular|definite).*\n  in .*test_distributed"
+    ) as raised:
         numpy.asarray(result)
     assert isinstance(raised.value, tr.OpError)

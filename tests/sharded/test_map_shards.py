@@ -28,7 +28,9 @@ def test_split_tensors_arrive_in_parts_and_all_else_whole(ex):
 
 def test_other_splits_are_lined_up_with_the_first(three):
     x, by_columns, backwards = three.shard(A), three.shard(A, 1), three.shard(A[:, 0])[::-1]
-    y = three.map_shards(lambda a, b, c, d: a + b + c[:, None] + d.T, x, by_columns, backwards, x.T, shape=(5, 4))
+    y = three.map_shards(
+        lambda a, b, c, d: a + b + c[:, None] + d.T, x, by_columns, backwards, x.T, shape=(5, 4)
+    )
     assert np.array_equal(np.asarray(y), 3 * A + A[::-1, :1])
 
 
@@ -36,7 +38,10 @@ def test_without_a_shape_the_results_decide_and_empty_shards_are_skipped(three):
     x = three.shard(A)
     assert np.asarray(three.map_shards(lambda a: a[a > 5], x)).tolist() == A[A > 5].tolist()
     assert np.asarray(three.map_shards(np.max, x[:3], dtype="int8")).tolist() == [7, 11]
-    assert np.asarray(three.map_shards(lambda a: a - a.min(), x[3:], shape=(2, 4))).tolist() == [[0, 1, 2, 3]] * 2
+    assert (
+        np.asarray(three.map_shards(lambda a: a - a.min(), x[3:], shape=(2, 4))).tolist()
+        == [[0, 1, 2, 3]] * 2
+    )
     assert np.asarray(three.map_shards(np.isnan, x[:0])).shape == (0, 4)
 
 

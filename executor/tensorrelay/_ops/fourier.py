@@ -1,4 +1,4 @@
-"""Fourier transforms along one axis. If that is the split one, an all-to-all gives each worker whole lines."""
+"""Fourier transforms along one axis. If it is split, an all-to-all gives each worker whole lines."""
 
 import math
 from collections.abc import Sequence

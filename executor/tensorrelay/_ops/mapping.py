@@ -118,7 +118,9 @@ def _discovered(
         for worker, each in arguments.items():
             results[worker] = create_object(stream, site, parts.kept, (fn, *each), None, worker, ())
             tokens.append(results[worker].token)
-        questions = [call(stream, site, parts.outline, [each], None, (), None, ()) for each in results.values()]
+        questions = [
+            call(stream, site, parts.outline, [each], None, (), None, ()) for each in results.values()
+        ]
         files.count_once(stream, tokens)
     dtypes, shapes = zip(*(question.result() for question in questions), strict=True)
     shape = shapes[0]
@@ -126,7 +128,8 @@ def _discovered(
         axis = _joining_axis(placement, shape)
         if len({(len(each), resized(each, axis, 0)) for each in shapes}) > 1:
             raise UsageError(
-                f"{_OP}: fn gave the shapes {', '.join(map(str, shapes))}; they may differ only along axis {axis}"
+                f"{_OP}: fn gave the shapes {', '.join(map(str, shapes))}; "
+                f"they may differ only along axis {axis}"
             )
         lengths = {worker: (each or (1,))[axis] for worker, each in zip(results, shapes, strict=True)}
         placement = Placement.split(placement.workers, axis, [lengths.get(at, 0) for at in placement.workers])

@@ -21,7 +21,9 @@ def polyfit(
     if (terms := int(deg) + 1) <= 0:
         raise UsageError(f"polyfit: deg must be 0 or more, got {deg}")
     if points.ndim != 1 or not points.size or values.ndim not in (1, 2) or len(points) != len(values):
-        raise Unsupported(f"polyfit: x must be (m,) and y (m,) or (m, k), got {points.shape} and {values.shape}")
+        raise Unsupported(
+            f"polyfit: x must be (m,) and y (m,) or (m, k), got {points.shape} and {values.shape}"
+        )
     rcond = len(points) * epsilon(points) if rcond is None else rcond
     powers, columns = vander(points, terms), (..., *[None] * (values.ndim - 1))
     if w is not None:

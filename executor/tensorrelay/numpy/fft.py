@@ -61,13 +61,15 @@ def _over(op: str, name: str, a: Any, s: Any, axes: Any, norm: str) -> Any:
         x = _along(op, name, x, last_n, last, norm)
     # With the split axis last, one all-to-all is enough.
     split = x._spec.placement.axis
-    for axis, n in sorted(reversed(steps), key=lambda step: step[0] == split):
+    for axis, n in sorted(steps[::-1], key=lambda step: step[0] == split):
         x = _along(op, name.replace("r", ""), x, n, axis, norm)
     return _along(op, name, x, last_n, last, norm) if name == "irfft" else x
 
 
 def _one(name: str) -> Callable[..., Any]:
-    def transform(a: Any, n: int | None = None, axis: int = -1, norm: str | None = None, out: Any = None) -> Any:
+    def transform(
+        a: Any, n: int | None = None, axis: int = -1, norm: str | None = None, out: Any = None
+    ) -> Any:
         return into(name, out, _along(name, name, a, n, axis, _norm(name, norm)))
 
     transform.__name__ = name
@@ -75,7 +77,9 @@ def _one(name: str) -> Callable[..., Any]:
 
 
 def _several(op: str, default: Sequence[int] | None) -> Callable[..., Any]:
-    def transform(a: Any, s: Any = None, axes: Any = default, norm: str | None = None, out: Any = None) -> Any:
+    def transform(
+        a: Any, s: Any = None, axes: Any = default, norm: str | None = None, out: Any = None
+    ) -> Any:
         return into(op, out, _over(op, op[:-1], a, s, axes, _norm(op, norm)))
 
     transform.__name__ = op

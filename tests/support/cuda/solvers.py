@@ -1,4 +1,4 @@
-"""The double's `cupy.linalg`, `cupy.fft` and `cupyx`, with CuPy's limits and its silence about bad matrices."""
+"""The double's `cupy.linalg`, `cupy.fft` and `cupyx`, which are as silent about bad matrices as CuPy."""
 
 import contextlib
 import threading

@@ -8,12 +8,27 @@ from tensorrelay._api import dispatch
 from tensorrelay.numpy._products import matmul, tensordot, vecdot
 from tensorrelay.numpy._shapes import matrix_transpose
 from tensorrelay.numpy.linalg._decompositions import (
-    cholesky, det, eig, eigh, eigvals, eigvalsh, qr, slogdet, svd, svdvals,
+    cholesky,
+    det,
+    eig,
+    eigh,
+    eigvals,
+    eigvalsh,
+    qr,
+    slogdet,
+    svd,
+    svdvals,
 )
 from tensorrelay.numpy.linalg._norms import cond, matrix_norm, matrix_rank, norm, vector_norm
 from tensorrelay.numpy.linalg._products import cross, diagonal, matrix_power, multi_dot, outer, trace
 from tensorrelay.numpy.linalg._solvers import (
-    inv, lstsq, pinv, solve, solve_triangular, tensorinv, tensorsolve,
+    inv,
+    lstsq,
+    pinv,
+    solve,
+    solve_triangular,
+    tensorinv,
+    tensorsolve,
 )
 
 __all__ = [

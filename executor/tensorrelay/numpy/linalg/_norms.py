@@ -55,7 +55,9 @@ def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> A
     elif ord in (1, -1, math.inf, -math.inf):
         sizes = abs(stack).sum(-2 if abs(ord) == 1 else -1)
     else:
-        raise UsageError(f"norm: the order of a matrix's norm must be 'fro', 'nuc', ±1, ±2 or ±inf, got {ord!r}")
+        raise UsageError(
+            f"norm: the order of a matrix's norm must be 'fro', 'nuc', ±1, ±2 or ±inf, got {ord!r}"
+        )
     result = sizes.sum(-1) if ord == "nuc" else _greatest(sizes, -1) if ord > 0 else sizes.min(-1)
     return expand_dims(result, axes) if keepdims else result
 

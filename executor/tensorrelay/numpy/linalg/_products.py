@@ -56,7 +56,11 @@ def multi_dot(arrays: Sequence[Any], *, out: Any = None) -> Any:
     first, *inner, last = given
     if first.ndim not in (1, 2) or last.ndim not in (1, 2) or any(x.ndim != 2 for x in inner):
         raise BadMatrix(f"multi_dot: needs matrices, got shapes {', '.join(str(x.shape) for x in given)}")
-    sizes = [len(first) if first.ndim == 2 else 1, *map(len, given[1:]), last.shape[1] if last.ndim == 2 else 1]
+    sizes = [
+        len(first) if first.ndim == 2 else 1,
+        *map(len, given[1:]),
+        last.shape[1] if last.ndim == 2 else 1,
+    ]
     return _base.into("multi_dot", out, _chained(given, (*sizes,)))
 
 

@@ -75,7 +75,9 @@ def tensorsolve(a: Any, b: Any, axes: Sequence[int] | None = None) -> Any:
         x = x.transpose([*(at for at in range(x.ndim) if at not in last), *last])
     shape = x.shape[y.ndim :]
     if x.size != math.prod(shape) ** 2:
-        raise BadMatrix(f"tensorsolve: a is {x.shape}; its first {y.ndim} axes and the rest must be of one size")
+        raise BadMatrix(
+            f"tensorsolve: a is {x.shape}; its first {y.ndim} axes and the rest must be of one size"
+        )
     return solve(x.reshape([math.prod(shape)] * 2), y.ravel()).reshape(shape)
 
 
