@@ -61,7 +61,8 @@ def _over(op: str, name: str, a: Any, s: Any, axes: Any, norm: str) -> Any:
         x = _along(op, name, x, last_n, last, norm)
     # With the split axis last, one all-to-all is enough.
     split = x._spec.placement.axis
-    for axis, n in sorted(steps[::-1], key=lambda step: step[0] == split):
+    steps.reverse()
+    for axis, n in sorted(steps, key=lambda step: step[0] == split):
         x = _along(op, name.replace("r", ""), x, n, axis, norm)
     return _along(op, name, x, last_n, last, norm) if name == "irfft" else x
 
