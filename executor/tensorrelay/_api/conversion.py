@@ -10,6 +10,7 @@ from tensorrelay._ir.errors import Unsupported
 from tensorrelay._ir.site import op_of
 from tensorrelay._ops import blocking, checks, indexing, transfer
 from tensorrelay._ops.handle import Tensor
+from tensorrelay._passes.stream import Stream
 from tensorrelay_workers.protocol.errors import UsageError
 
 
@@ -20,11 +21,13 @@ class NotOnHost(UsageError, BufferError):
 def read(site: str, x: Tensor) -> NDArray[Any]:
     if op := checks.CONVERTING.get():
         raise checks.TensorInside(f"{op}: got {x!r} where host data is expected. Join tensors with tr.stack")
-    stream = x._stream
+    warn_of_blocking(x._stream, f"{op_of(site)}() of a tensor", "`await ex.read(t)`", 5)
+    return transfer.read(x._stream, site, x).result()
+
+
+def warn_of_blocking(stream: Stream, what: str, instead: str, stacklevel: int) -> None:
     if blocking.is_first_on_a_loop(stream):
-        message = f"{op_of(site)}() of a tensor blocks the event loop; `await ex.read(t)` does not block"
-        warnings.warn(message, RuntimeWarning, stacklevel=4)
-    return transfer.read(stream, site, x).result()
+        warnings.warn(f"{what} blocks the event loop; {instead} does not block", RuntimeWarning, stacklevel)
 
 
 def array(site: str, x: Tensor, dtype: Any, copy: bool | None) -> NDArray[Any]:

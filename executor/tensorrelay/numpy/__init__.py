@@ -4,6 +4,7 @@ import sys
 import typing
 
 from tensorrelay._api import dispatch
+from tensorrelay.numpy import fft, linalg
 from tensorrelay.numpy._bits import *
 from tensorrelay.numpy._calculus import *
 from tensorrelay.numpy._creation import *
@@ -14,6 +15,7 @@ from tensorrelay.numpy._indexing import *
 from tensorrelay.numpy._joining import *
 from tensorrelay.numpy._masks import *
 from tensorrelay.numpy._math import *
+from tensorrelay.numpy._polynomials import *
 from tensorrelay.numpy._products import *
 from tensorrelay.numpy._quantiles import *
 from tensorrelay.numpy._reductions import *
