@@ -161,7 +161,6 @@ def test_bincount_agrees_with_numpy(ex, data, dtype, size):
     weights, host_weights = twins(
         data, ex, data.draw(st.sampled_from(["int8", "float16"])), (size,), values=small
     )
-    check(ex, tr.bincount(x), np.bincount(host.astype(int)))
     check(ex, tr.bincount(x, minlength=6), np.bincount(host.astype(int), minlength=6))
     check(ex, tr.bincount(x, weights, 4), np.bincount(host.astype(int), host_weights, 4).astype(float))
 

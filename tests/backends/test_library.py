@@ -94,14 +94,16 @@ def test_a_mask_reads_and_writes_across_pieces(cut, axis, rank):
     mask = picks(9, x.shape[axis : axis + rank]) >= -3
     key = (*[slice(None)] * axis, mask)
     out, flat = np.zeros(x[key].shape, x.dtype), np.zeros(mask.sum(), "int64")
-    run(cut, "compress", [("x", x, READ), ("mask", mask, READ), ("out", out, WRITE)], axis=axis)
+    run(cut, "mask_read", [("x", x, READ), ("mask", mask, READ), ("out", out, WRITE)], axis=axis)
     run(cut, "positions", [("mask", mask, READ), ("out", flat, WRITE)], (10,))
     assert_same_bits(out, x[key])
     assert_same_bits(flat, np.flatnonzero(mask) + 10)
 
     values, expected = sample("float8_e4m3fn", out.shape, 1), x.copy()
     expected[key] = values
-    run(cut, "expand", [("values", values, READ), ("mask", mask, READ), ("x", x, READ | WRITE)], axis=axis)
+    run(
+        cut, "mask_write", [("values", values, READ), ("mask", mask, READ), ("x", x, READ | WRITE)], axis=axis
+    )
     assert_same_bits(x, expected)
 
 

@@ -37,6 +37,10 @@ FRUGAL = {
     "cumprod": (lambda x: np.cumprod(np.sign(x), 0), 0.001),
     "searchsorted": (lambda x: np.searchsorted(np.maximum.accumulate(x[:, 0]), [1, 2]), 0.001),
     "histogram": (lambda x: np.histogram(x, 20)[0], 0.01),
+    "bincount": (
+        lambda x: (tr if isinstance(x, tr.ShardedTensor) else np).bincount(abs(x[:, 0]).astype(int)),
+        0.01,
+    ),
     "unique": (lambda x: np.unique(x.round(), return_counts=True)[1], 0.01),
     "median": (lambda x: np.median(x), 0.1),
     "percentiles": (lambda x: np.nanpercentile(x, [1, 99], axis=0), 0.2),

@@ -89,7 +89,7 @@ class Compress(_Counted):
     def lower(self, worker: int, *operands: Region) -> Kernel:
         x, mask, out = operands
         return library.kernel(
-            "compress", ("x", READ, x), ("mask", READ, mask), ("out", WRITE, out), axis=self.axis
+            "mask_read", ("x", READ, x), ("mask", READ, mask), ("out", WRITE, out), axis=self.axis
         )
 
     def distribute(self, plan: Builder, inputs: Sequence[Ref], outputs: Sequence[Ref]) -> None:
@@ -102,7 +102,11 @@ class Expand(_Counted):
     def lower(self, worker: int, *operands: Region) -> Kernel:
         values, mask, x = operands
         return library.kernel(
-            "expand", ("values", READ, values), ("mask", READ, mask), ("x", READ | WRITE, x), axis=self.axis
+            "mask_write",
+            ("values", READ, values),
+            ("mask", READ, mask),
+            ("x", READ | WRITE, x),
+            axis=self.axis,
         )
 
     def distribute(self, plan: Builder, inputs: Sequence[Ref], outputs: Sequence[Ref]) -> None:
