@@ -1,0 +1,105 @@
+"""Which executor a function runs on, where its arrays lie, and what reaches the driver."""
+
+import subprocess
+import sys
+import threading
+from unittest import mock
+
+import numpy
+import pytest
+
+import tensorrelay as tr
+import tensorrelay.numpy as np
+from tensorrelay._ops import transfer
+from tests.namespace.table import block
+from tests.support.sandbox import ROOT, Sandbox
+
+
+def test_an_array_is_split_once_each_share_is_large_enough():
+    with block(3, min_shard_bytes=800):
+        axes = [
+            np.zeros(299).axis,
+            np.zeros(300).axis,
+            np.ones((2, 200)).axis,
+            np.asarray(numpy.ones(300)).axis,
+        ]
+        assert axes == [None, 0, 1, 0]
+        assert np.zeros(300, "float32").axis is None
+
+
+def test_a_large_result_of_small_replicated_operands_is_split():
+    with block(2, min_shard_bytes=1 << 20):
+        x = np.arange(1000.0)
+        assert (x.axis, (x[:, None] - x).axis, (x[:9, None] - x).axis) == (None, 0, None)
+        assert float((x[:, None] - x)[-1].sum()) == 999 * 500
+
+
+def test_a_function_runs_on_its_operands_executor_and_else_on_the_innermost(executors):
+    outer, inner = executors("cpu"), executors("cuda")
+    with block(outer):
+        x = np.arange(3)
+        with block(inner):
+            made = [np.ones(3), np.tril(x), np.ones(3, device=outer), x.to_device(inner)]
+            thread = threading.Thread(target=lambda: made.append(np.ones(3)))
+            thread.start()
+            thread.join()
+        assert [each.device == x.device for each in (*made, np.ones(1))] == [
+            False,
+            True,
+            True,
+            False,
+            False,
+            True,
+        ]
+        assert made[3].tolist() == [0, 1, 2]
+
+
+def test_print_reads_only_the_values_that_it_shows():
+    with block(3), mock.patch.object(transfer, "read", wraps=transfer.read) as read:
+        assert str(np.arange(1e4).reshape(100, 100)) == str(numpy.arange(1e4).reshape(100, 100))
+        assert [call.args[2].shape for call in read.call_args_list] == [(7, 7)]
+
+
+def test_a_missing_function_shows_how_to_run_it():
+    with pytest.raises(AttributeError, match=r"has no i0.*ex\.call.*ex\.map_shards"):
+        _ = np.i0
+    with block(1), pytest.raises(tr.UsageError, match=r"numpy\.i0 does not run.*ex\.call.*ex\.map_shards"):
+        numpy.i0(np.ones(3))
+
+
+def run(*args):
+    done = subprocess.run([sys.executable, *args], capture_output=True, text=True, timeout=200, check=False)
+    return done.returncode, done.stdout, done.stderr
+
+
+@pytest.mark.slow
+def test_the_default_executor_starts_by_itself_and_finishes_its_work_at_exit(tmp_path):
+    program = f"""
+import pathlib, time
+import tensorrelay.numpy as np
+from tensorrelay.numpy._base import _default
+x = np.arange(3)
+print(x)
+_default[0].call(lambda: (time.sleep(0.5), pathlib.Path({str(tmp_path)!r}, "done").touch()))
+y = x[x + 9]
+"""
+    with Sandbox() as sandbox:
+        child = sandbox.child()
+        status, printed, errors = child.run(run, "-c", program)
+        sandbox.require_only(child, seconds=10)
+    assert (status, printed, (tmp_path / "done").exists()) == (0, "[0 1 2]\n", True)
+    assert "out of range" in errors
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.stem)
+def test_an_example_gives_what_it_does_with_numpys_import(path):
+    ours, theirs, source = {}, {}, path.read_text()
+    exec(source, ours)
+    exec(source.replace("import tensorrelay.numpy as np", "import numpy as np"), theirs)
+    inputs = theirs["make"]()
+    with block(3):
+        assert [each.shape for each in ours["make"]()] == [each.shape for each in inputs]
+        found = numpy.asarray(ours["run"](*map(np.asarray, inputs)))
+    # Two of them draw random numbers as they run.
+    rtol = {"pricing": 0.05, "randomized_svd": 1e-4}.get(path.stem, 1e-9)
+    numpy.testing.assert_allclose(found, theirs["run"](*inputs), rtol, 1e-12)
