@@ -15,6 +15,8 @@ from markdown_it import MarkdownIt
 from safetensors.numpy import save_file
 
 import tensorrelay as tr
+from tensorrelay._api import devices
+from tensorrelay.numpy import _base
 from tensorrelay._client.request import Wanted
 from tensorrelay.cli import main
 from tests.support.cuda import importing
@@ -64,9 +66,11 @@ class Lent(Executor):
         self.synchronize().result(timeout=60)
 
     def __exit__(self, *_):
+        devices.leave(self._stream)
         self.close()
 
     async def __aexit__(self, *_):
+        devices.leave(self._stream)
         await self.synchronize()
 
 
@@ -105,6 +109,7 @@ def _readers_folder(tmp_path, monkeypatch):
 @pytest.mark.slow
 def test_a_pages_python_runs_as_one_program_and_its_assertions_hold(page, lend, monkeypatch):
     monkeypatch.setattr(tr, "Executor", lend)
+    monkeypatch.setattr(_base, "_default_stream", lambda: lend()._stream)
     names = {"__name__": "__main__"}
     with importing(np):
         for block in blocks(page, "python"):
