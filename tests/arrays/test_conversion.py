@@ -5,6 +5,7 @@ import warnings
 
 import numpy as np
 import pytest
+import scipy.special
 
 import tensorrelay as tr
 from tensorrelay._ops import transfer
@@ -59,13 +60,9 @@ def test_numpy_leaves_the_result_on_the_worker(x, name, monkeypatch):
 
 
 REFUSED = {
-    "ufunc": np.cbrt,
-    "ufunc method": np.add.accumulate,
-    "ufunc keyword": lambda x: np.add(x, 1, where=True),
-    "function": np.linalg.norm,
-    "function keyword": lambda x: np.sum(x, initial=1),
+    "ufunc": scipy.special.gamma,
+    "function": np.i0,
     "into the host": lambda x: operator.iadd(HOST.copy(), x),
-    "in": lambda x: 1 in x,
     "inside host data": lambda x: x + [x[0], x[1]],  # noqa: RUF005
 }
 

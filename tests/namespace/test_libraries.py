@@ -1,6 +1,8 @@
 """Other libraries run on split tensors through the array API, and give tensors back."""
 
 import os
+import subprocess
+import sys
 
 import numpy
 import pytest
@@ -8,7 +10,7 @@ import pytest
 import tensorrelay as tr
 import tensorrelay.numpy as np
 from tests.namespace.table import block
-from tests.support.sandbox import Sandbox
+from tests.support.sandbox import ROOT
 
 HOST = numpy.random.default_rng(0).standard_normal((60, 4)) * [1, 2, 3, 4]
 TARGETS = HOST @ [1, -1, 0.5, 2]
@@ -22,8 +24,6 @@ def assert_alike(function):
 
 
 def with_dispatch():
-    """SciPy reads its switch as it is imported."""
-    os.environ["SCIPY_ARRAY_API"] = "1"
     import sklearn
     from scipy import special, stats
     from sklearn import decomposition, discriminant_analysis, linear_model, preprocessing
@@ -48,8 +48,9 @@ def with_dispatch():
 
 @pytest.mark.slow
 def test_scikit_learn_and_scipy():
-    with Sandbox() as sandbox:
-        sandbox.child().run(with_dispatch)
+    """SciPy reads its switch as it is imported, so they need a process of their own."""
+    code = f"from {__name__} import with_dispatch; with_dispatch()"
+    subprocess.run([sys.executable, "-c", code], cwd=ROOT, env=os.environ | {"SCIPY_ARRAY_API": "1"}, check=True)
 
 
 def test_xarray_and_einops():

@@ -47,7 +47,7 @@ DISCRETE = {
 }
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def split():
     with block(3):
         yield

@@ -87,7 +87,7 @@ MISTAKES = [
     (lambda ex, t: ex.call(id, [t.a, t.far]), r"\.to\(0\)"),
     (lambda ex, t: ex.call(id, t.a, on=1), r"\.to\(1\)"),
     (lambda ex, t: ex.call(id, t.a, writes=[t.ints]), "not among the arguments"),
-    (lambda ex, t: t.a.T.reshape(6), r"Reshape tensor\.copy\(\)"),
+    (lambda ex, t: t.a.T.reshape(6, copy=False), r"Reshape tensor\.copy\(\)"),
     (lambda ex, t: t.a[2], "2 is out of range for axis 0"),
     (lambda ex, t: t.a[[0.5, 1]], "indices must be integers"),
     (lambda ex, t: t.a[1.0], "a view takes integers"),

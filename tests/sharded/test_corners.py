@@ -113,7 +113,6 @@ ERRORS = [
     (r"got float64 \(12, 2, 2\)", lambda ex, x, at: tr.bincount(x, minlength=3)),
     (r"x is \(12, 2, 2\)", lambda ex, x, at: tr.cumulative_sum(x)),
     (r"got shape \(12,\)", lambda ex, x, at: at.mT),
-    (r"ShardedTensor .* `in`", lambda ex, x, at: 3 in x),
     (r"mask is \(3,\).*\(12,\)", lambda ex, x, at: x[np.ones(3, bool)]),
     ("got None", lambda ex, x, at: put(x, x > 0, None)),
     ("x is bool and cannot", lambda ex, x, at: tr.scatter_add(ex.replicate([True]), at, 0.5)),

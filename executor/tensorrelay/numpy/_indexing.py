@@ -23,15 +23,15 @@ __all__ = [
 ]  # fmt: skip
 
 
-def where(condition: Any, /, *choices: Any) -> Any:
+def where(condition: Any, x: Any = None, y: Any = None, /) -> Any:
     """With the condition alone, its `nonzero`."""
-    if not choices:
+    if x is None and y is None:
         return asarray(condition).nonzero()
-    if len(choices) != 2:
+    if x is None or y is None:
         raise UsageError("where: takes a condition and two choices, or the condition alone")
-    given = (condition, *choices)
+    given = (condition, x, y)
     if not any(isinstance(each, Tensor) for each in given):
-        given = (asarray(condition), *choices)
+        given = (asarray(condition), x, y)
     lead = next(each for each in given if isinstance(each, Tensor))
     return functions.where(*(each if isinstance(each, np.ndarray) else operand(each, lead) for each in given))
 

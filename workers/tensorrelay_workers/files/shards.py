@@ -81,8 +81,9 @@ def _read(folder: str, entry: Entry, shard: Shard, corner: Shape, tensor: Tensor
     with reading(label), open(os.path.join(folder, shard.file), "rb") as file:
         stream = _Checked(file, shard, label)
         length = int.from_bytes(stream.read(8), "little")
+        header = stream.read(min(length, shard.size))
         try:
-            (stored,) = json.loads(stream.read(min(length, shard.size))).values()
+            (stored,) = json.loads(header).values()
             agrees = (stored["dtype"], tuple(stored["shape"])) == _stored(dtype, shard.shape)
         except (ValueError, TypeError, KeyError, AttributeError):
             agrees = False
