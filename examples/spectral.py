@@ -10,7 +10,7 @@ def make(size=128 * 128):
     return (np.exp(-8 * (y - 2) ** 2) - np.exp(-8 * (y - 4) ** 2) + 0.3 * np.cos(x) * np.sin(y),)
 
 
-def run(vorticity, steps=4, viscosity=1e-3):
+def run(vorticity, steps=2, viscosity=1e-3):
     """Gives the enstrophy and the largest vorticity."""
     side = len(vorticity)
     dt = 0.2 / side

@@ -16,9 +16,9 @@ from safetensors.numpy import save_file
 
 import tensorrelay as tr
 from tensorrelay._api import devices
-from tensorrelay.numpy import _base
 from tensorrelay._client.request import Wanted
 from tensorrelay.cli import main
+from tensorrelay.numpy import _base
 from tests.support.cuda import importing
 
 ROOT = Path(__file__).resolve().parent.parent

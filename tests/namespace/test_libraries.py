@@ -50,7 +50,9 @@ def with_dispatch():
 def test_scikit_learn_and_scipy():
     """SciPy reads its switch as it is imported, so they need a process of their own."""
     code = f"from {__name__} import with_dispatch; with_dispatch()"
-    subprocess.run([sys.executable, "-c", code], cwd=ROOT, env=os.environ | {"SCIPY_ARRAY_API": "1"}, check=True)
+    subprocess.run(
+        [sys.executable, "-c", code], cwd=ROOT, env=os.environ | {"SCIPY_ARRAY_API": "1"}, check=True
+    )
 
 
 def test_xarray_and_einops():

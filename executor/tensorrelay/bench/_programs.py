@@ -32,8 +32,11 @@ def run(*, examples: str, only: Sequence[str], megabytes: int, workers: int, rep
             rows += [faster(name, "ms", times["ours"], "NumPy", times["NumPy"], 0.8)]
             rows += [faster(name, "ms", times["ours"], "Dask Array", times["Dask"])]
             ratios.append((times["NumPy"] / times["ours"], times["Dask"] / times["ours"]))
-            growth += _growth(ex, name, _program(source), size, repeats)
         settings = {**placement(ex), "megabytes": megabytes, "repeats": repeats}
+    for name, source in sources.items():
+        # New workers, which keep no memory from an earlier program.
+        with tr.Executor(workers, device="cpu") as ex:
+            growth += _growth(ex, name, _program(source), size, repeats)
     for peer, own, target in zip(("NumPy", "Dask Array"), zip(*ratios, strict=True), (2, 3), strict=True):
         rows.append(
             Row(f"Geometric mean, times the speed of {peer}", geometric_mean(own), "", at_least=target)
@@ -75,8 +78,11 @@ def _times(ex: tr.Executor, name: str, source: str, size: int, repeats: int) -> 
 def _growth(ex: tr.Executor, name: str, program: dict[str, Any], size: int, repeats: int) -> list[Row]:
     """Time and the workers' peak memory for each element, against those at a tenth of the size."""
     times, peaks = [], []
+    _answer(program, program["make"](size // _GROWTH**2))
+    resident = _resident(ex)
+    idle = resident()
     for own in size // _GROWTH, size:
-        with _peak(ex) as peak:
+        with _peak(resident) as peak:
             inputs = program["make"](own)
             ex.synchronize().result()
             work = partial(seconds, partial(_answer, program, inputs))
@@ -86,7 +92,7 @@ def _growth(ex: tr.Executor, name: str, program: dict[str, Any], size: int, repe
             len(inputs[0]) ** 2 * (3 if name == "nbody" else 1) if name in ("spectral", "nbody") else own
         )
         times.append(taken / elements * size)
-        peaks.append(peak[0] / elements * size / 2**20)
+        peaks.append(max(peak[0] - idle, 1) / elements * size / 2**20)
         del inputs, work
     memory = Row(
         f"{name}, memory for its work",
@@ -105,14 +111,18 @@ def _answer(program: dict[str, Any], inputs: Sequence[Any]) -> Any:
     return np.asarray(program["run"](*inputs))
 
 
+def _resident(ex: tr.Executor) -> Callable[[], int]:
+    processes = [psutil.Process(worker.pid) for worker in ex.workers]
+    return lambda: sum(process.memory_info().rss for process in processes)
+
+
 @contextmanager
-def _peak(ex: tr.Executor) -> Iterator[list[int]]:
-    """The most bytes that the workers have had resident."""
-    processes, peak, ended = [psutil.Process(worker.pid) for worker in ex.workers], [0], threading.Event()
+def _peak(resident: Callable[[], int]) -> Iterator[list[int]]:
+    peak, ended = [resident()], threading.Event()
 
     def watch() -> None:
         while not ended.wait(0.01):
-            peak[0] = max(peak[0], sum(process.memory_info().rss for process in processes))
+            peak[0] = max(peak[0], resident())
 
     (thread := threading.Thread(target=watch)).start()
     try:

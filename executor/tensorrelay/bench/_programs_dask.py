@@ -27,7 +27,7 @@ def _computed(*arrays: Any) -> Any:
         return _dask().compute(*arrays)
 
 
-def spectral(vorticity: Any, steps: int = 4, viscosity: float = 1e-3) -> Any:
+def spectral(vorticity: Any, steps: int = 2, viscosity: float = 1e-3) -> Any:
     da, side = _dask(), len(vorticity)
     dt, rows, columns = 0.2 / side, (max(side // 8, 1), -1), (-1, max(side // 16, 1) + 1)
 
