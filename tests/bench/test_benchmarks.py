@@ -9,6 +9,7 @@ from click.testing import CliRunner
 from tensorrelay.bench import _gpu, _gpu_ops, _gpu_systems, _kernels, _search
 from tensorrelay.bench._measure import Row, faster, interleaved, within
 from tensorrelay.cli import main
+from tests.support.sandbox import ROOT
 
 pytestmark = pytest.mark.slow
 
@@ -20,6 +21,7 @@ SMALL = {
     "search": ["--rows=2000", "--dim=32", "--queries=20", "--workers=2"],
     "jobs": ["--megabytes=1"],
     "loops": ["--side=9", "--steps=40", "--layers=1", "--tokens=2", "--workers=2"],
+    "programs": ["--only=nbody", "--megabytes=1", f"--examples={ROOT}/examples"],
     "latency": ["--megabytes=8"],
     "gpu": ["--side=128", "--steps=20"],
 }
@@ -31,7 +33,7 @@ def bench(name, *options):
         name,
         *SMALL[name],
         "--repeats=1",
-        *["--device=cpu"] * (name not in ("sharding", "loops")),
+        *["--device=cpu"] * (name not in ("sharding", "loops", "programs")),
         *options,
     ]
     return CliRunner().invoke(main, arguments, catch_exceptions=False)
@@ -43,6 +45,7 @@ def bench(name, *options):
         ("dispatch", [100, 5, 4, 4, 6, 6]),
         ("sharding", [1.3, 1.3, 2, 1024]),
         ("loops", [10, 10, 10, 10, 3, 1]),
+        ("programs", [0.8, 2, 3, 1.25, 1.25]),
         ("kernels", [4, 1.5]),
         ("search", [1.0, 1.2, 1.25, 0.5]),
         ("latency", [50, 50, 50]),
