@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 FROM ?= wheel
-INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+PINNED := --constraint constraints.txt
+PIP := $(BIN)/python -m pip install --quiet $(PINNED)
 PYTEST := $(BIN)/pytest --numprocesses=2 --dist=loadfile
 
 # The tests start hundreds of processes, each of which would compile the whole source again.
@@ -39,9 +40,10 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/.installed: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) .
+	$(PIP) --editable .
 	touch $@
 
 .venv/.with-extras: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) '.[dev,bench,cluster]'
+	$(PIP) uv
+	$(BIN)/uv --quiet --system-certs pip install --python .venv $(PINNED) --editable '.[dev,bench,cluster]'
 	touch .venv/.installed $@

@@ -14,14 +14,14 @@ from pathlib import Path
 
 HERE = Path(__file__).parent
 
-_FLAGS = ("-target", f"{platform.machine()}-linux-gnu", "-g0", "-fPIC")
-# The process has a C library already, and zig would take ten seconds to build its own.
-_LINK_FLAGS = ("-shared", "-nostdlib")
+# Zig's clang and linker are called by themselves, as `zig cc` would add as much time again to a small kernel.
 _KERNEL_FLAGS = (
-    *("-std=c++17", "-O1", "-fno-exceptions", "-fno-rtti", "-fno-strict-aliasing", "-ffp-contract=off"),
+    *("clang", "-c", "-fPIC", "-fno-stack-protector", "-w", "-std=c++17", "-O1", "-fno-exceptions", "-fno-rtti"),
+    *("-fno-strict-aliasing", "-ffp-contract=off", "-fno-threadsafe-statics"),
     *("-fsanitize=alignment", "-fsanitize-trap=alignment"),
-    *("-Wl,-Bsymbolic", "-fno-threadsafe-statics", "-w", *_LINK_FLAGS),
 )
+_RUNTIME_FLAGS = ("cc", "-target", f"{platform.machine()}-linux-gnu", "-c", "-g0", "-fPIC", "-O2", "-U_FORTIFY_SOURCE")
+_LINK_FLAGS = ("ld.lld", "-shared", "-Bsymbolic")
 
 
 class BuildError(Exception):
@@ -40,19 +40,20 @@ def directory() -> Path:
     return Path(made)
 
 
-def _zig(content: bytes, suffix: str, flags: tuple[str, ...]) -> Path:
+def _library(content: bytes, suffix: str, flags: tuple[str, ...]) -> Path:
     kept = directory() / hashlib.sha256(content + repr(flags).encode()).hexdigest()
     if not kept.exists():
         import ziglang  # `pytest -m gpu` builds nothing here, and runs where there is no zig.
 
         with tempfile.TemporaryDirectory(dir=directory()) as work:
-            source, built = Path(work, f"unit{suffix}"), Path(work, "built")
+            source, unit, built = Path(work, f"unit{suffix}"), Path(work, "unit.o"), Path(work, "built")
             source.write_bytes(content)
             caches = dict.fromkeys(("ZIG_GLOBAL_CACHE_DIR", "ZIG_LOCAL_CACHE_DIR"), str(directory() / "zig"))
-            command = [Path(ziglang.__file__).with_name("zig"), "cc", *_FLAGS, *flags, source, "-o", built]
-            done = subprocess.run(command, env=os.environ | caches, capture_output=True, text=True)
-            if done.returncode:
-                raise BuildError(done.stderr)
+            for step in (*flags, source, "-o", unit), (*_LINK_FLAGS, unit, "-o", built):
+                command = [Path(ziglang.__file__).with_name("zig"), *step]
+                done = subprocess.run(command, env=os.environ | caches, capture_output=True, text=True)
+                if done.returncode:
+                    raise BuildError(done.stderr)
             built.replace(kept)
     return kept
 
@@ -65,14 +66,12 @@ def build(text: str, name: str) -> bytes:
     text = re.sub(r"\*\(([\w<>, ]+) \*\)", r"*(ShimChecked<\1>)", text)
     text = re.sub(r"extern __shared__ ([\w ]+) (\w+)\[\];", r"\1 *\2 = (\1 *)shim_dynamic;", text)
     unit = f'{(HERE / "shim.h").read_text()}#line 1 "{name}.cu"\n{text}\nSHIM_EXPORT({name})\n'
-    return _zig(unit.encode(), ".cpp", _KERNEL_FLAGS).read_bytes()
+    return _library(unit.encode(), ".cpp", _KERNEL_FLAGS).read_bytes()
 
 
 @functools.cache
 def _runtime() -> ctypes.CDLL:
-    # Two steps, because -nostdlib also hides the C library's headers.
-    compiled = _zig((HERE / "runtime.c").read_bytes(), ".c", ("-c", "-O2", "-U_FORTIFY_SOURCE"))
-    path = _zig(compiled.read_bytes(), ".o", _LINK_FLAGS)
+    path = _library((HERE / "runtime.c").read_bytes(), ".c", _RUNTIME_FLAGS)
     runtime = ctypes.CDLL(str(path), ctypes.RTLD_GLOBAL)
     pointer, size = ctypes.c_void_p, ctypes.c_ulong
     runtime.shim_launch.argtypes = (pointer, ctypes.c_char_p, pointer, pointer, size, pointer, size)
