@@ -9,14 +9,15 @@ from xml.etree import ElementTree
 import pytest
 from click.testing import CliRunner
 
-from tensorrelay.bench import _document, _svg
+from tensorrelay._text import columns
+from tensorrelay.bench import _document, _plot
 from tensorrelay.bench._figures import Axis, Figure, Panel
 from tensorrelay.bench._measure import Report, Row, WrongResultError, faster
 from tensorrelay.cli import main
 
 PARTS = ["replay", "metg", "scaling", "devices"]
 SVG = "{http://www.w3.org/2000/svg}"
-MARKUP = '<b a="1">R&D</b>'
+MARKUP = '_<b a="1">R&D</b> $x^$ [bold]:smile:'
 
 
 def report(name, words="plain"):
@@ -32,6 +33,7 @@ def report(name, words="plain"):
 def asked(monkeypatch, tmp_path):
     """The options that each part was run with."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(_plot, "draw", lambda _: "<svg/>")  # Drawing is slow, and has its own test.
     found = {}
     for name in PARTS:
 
@@ -105,42 +107,32 @@ def test_what_would_waste_a_run_is_refused_before_it(asked, monkeypatch, tmp_pat
     (tmp_path / "file").touch()
     assert "--out file: cannot be written" in bench("--out=file").stderr
     assert "--address before metg has no effect" in bench("--address=head:1", "metg").stderr
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    assert "matplotlib, which is not installed" in bench("devices", "--out=here").stderr
     monkeypatch.setitem(sys.modules, "faiss", None)
     assert "pip install 'tensorrelay[bench]'" in bench().stderr
     assert not asked
 
 
 def test_the_page_escapes_its_text_and_needs_nothing_else():
-    files = _document.files([report("metg", MARKUP), report("devices")])
+    files = _document.files([report("metg", MARKUP)])
     page = ElementTree.fromstring(files["report.html"])
     assert not [*page.iter("b"), *page.iter(f"{SVG}b")]
     assert MARKUP in [cell.text for cell in page.iter("td")]
-    assert MARKUP in [text.text for text in ElementTree.fromstring(files["metg.svg"]).iter(f"{SVG}text")]
-    assert len(list(page.iter(f"{SVG}svg"))) == 2
-    assert not re.search(r"<script|<link|src=|href=|url\(|@import", files["report.html"])
-    assert page.find("body/h2").text == "Targets: 2 of 4 met"
+    texts = [text.text for text in ElementTree.fromstring(files["metg.svg"]).iter(f"{SVG}text")]
+    assert texts.count(MARKUP) == 5  # Two titles, two axes and the legend.
+    assert {"1", "10", "100", "0", "80"} <= set(texts)
+    assert len(list(page.iter(f"{SVG}svg"))) == 1
+    assert not re.search(r"<script|<link|src=|href=.(?!#)|url\((?!#)|@import", files["report.html"])
+    assert page.find("body/h2").text == "Targets: 1 of 2 met"
     assert f"2 nodes with workers: cpu {MARKUP}." in [p.text for p in page.iter("p")]
 
 
-@pytest.mark.parametrize(
-    ("scale", "values", "shares"),
-    [
-        ("linear", [0, 25, 100], [0, 0.25, 1]),
-        ("log", [1, 10, 10_000], [0, 0.25, 1]),
-        ("counts", [1, 2, 16], [0, 0.25, 1]),
-        ("counts", [1], [0.5]),
-        ("log", [10], [0.5]),
-        ("linear", [0], [0]),
-    ],
-)
-def test_a_value_lies_where_its_axis_says(scale, values, shares):
-    place = _svg._Scale(Axis("", scale), values, 200, 600)
-    assert [place(value) for value in values] == [200 + 400 * share for share in shares]
-
-
-@pytest.mark.parametrize("scale", ["linear", "log"])
-@pytest.mark.parametrize("values", [[0.003, 0.07], [0.02, 3e5], [61, 101], [7.3]])
-def test_an_axis_has_a_few_ticks_that_enclose_its_values(scale, values):
-    ticks = _svg._Scale(Axis("", scale), values, 0, 1).ticks
-    assert ticks[0] <= min(values) <= max(values) <= ticks[-1]
-    assert 2 <= len(ticks) <= 7
+def test_a_table_in_a_pipe_keeps_its_text_whole_and_as_it_is(asked, monkeypatch):
+    words = " ".join([MARKUP] * 10)
+    monkeypatch.setenv("COLUMNS", "20")
+    monkeypatch.setattr(
+        sys.modules["tensorrelay.bench._metg"], "run", lambda **_: report("metg", f"{words}\x1b")
+    )
+    assert bench("metg").stdout.count(f"{words}\\x1b") == 5
+    assert columns([["1", words], ["100", "\x1b\n"]], right=[0]) == [f"  1  {words}", "100  \\x1b\\n"]

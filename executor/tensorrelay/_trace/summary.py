@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
+from tensorrelay._text import columns, size
 from tensorrelay._trace.track import COMPILE, COMPUTE, DRIVER, PEERS, TRANSFER, USES, Track
 
 LINES = 5
@@ -27,10 +28,10 @@ def of(tracks: Sequence[Track], workers: int, seconds: float, lost: Collection[i
         lines += ["", *_table(tracks)]
     if busiest := _ranked(map(_by_line, tracks))[:LINES]:
         lines += ["", "The lines that took longest, summed over the workers:"]
-        lines += [f"{_duration(spent):>10}  {_printable(site)}" for site, spent in busiest]
+        lines += _indented([[_duration(spent), site] for site, spent in busiest], figures=1)
     if heaviest := _ranked(map(_sent_by_line, tracks))[:LINES]:
         lines += ["", "The lines that moved most data between workers:"]
-        lines += [f"{_size(nbytes):>10}  {_printable(site)}" for site, nbytes in heaviest]
+        lines += _indented([[size(int(nbytes)), site] for site, nbytes in heaviest], figures=1)
     if unfinished:
         lines.append(f"The trace ended with {unfinished:,} op{'s' * (unfinished != 1)} unfinished.")
     for track in tracks:
@@ -56,9 +57,12 @@ def _table(tracks: Sequence[Track]) -> list[str]:
         rows.append(
             [str(track.worker.index), *(f"{each / (sum(track.uses.values()) or 1):.0%}" for each in spent)]
         )
-    return [
-        "".join(f"{cell:>{len(head) + 2}}" for cell, head in zip(row, rows[0], strict=True)) for row in rows
-    ]
+    return _indented(rows, figures=len(rows[0]))
+
+
+def _indented(rows: Sequence[Sequence[str]], *, figures: int) -> list[str]:
+    """The first `figures` columns are aligned to the right."""
+    return [f"  {line}" for line in columns(rows, right=range(figures))]
 
 
 def _ranked(tables: Iterable[Mapping[str, float]]) -> list[tuple[str, float]]:
@@ -77,16 +81,6 @@ def _by_line(track: Track) -> dict[str, float]:
 
 def _sent_by_line(track: Track) -> dict[str, float]:
     return dict(_ranked({track.site(op_id): nbytes} for op_id, nbytes in track.timeline.sent_bytes.items()))
-
-
-def _size(nbytes: float) -> str:
-    power = min((int(nbytes).bit_length() - 1) // 10, 3)
-    return f"{nbytes / 1024**power:,.1f} {('KiB', 'MiB', 'GiB')[power - 1]}" if power else f"{nbytes:.0f} B"
-
-
-def _printable(site: str) -> str:
-    """A file's name may hold line breaks or a terminal's escapes."""
-    return site if site.isprintable() else repr(site)
 
 
 def _duration(seconds: float) -> str:

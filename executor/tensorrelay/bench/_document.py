@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from html import escape
 from typing import Any
 
-from tensorrelay.bench import _svg
+from tensorrelay.bench import _plot
 from tensorrelay.bench._hardware import alike
 from tensorrelay.bench._measure import HEADINGS, Report, Row
 
@@ -44,8 +44,8 @@ def as_json(reports: Sequence[Report]) -> dict[str, Any]:
 def files(reports: Sequence[Report]) -> dict[str, str]:
     """Each one's text, by its name."""
     whole = as_json(reports)
-    plots = {f"{figure.name}.svg": _svg.draw(figure) for report in reports for figure in report.figures}
-    page = "\n".join(_page(reports, whole["written"]))
+    plots = {f"{figure.name}.svg": _plot.draw(figure) for report in reports for figure in report.figures}
+    page = "\n".join(_page(reports, plots, whole["written"]))
     return {"report.json": json.dumps(whole, indent=2) + "\n", PAGE: page, **plots}
 
 
@@ -58,7 +58,7 @@ def _nodes(reports: Sequence[Report]) -> list[dict[str, Any]]:
     return max((report.nodes for report in reports), key=len)
 
 
-def _page(reports: Sequence[Report], written: str) -> Iterator[str]:
+def _page(reports: Sequence[Report], plots: Mapping[str, str], written: str) -> Iterator[str]:
     yield '<!DOCTYPE html>\n<html lang="en"><head><meta charset="utf-8"/>'
     yield '<meta name="viewport" content="width=device-width, initial-scale=1"/>'
     yield f"<title>Tensorrelay benchmarks</title><style>{_STYLE}</style></head><body>"
@@ -72,7 +72,7 @@ def _page(reports: Sequence[Report], written: str) -> Iterator[str]:
     for report in reports:
         yield _tag("h2", f"tensorrelay bench {report.benchmark}")
         yield from (_tag("p", note) for note in report.notes)
-        yield from map(_svg.draw, report.figures)
+        yield from (plots[f"{figure.name}.svg"] for figure in report.figures)
         yield from _table(report.rows)
         yield _tag("p", facts(report.settings), "facts")
     yield "</body></html>\n"

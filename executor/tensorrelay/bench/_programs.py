@@ -13,9 +13,18 @@ import psutil
 
 import tensorrelay as tr
 from tensorrelay.bench import _programs_dask
-from tensorrelay.bench._measure import Report, Row, check, faster, interleaved, placement, seconds, within
+from tensorrelay.bench._measure import (
+    Report,
+    Row,
+    check,
+    faster,
+    interleaved,
+    placement,
+    require_peers,
+    seconds,
+    within,
+)
 
-PEERS = ("dask",)
 _IMPORT = "import tensorrelay.numpy as np"
 _TOLERANCES = {"pricing": 0.05, "randomized_svd": 1e-4}
 """Of those that draw random numbers as they run, which differ from system to system."""
@@ -23,6 +32,7 @@ _GROWTH = 10
 
 
 def run(*, examples: str, only: Sequence[str], megabytes: int, workers: int, repeats: int) -> Report:
+    require_peers("bench programs", "dask.array")
     names = [name for name in _programs_dask.FORMS if name in only or not only]
     sources = {name: _source(Path(examples, f"{name}.py")) for name in names}
     size, rows, growth, ratios = (megabytes << 20) // 8, list[Row](), list[Row](), list[tuple[float, float]]()

@@ -14,15 +14,16 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
-from tensorrelay.bench import _document
+from tensorrelay._text import UNLIMITED_WIDTH, plain
+from tensorrelay.bench import _document, _plot
 from tensorrelay.bench._hardware import alike
 from tensorrelay.bench._measure import HEADINGS, Report, require_peers
 from tensorrelay.cli import _options, _output
 from tensorrelay.cli._options import COUNT
 
-_LOG_WIDTH = 160
 _FOLDER = "bench-report"
 _SCALING_SET = ("replay", "metg", "scaling", "devices")
+_PLOTTED = {"metg", "scaling", "devices"}
 
 _json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object instead of a table.")
 _repeats = click.option("--repeats", type=COUNT, default=5, help="Samples of each contender.")
@@ -266,6 +267,8 @@ def _measure(parts: dict[str, dict[str, Any]], out: str | None, as_json: bool) -
     reports: list[Report] = []
     made = out is not None and not os.path.lexists(out)
     if out is not None:
+        if _PLOTTED & parts.keys():
+            _plot.require_matplotlib()
         _output.make_folder(out)
     try:
         for name, options in parts.items():
@@ -292,9 +295,10 @@ def _show(report: Report) -> None:
     columns = (Column(name, justify="right" if at in (1, 3) else "left") for at, name in enumerate(HEADINGS))
     table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False)
     for row in report.rows:
-        table.add_row(*row.cells())
-    console = Console(markup=False, highlight=False, width=None if sys.stdout.isatty() else _LOG_WIDTH)
+        table.add_row(*map(plain, row.cells()))
+    width = None if sys.stdout.isatty() else UNLIMITED_WIDTH
+    console = Console(markup=False, emoji=False, highlight=False, width=width)
     console.print(table)
     others = [{"nodes": n, **kind} for n, kind in alike(report.nodes) if len(report.nodes) > 1]
     for line in (*report.notes, *map(_document.facts, (report.settings, report.machine, *others))):
-        console.print(line, style="dim")
+        console.print(plain(line), style="dim")

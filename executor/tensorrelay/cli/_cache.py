@@ -15,7 +15,7 @@ from typing import Any
 import click
 
 import tensorrelay as tr
-from tensorrelay.cli._text import columns, count, plain
+from tensorrelay._text import columns, count, plain
 from tensorrelay_workers.cache import bundle
 from tensorrelay_workers.cache.disk import Disk, DiskError, File
 from tensorrelay_workers.cache.entry import Entry
@@ -90,12 +90,15 @@ def stats(disk: Disk, as_json: bool) -> None:
     if as_json:
         click.echo(json.dumps(facts, indent=2))
         return
-    by_target = ", ".join(f"{number:,} for {plain(target)}" for target, number in facts["by_target"].items())
-    click.echo(f"Folder   {_folder(disk)}")
-    click.echo(f"Kernels  {by_target or 0}")
-    click.echo(f"Size     {facts['bytes']:,} of {disk.limit:,} bytes")
-    click.echo(f"Damaged  {facts['damaged']:,}")
-    click.echo(f"Stray    {facts['stray_files']:,}")
+    by_target = ", ".join(f"{number:,} for {target}" for target, number in facts["by_target"].items())
+    rows = [
+        ("Folder", _folder(disk)),
+        ("Kernels", by_target or "0"),
+        ("Size", f"{facts['bytes']:,} of {disk.limit:,} bytes"),
+        ("Damaged", f"{facts['damaged']:,}"),
+        ("Stray", f"{facts['stray_files']:,}"),
+    ]
+    click.echo("\n".join(columns(rows)))
 
 
 @cache.command()

@@ -19,9 +19,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 import tensorrelay as tr
+from tensorrelay._text import count, size
 from tensorrelay.cli._doctor import Finding
 from tensorrelay.cli._status import detours, gpu_paths
-from tensorrelay.cli._text import count, size
 from tensorrelay_workers.backends import open_backend
 from tensorrelay_workers.backends.base import Backend
 from tensorrelay_workers.cache import settings

@@ -14,7 +14,7 @@ from typing import Literal, NamedTuple, Self
 
 import click
 
-from tensorrelay.cli._text import count, plain
+from tensorrelay._text import count, plain
 
 _CHILD = "import sys; from tensorrelay.cli._checks import main; main(*sys.argv[1:])"
 _LABEL = 14

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import click
 
 import tensorrelay as tr
+from tensorrelay import _text
 from tensorrelay.cli import _options, _output, _trace
 from tensorrelay.cli._progress import showing_progress
 from tensorrelay.jobs._resume import Job, Run
@@ -92,5 +93,5 @@ class Session:
 
     def summarise(self, **facts: Any) -> None:
         wrote = {} if self.out is None else {"Wrote": self.out}
-        for name, text in (facts | self._facts | wrote).items():
-            click.echo(f"{name:<11}{click.format_filename(text)}")
+        rows = ((name, click.format_filename(text)) for name, text in (facts | self._facts | wrote).items())
+        click.echo("\n".join(_text.columns(rows)))

@@ -6,7 +6,7 @@ import json
 import click
 
 import tensorrelay as tr
-from tensorrelay.cli._text import columns
+from tensorrelay._text import columns
 from tensorrelay_workers.kernels import builtins
 
 _HEADINGS = ("ID", "NAME", "VERSION", "PRECISION", "TARGET", "FLOPS", "TAGS")

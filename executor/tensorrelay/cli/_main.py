@@ -5,6 +5,7 @@ from typing import Any
 import click
 
 import tensorrelay as tr
+from tensorrelay._text import plain
 from tensorrelay.cli._bench import bench
 from tensorrelay.cli._cache import cache
 from tensorrelay.cli._doctor import doctor
@@ -14,7 +15,6 @@ from tensorrelay.cli._kmeans import kmeans
 from tensorrelay.cli._search import search
 from tensorrelay.cli._solve import solve
 from tensorrelay.cli._status import status
-from tensorrelay.cli._text import plain
 
 _INTERRUPTED = 130
 

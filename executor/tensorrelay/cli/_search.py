@@ -7,9 +7,9 @@ import click
 import numpy as np
 
 import tensorrelay as tr
+from tensorrelay._text import columns, count
 from tensorrelay.cli import _options, _output, _trace
 from tensorrelay.cli._progress import showing_progress
-from tensorrelay.cli._text import count
 from tensorrelay.jobs import Hits, SearchIndex
 from tensorrelay.jobs._metrics import METRICS, MetricName
 from tensorrelay.jobs._sources import open_corpus, open_queries
@@ -96,9 +96,7 @@ def search(
         "Query 0": _first_hits(hits) if wanted.rows else None,
         "Wrote": None if out is None else click.format_filename(out),
     }
-    for name, text in summary.items():
-        if text is not None:
-            click.echo(f"{name:<9}{text}")
+    click.echo("\n".join(columns((name, text) for name, text in summary.items() if text is not None)))
 
 
 def _seeded() -> tuple[Vectors, Vectors]:

@@ -11,7 +11,7 @@ from typing import Any
 import click
 
 import tensorrelay as tr
-from tensorrelay.cli._text import columns, count, plain, size
+from tensorrelay._text import columns, count, plain, size
 
 WATCH_SECONDS = 1.0
 

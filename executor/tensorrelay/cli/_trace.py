@@ -7,8 +7,8 @@ from contextlib import contextmanager
 import click
 
 import tensorrelay as tr
+from tensorrelay._text import plain
 from tensorrelay.cli import _output
-from tensorrelay.cli._text import plain
 
 option = click.option(
     "--trace", metavar="FILE", help="Write a timeline for Perfetto, and say where the time went."
