@@ -72,13 +72,7 @@ class Tiling:
         """
         self._boxes = {worker: box for worker, box in (boxes or outputs[0].spec.boxes).items() if volume(box)}
         self.exchange = exchange or Exchange(inputs, outputs)
-        self._primitive, self._inputs, self._outputs, self._rule, self._alias = (
-            primitive,
-            inputs,
-            outputs,
-            rule,
-            alias,
-        )
+        self._inputs, self._outputs, self._rule, self._alias = inputs, outputs, rule, alias
         overwritten = {at for at in range(len(inputs)) if self._is_overwritten(at)}
         # A later tile would fetch what an earlier one has overwritten.
         axis, self.count = (0, 1) if overwritten else self._cut()

@@ -55,7 +55,7 @@ class Device:
 
     def launch(self, function: int, blocks: int, threads: int, arguments: bytes) -> None:
         """Starts a kernel whose one parameter is the struct packed in `arguments`."""
-        self.start(function, (min(blocks, MAX_BLOCKS), 1, 1, threads, 1, 1, 0), (arguments,))
+        self.start(function, linear_geometry(blocks, threads), (arguments,))
 
     def start(self, function: int, geometry: Sequence[int], values: Sequence[bytes]) -> None:
         """`geometry` is the grid, the block and the shared bytes."""
@@ -148,6 +148,11 @@ class Device:
         if status not in (_SUCCESS, _NOT_READY):
             raise lost(self.runtime.CUDARuntimeError(status))
         return bool(status == _SUCCESS)
+
+
+def linear_geometry(blocks: int, threads: int) -> tuple[int, ...]:
+    """Of a one-dimensional launch with no shared bytes."""
+    return min(blocks, MAX_BLOCKS), 1, 1, threads, 1, 1, 0
 
 
 def is_kernel(call: Call) -> bool:

@@ -113,7 +113,10 @@ class Graph:
 
     @contextlib.contextmanager
     def _captured(self, call: Call) -> Iterator[c_void_p]:
-        """The driver takes a copy of a child graph."""
+        """The driver takes a copy of a child graph.
+
+        `Device.capture` would also instantiate and upload it, which a child does not need.
+        """
         runtime, stream = self._device.runtime, self._device.capturing.ptr
         runtime.streamBeginCapture(stream, runtime.streamCaptureModeRelaxed)
         try:

@@ -3,6 +3,7 @@
 import ctypes
 import importlib
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 PROTOTYPES = {
@@ -72,7 +73,7 @@ def load(name: str) -> Any:
     return ctypes.CDLL(importlib.import_module("cuda.pathfinder").load_nvidia_dynamic_lib(name).abs_path)
 
 
-class Library:
+class Library(SimpleNamespace):
     """Has the functions of `PROTOTYPES`, each of which raises LibraryError in place of giving a status."""
 
     def __init__(self, name: str, loaded: Any) -> None:
@@ -80,9 +81,6 @@ class Library:
             function = getattr(loaded, entry)
             function.argtypes, function.errcheck = [C_TYPES[letter] for letter in letters], _checker(entry)
             setattr(self, entry, function)
-
-    def __getattr__(self, name: str) -> Callable[..., None]:
-        raise AttributeError(name)
 
 
 def created(create: Callable[..., None], *args: int) -> int:

@@ -7,7 +7,7 @@ from typing import Any
 from tensorrelay_workers.backends import sparse
 from tensorrelay_workers.backends.base import Backend, Block, Launch, Plan
 from tensorrelay_workers.backends.cuda import kernels
-from tensorrelay_workers.backends.cuda.device import MAX_BLOCKS, Device
+from tensorrelay_workers.backends.cuda.device import Device, linear_geometry
 from tensorrelay_workers.backends.cuda.kernels import THREADS, words
 from tensorrelay_workers.backends.cuda.sparse_library import Cusparse
 from tensorrelay_workers.protocol.signature import Signature
@@ -32,8 +32,7 @@ def _plan(device: Device, library: Cusparse, problem: sparse.Problem) -> Plan:
             device.launch(programs[0], grid, THREADS, arguments(blocks, scalars))
 
         def instead(stream: int, packed: bytes) -> None:
-            geometry = (min(grid, MAX_BLOCKS), 1, 1, THREADS, 1, 1, 0)
-            device.enqueue(stream, programs[0], geometry, (ctypes.c_char_p * 1)(packed))
+            device.enqueue(stream, programs[0], linear_geometry(grid, THREADS), (ctypes.c_char_p * 1)(packed))
 
         return library.bind(problem, arguments, instead) or launch
 
