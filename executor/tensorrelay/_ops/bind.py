@@ -11,7 +11,7 @@ from tensorrelay._ir.site import op_of
 from tensorrelay._ir.strategy import Apart
 from tensorrelay._ir.windows import shifts_of
 from tensorrelay._ops import checks
-from tensorrelay._ops.handle import Handle, Tensor, blank
+from tensorrelay._ops.handle import Handle, Tensor, tensor_of
 from tensorrelay._passes import mirrors, replicas
 from tensorrelay._passes.calls import Planned
 from tensorrelay._passes.stream import Stream
@@ -94,8 +94,10 @@ def bind(
             warn_of_gather(stream, site, plan.gathered)
         results: list[Tensor] = []
         for spec in plan.results:
-            results.append(blank(stream, spec))
-            buffers.append(results[-1]._buffer)
+            # `blank` would take the lock and look for a capture again, which costs half a microsecond.
+            capture = None if is_plain else stream.capture()
+            buffers.append(stream.dispatcher.new_buffer(spec.mask, spec.shard_bytes, capture))
+            results.append(tensor_of(stream, buffers[-1], spec))
         if is_plain:
             if may_wait and type(scalars) is tuple and plan.instructions and not (after or externals):
                 replayer, call = stream.replayer, plan.calls.get(site)
