@@ -21,7 +21,6 @@ from tensorrelay._passes.stream import Stream
 from tensorrelay_workers.protocol.errors import UsageError
 from tensorrelay_workers.protocol.layout import OBJECT
 from tensorrelay_workers.protocol.payload import Holds, Pickled, Stored
-from tensorrelay_workers.protocol.pickling import pickled
 from tensorrelay_workers.protocol.region import Region
 from tensorrelay_workers.protocol.signature import READ, WRITE
 
@@ -96,6 +95,9 @@ class _Invocation:
         return token
 
     def _pickled(self, what: str, value: Any, refer: Callable[[Any], Any] | None) -> Pickled:
+        # It imports Ray, which `import tensorrelay` does not.
+        from tensorrelay_workers.protocol.pickling import pickled
+
         try:
             return pickled(value, refer)
         except Exception as error:
