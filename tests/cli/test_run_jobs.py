@@ -46,7 +46,7 @@ def test_each_command_writes_what_its_function_returns_under_the_name_given():
     with np.load("k") as saved:
         assert bits(tuple(saved.values())) == bits(jobs.kmeans(DATA, 3, seed=4, workers=2)[:3])
     assert "Clustering: " in result.stderr
-    assert all(words in result.stdout for words in ("50 x 3 float32", "converged", "2 cpu", "Wrote      k"))
+    assert all(words in result.stdout for words in ("50 x 3 float32", "converged", "2 cpu", "Wrote       k"))
     assert "Residual" in run("solve a.mtx --out s").stdout
     assert bits(np.load("s")) == bits(jobs.solve(MATRIX).x)
     assert "Diffusing: 3 of 3 steps" in run("heat data.npy --steps 3 --rate 0.1 --out h").stderr
@@ -118,7 +118,7 @@ def test_a_solve_that_does_not_converge_says_so_and_fails():
     result = run("solve a.mtx --max-iterations 1", 1)
     assert "did not converge" in result.stderr
     residual = np.linalg.norm(1 - MATRIX @ np.load("solution.npy")) / 3
-    assert f"Residual   {residual:.3g}" in result.stdout
+    assert f"Residual    {residual:.3g}" in result.stdout
 
 
 def test_after_ctrl_c_nothing_is_written_and_the_same_command_resumes(monkeypatch):
