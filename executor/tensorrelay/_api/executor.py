@@ -23,6 +23,7 @@ from tensorrelay._client.token import Token, on_event_loop
 from tensorrelay._ir.site import here
 from tensorrelay._ops import (
     arrival,
+    call,
     checks,
     joins,
     launch,
@@ -240,8 +241,6 @@ class Executor(Creating, Distributing, Sparse):
         Tensors arrive as NumPy or CuPy arrays that are valid only during the call, and may be written
         only if `writes` lists them. Tokens and ObjectRefs arrive as copies of their values.
         """
-        from tensorrelay._ops import call  # It imports Ray, which `import tensorrelay` does not.
-
         return call.call(self._stream, here("call"), fn, args, kwargs, writes, on, after)
 
     def create_object(
@@ -253,8 +252,6 @@ class Executor(Creating, Distributing, Sparse):
         after: Any = (),
     ) -> WorkerObject:
         """A handle to what `factory` returns, which stays on its worker: 0, or that of its arguments."""
-        from tensorrelay._ops import call
-
         return call.create_object(self._stream, here("create_object"), factory, args, kwargs, on, after)
 
     def capture(self) -> Graph:
