@@ -23,7 +23,7 @@ def marks():
             if name.startswith("_") or (isinstance(value, types.ModuleType) and name != "exceptions"):
                 continue
             if name in _dtypes.__all__ or (
-                isinstance(value, type) and issubclass(value, Exception | np.ufunc)
+                isinstance(value, type) and issubclass(value, Exception | np.ufunc | np.random.SeedSequence)
             ):
                 found[prefix + name] = DESCRIBES
             else:

@@ -103,3 +103,8 @@ def test_an_example_gives_what_it_does_with_numpys_import(path):
     # Two of them draw random numbers as they run.
     rtol = {"pricing": 0.05, "randomized_svd": 1e-4}.get(path.stem, 1e-9)
     numpy.testing.assert_allclose(found, theirs["run"](*inputs), rtol, 1e-12)
+
+
+def test_an_assertion_fails_on_values_that_differ():
+    with block(1), pytest.raises(AssertionError, match="Mismatched elements: 2 / 3"):
+        np.testing.assert_allclose(np.arange(3), np.ones(3))

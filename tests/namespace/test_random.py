@@ -122,3 +122,14 @@ def test_a_seed_gives_one_stream_on_any_workers(ex):
         theirs = stream()
     with block(1):
         assert stream() == theirs
+
+
+def test_a_0d_array_serves_as_a_seed_and_a_count_and_a_lone_draw_is_a_scalar():
+    with block(1):
+        three = np.ones(3, int).sum()
+        ours, plain = np.random.default_rng(three), np.random.default_rng(3)
+        assert ours.permutation(three).tolist() == plain.permutation(3).tolist()
+        assert ours.choice(three, 5).tolist() == plain.choice(3, 5).tolist()
+        first = later = ours.random()
+        later += 1
+        assert float(first) == float(plain.random())

@@ -20,7 +20,7 @@ class NotOnHost(UsageError, BufferError):
 
 def read(site: str, x: Tensor) -> NDArray[Any]:
     if op := checks.CONVERTING.get():
-        raise checks.TensorInside(f"{op}: got {x!r} where host data is expected. Join tensors with tr.stack")
+        raise checks.TensorInside(op, x)
     warn_of_blocking(x._stream, f"{op_of(site)}() of a tensor", "`await ex.read(t)`", 5)
     return transfer.read(x._stream, site, x).result()
 

@@ -82,6 +82,10 @@ class Array(Operators):
     def flat(self) -> Flat:
         return Flat(self)
 
+    @flat.setter
+    def flat(self, value: Any) -> None:
+        Flat(self)[...] = value
+
     # Views and copies
 
     @property
@@ -131,7 +135,7 @@ class Array(Operators):
         return manipulation.reshaped(here("reshape"), self, wanted, copy)
 
     def flatten(self, order: str = "C") -> Any:
-        return self.reshape(-1, order=order, copy=True)
+        return self.reshape(-1, copy=True) if order == "C" else self.ravel(order).copy()
 
     def copy(self, order: str = "C") -> Self:
         """A C-ordered copy in the same placement."""
@@ -213,6 +217,17 @@ class Array(Operators):
 
     def __ceil__(self) -> int:
         return cast(int, math.ceil(conversion.element(here("ceil"), self)))
+
+    def __trunc__(self) -> int:
+        return int(self)
+
+    def is_integer(self) -> bool:
+        return float(self).is_integer()
+
+    def __hash__(self) -> int:
+        """A scalar's is that of its value, so that sets and dictionaries find it. A NaN equals nothing."""
+        value = conversion.element(here("hash"), self) if self._is_scalar else math.nan
+        return hash(value) if value == value else object.__hash__(self)
 
     def __contains__(self, value: object) -> bool:
         return bool((self == value).any())

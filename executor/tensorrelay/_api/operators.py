@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 from tensorrelay._ir.site import here
-from tensorrelay._ops import elementwise, indexing, linalg
+from tensorrelay._ops import elementwise, indexing, linalg, manipulation
 from tensorrelay._ops.handle import Tensor
 
 Unary = Callable[[Any], Any]
@@ -20,18 +20,36 @@ def _unary(op: str) -> Unary:
 
 def _forward(op: str) -> Binary:
     def method(self: Any, other: Any) -> Any:
+        if type(other) is list or type(other) is tuple:
+            if _repeats(op, self):
+                return NotImplemented
+            other = manipulation.tensor_or_host(op, other)
         return elementwise.operator(here(op), op, self, other)
 
     return method
 
 
+def _repeats(op: str, x: Tensor) -> bool:
+    """Whether it repeats a list, as in `[0] * counts.max()`. Python then takes it as an index."""
+    return op == "multiply" and x._is_scalar and x._spec.dtype.is_integer
+
+
 def _binary(op: str) -> tuple[Binary, Binary, Binary]:
     def reflected(self: Any, other: Any) -> Any:
+        if type(other) is list or type(other) is tuple:
+            if _repeats(op, self):
+                return NotImplemented
+            other = manipulation.tensor_or_host(op, other)
         return elementwise.operator(here(op), op, other, self)
 
     def in_place(self: Any, other: Any) -> Any:
-        if self._buffer.is_element and not self.shape:
-            # As with NumPy's scalars, this is `self = self + other`.
+        if type(other) is list or type(other) is tuple:
+            other = manipulation.tensor_or_host(op, other)
+        buffer = self._buffer
+        # As with NumPy's scalars this is `self = self + other`, but a graph's input cannot be rebound.
+        if not self._spec.shape and (
+            buffer.is_element or (buffer.is_number and self._stream.capture() is buffer.capture)
+        ):
             return elementwise.operator(here(op), op, self, other)
         return elementwise.update(here(op), op, self, self, other)
 

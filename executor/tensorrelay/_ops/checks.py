@@ -30,6 +30,13 @@ _BY_NUMPY = {dtype: DType.named(name) for name, dtype in DTYPES.items()}
 class TensorInside(UsageError):
     """What was to become a host array holds a tensor."""
 
+    def __init__(self, op: str, tensor: Tensor) -> None:
+        super().__init__(f"{op}: got {tensor!r} where host data is expected. Join tensors with tr.stack")
+        self.stream, self.placement = tensor._stream, tensor._spec.placement
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return UsageError, self.args
+
 
 # Handles
 

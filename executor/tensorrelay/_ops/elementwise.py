@@ -232,6 +232,7 @@ def _defer(call: calls.Elementwise, tensors: Sequence[Tensor], scalars: Sequence
         result: Tensor = stream.tensor_types[spec.is_sharded](stream, buffer, spec)
         if not spec.shape:  # As in NumPy, what is computed from a scalar is one.
             buffer.is_element = any(each.is_element for each in buffers)
+            buffer.is_number = call.loop.op != "astype" or buffers[0].is_number
         if call.has_interval:
             buffer.interval = call.interval(buffers, scalars, buffer.capture)
         buffers.append(buffer)

@@ -131,6 +131,11 @@ class Tensor(Handle):
     def size(self) -> int:
         return self._spec.size
 
+    @property
+    def _is_scalar(self) -> bool:
+        """Whether NumPy would have a scalar here, rather than an array."""
+        return not self._spec.shape and (self._buffer.is_number or self._buffer.is_element)
+
     def _view(self, op: str, spec: Spec) -> "Tensor":
         view: Tensor = _new(self._stream.tensor_types[spec.is_sharded])
         if self._ended:

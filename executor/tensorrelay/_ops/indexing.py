@@ -39,6 +39,8 @@ def getitem(x: Tensor, key: Any) -> Tensor:
     """A view; or with an integer for every axis, the element's value; or with arrays, a copy."""
     spec = views.sliced(x._spec, key)
     if spec is None and keys.is_advanced(key):
+        if (basic := keys.with_integers(x, key)) is not None:
+            return getitem(x, basic)
         site = here("indexing")
         chosen = keys.selection(site, x._spec, key)
         if chosen.mask is not None:
@@ -53,6 +55,8 @@ def getitem(x: Tensor, key: Any) -> Tensor:
 def setitem(site: str, x: Tensor, key: Any, value: Any) -> None:
     op, spec = op_of(site), views.sliced(x._spec, key)
     if spec is not None or not keys.is_advanced(key):
+        if type(value) is list or type(value) is tuple:
+            value = manipulation.tensor_or_host(op, value, x._spec.dtype)
         elementwise.assign(site, x._view(op, spec or views.indexed(x._spec, key)), value)
         return
     chosen = keys.selection(site, x._spec, key)
@@ -202,9 +206,8 @@ def _values(site: str, x: Tensor, value: Any) -> Index:
     """A tensor or a host array, in the dtype of `x`."""
     if value is None:
         raise UsageError(f"{op_of(site)}: takes a tensor, a number or a host array, got None")
-    if isinstance(value, Tensor):
-        return in_dtype(site, value, x._spec.dtype)
-    return checks.host_array(op_of(site), value, x._spec.dtype)
+    given = manipulation.tensor_or_host(op_of(site), value, x._spec.dtype)
+    return in_dtype(site, given, x._spec.dtype) if isinstance(given, Tensor) else given
 
 
 def _gather(site: str, x: Tensor, chosen: Selection) -> Tensor:

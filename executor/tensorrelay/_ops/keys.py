@@ -1,6 +1,7 @@
 """Works out what a key with arrays in it selects, by NumPy's rules."""
 
 import numbers
+import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -11,7 +12,7 @@ from tensorrelay._ir import layouts, views
 from tensorrelay._ir.errors import OutOfRange, Unsupported
 from tensorrelay._ir.site import op_of
 from tensorrelay._ir.spec import Spec
-from tensorrelay._ops import checks, manipulation, masks
+from tensorrelay._ops import manipulation, masks
 from tensorrelay._ops.handle import Tensor
 from tensorrelay_workers.protocol.errors import UsageError
 from tensorrelay_workers.protocol.layout import Shape
@@ -63,8 +64,25 @@ def _stands_for_an_integer(item: Any) -> bool:
     return isinstance(item, np.ndarray) and not item.ndim and item.dtype != bool
 
 
+def with_integers(x: Tensor, key: Any) -> Any:
+    """Reads the scalars in a key that NumPy takes for a view, such as `x[y.argmax()]` of a matrix. Else None.
+
+    An element is a copy in any case, so it is gathered without a wait. So is everything in a capture.
+    """
+    items = key if isinstance(key, tuple) else (key,)
+    arrays = [item for item in items if _is_array(item)]
+    if not all(
+        isinstance(each, Tensor) and each._is_scalar and each._spec.dtype.is_integer for each in arrays
+    ):
+        return None
+    is_element = len(items) == x.ndim and all(_is_array(item) or _is_integer(item) for item in items)
+    if is_element or x._stream.capture() is not None:
+        return None
+    return tuple(operator.index(item) if _is_array(item) else item for item in items)
+
+
 def index_of(op: str, value: Any, *, or_mask: bool = False) -> Index:
-    index = value if isinstance(value, Tensor) else checks.host_array(op, value)
+    index = manipulation.tensor_or_host(op, value)
     if isinstance(index, np.ndarray) and not index.size and not isinstance(value, np.ndarray):
         return index.astype(np.int64)
     if index.dtype.kind not in "iu" and not (or_mask and index.dtype == bool):

@@ -31,7 +31,8 @@ def _tensors(site: str, op: str, x1: Any, x2: Any, inner: Callable[[int, int], i
         return [x1, x2]
     lead = elementwise.lead_of(op, (x1, x2))
     at, placement = int(lead is x1), lead._spec.placement
-    host = checks.host_array(op, (x1, x2)[at])
+    if isinstance(host := manipulation.tensor_or_host(op, (x1, x2)[at]), Tensor):
+        return [lead, host] if at else [host, lead]
     if placement.axis is not None:
         placement = _beside(lead, inner(1 - at, lead.ndim), host, inner(at, host.ndim))
     other = transfer.uploaded(lead._stream, site, host, placement)
@@ -65,9 +66,11 @@ def matmul(x1: Any, x2: Any, /) -> Any:
         lhs, rhs = in_dtype(site, lhs, dtype), in_dtype(site, rhs, dtype)
     elif "bool" in given:
         lhs, rhs = (in_dtype(site, x, dtype) if x._spec.dtype == "bool" else x for x in (lhs, rhs))
-    return bind(
+    product = bind(
         site, MatMul((), False, dtype), lhs, rhs, scalars=(1.0, 0.0) if dtype.is_inexact else (1, 0)
     ).result
+    product._buffer.is_number = not product._spec.shape
+    return product
 
 
 @functools.cache

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tensorrelay._ir import layouts, retyping, views
 from tensorrelay._ir.basics import Copy
@@ -13,13 +14,14 @@ from tensorrelay._ir.placement import Placement, extents, whole, within
 from tensorrelay._ir.program import Ref
 from tensorrelay._ir.site import here, op_of
 from tensorrelay._ir.spec import Spec
-from tensorrelay._ops import checks, concatenation, elementwise, memory
+from tensorrelay._ops import checks, concatenation, elementwise, memory, transfer
 from tensorrelay._ops.bind import bind
 from tensorrelay._ops.handle import Tensor, blank
 from tensorrelay._passes import mirrors
 from tensorrelay._passes.buffers import Mirror
 from tensorrelay._passes.reshard.builder import Builder, Composite
 from tensorrelay._passes.reshard.exchange import Exchange
+from tensorrelay_workers.protocol.dtypes import DType
 from tensorrelay_workers.protocol.errors import UsageError
 from tensorrelay_workers.protocol.layout import Box, Layout, Shape, row_major
 from tensorrelay_workers.protocol.region import Region
@@ -248,6 +250,26 @@ def stack(arrays: Sequence[Any], /, axis: int = 0) -> Any:
                 "Did you mean tr.concat?"
             )
     return concatenated(site, [_expanded("stack", part, axis) for part in parts], axis)
+
+
+def tensor_or_host(op: str, value: Any, cast_to: DType | None = None) -> Tensor | NDArray[Any]:
+    """A list that holds tensors is stacked on the workers. Only host data is cast."""
+    if isinstance(value, Tensor):
+        return value
+    try:
+        return checks.host_array(op, value, cast_to)
+    except checks.TensorInside as inside:
+        if not isinstance(value, Sequence):
+            raise
+        stream, placement = inside.stream, inside.placement.along(None)
+    parts = [tensor_or_host(op, each, cast_to) for each in value]
+    stacked: Tensor = stack(
+        [
+            each if isinstance(each, Tensor) else transfer.uploaded(stream, here(op), each, placement)
+            for each in parts
+        ]
+    )
+    return stacked
 
 
 def roll(x: Any, /, shift: int | tuple[int, ...], axis: int | tuple[int, ...] | None = None) -> Any:

@@ -216,6 +216,7 @@ def reduce(
         divisor = (*divisor, *shifts_of(spec))
     with stream.lock:
         out = blank(stream, call.output)
+        out._buffer.is_number = not call.output.shape
         if op in ("argmin", "argmax"):
             out._buffer.interval = 0, count - 1
         buffers, is_odd = (x._buffer, out._buffer), x._buffer.is_special or x._ended

@@ -37,6 +37,7 @@ class Buffer:
         "id",
         "interval",
         "is_element",
+        "is_number",
         "is_special",
         "later",
         "mask",
@@ -81,6 +82,8 @@ class Buffer:
         rather than when it is launched, as kernels trust an index that this shows to be in range."""
         self.is_element = False
         """Whether it holds the value of `x[i]`, or one computed from that. Nothing may write it."""
+        self.is_number = False
+        """Whether it is a 0-d result, such as a sum, for which NumPy would give a scalar."""
         self.is_special = capture is not None
         """Whether any of the next four has been set, so that most ops need look at none of them."""
         self.capture = capture

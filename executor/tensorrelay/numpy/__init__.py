@@ -4,7 +4,7 @@ import sys
 import typing
 
 from tensorrelay._api import dispatch
-from tensorrelay.numpy import fft, linalg, random
+from tensorrelay.numpy import fft, lib, linalg, random, testing
 from tensorrelay.numpy._bits import *
 from tensorrelay.numpy._calculus import *
 from tensorrelay.numpy._creation import *

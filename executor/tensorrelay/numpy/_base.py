@@ -56,8 +56,7 @@ def _default_stream() -> Stream:
 
 
 def asarray(
-    obj: Any,
-    /,
+    a: Any,
     dtype: Any = None,
     order: Any = None,
     *,
@@ -66,23 +65,23 @@ def asarray(
     like: Any = None,
 ) -> Any:
     """A tensor as it is. Anything else is uploaded, and split over the workers if it is large."""
-    if isinstance(obj, Tensor):
+    if isinstance(a, Tensor):
         if dtype is None and device is None and not copy:
-            return obj
-        if stream_of(obj, device=device) is obj._stream:
-            name = obj._spec.dtype if dtype is None else checks.dtype("asarray", dtype)
-            if copy is False and name != obj._spec.dtype:
-                raise UsageError(f"asarray: copy is False, but {obj.dtype} cannot become {name} without one")
-            if copy and obj._buffer.is_element:
-                obj, copy = placing.copy(here("asarray"), obj), False
-            return elementwise.astype(here("asarray"), obj, name, copy=bool(copy))
-        obj = np.asarray(obj)
+            return a
+        if stream_of(a, device=device) is a._stream:
+            name = a._spec.dtype if dtype is None else checks.dtype("asarray", dtype)
+            if copy is False and name != a._spec.dtype:
+                raise UsageError(f"asarray: copy is False, but {a.dtype} cannot become {name} without one")
+            if copy and (a._is_scalar or a._buffer.is_element):
+                a, copy = placing.copy(here("asarray"), a), False
+            return elementwise.astype(here("asarray"), a, name, copy=bool(copy))
+        a = np.asarray(a)
     if copy is False:
         raise UsageError("asarray: copy is False, but the values have to be copied to the workers")
     try:
-        host = checks.host_array("asarray", obj, None if dtype is None else checks.dtype("asarray", dtype))
+        host = checks.host_array("asarray", a, None if dtype is None else checks.dtype("asarray", dtype))
     except checks.TensorInside:
-        parts = arrays(*obj, device=device)
+        parts = arrays(*a, device=device)
         return asarray(manipulation.stack(parts), dtype)
     stream = stream_of(like, device=device)
     placement = placing.automatic(stream, host.shape, host.itemsize)
@@ -105,6 +104,18 @@ def is_number(value: Any) -> bool:
     return isinstance(value, int | float | complex | np.generic)
 
 
+def is_count(value: Any) -> bool:
+    """Whether an argument that is either a count or an array is the count, which may be a 0-d tensor."""
+    return is_number(value) or getattr(value, "shape", None) == ()
+
+
+def in_common(*values: Any, like: Any) -> list[Any]:
+    """As tensors of one dtype, to which Python's numbers adapt."""
+    given = [operand(each, like) for each in values]
+    dtype = np.result_type(*(getattr(each, "dtype", each) for each in given))
+    return [asarray(each, dtype, like=like) for each in given]
+
+
 def operand(value: Any, beside: Any) -> Any:
     """A number as it is, since Python's adapt to the other operand's dtype. Anything else as a tensor."""
     return value if isinstance(value, Tensor) or is_number(value) else asarray(value, device=beside.device)
@@ -125,17 +136,22 @@ def inexact(x: Any) -> Any:
     return x.astype("float64") if x.dtype.kind in "biu" else x
 
 
-def into(op: str, out: Any, result: Any, casting: Any = "same_kind") -> Any:
+def scalar_if_0d(result: Any) -> Any:
+    """Elementwise ops and reductions give scalars by themselves, but a view or a routine's result is none."""
+    return result if result.shape or result._is_scalar else result[()]
+
+
+def into(op: str, out: Any, result: Any, casting: Any = "same_kind", *, broadcasts: bool = False) -> Any:
     """Gives the result, in `out` if there is one."""
     if isinstance(out, tuple):
         (out,) = out
     if out is None:
-        return result
+        return scalar_if_0d(result)
     if not isinstance(out, Tensor):
         raise Unsupported(
             f"{op}: out must be a tensor, got {type(out).__name__}. To download, use numpy.asarray"
         )
-    if not layouts.broadcasts(result.shape, out.shape):
+    if result.shape != out.shape and not (broadcasts and layouts.broadcasts(result.shape, out.shape)):
         raise UsageError(f"{op}: the result is {result.shape}, which does not fit out, {out.shape}")
     if not np.can_cast(result.dtype, out.dtype, casting):
         raise Unsupported(f"{op}: the result is {result.dtype}, which out, of {out.dtype}, cannot take")

@@ -25,7 +25,7 @@ def _cut(x: Any, axis: int, start: int | None, stop: int | None) -> Any:
     return x[along(axis, slice(start, stop))]
 
 
-def diff(a: Any, /, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> Any:
+def diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> Any:
     x = asarray(a)
     axis = checks.axis("diff", axis, x.shape)
     if n < 0:
@@ -43,7 +43,7 @@ def diff(a: Any, /, n: int = 1, axis: int = -1, prepend: Any = None, append: Any
 
 
 def ediff1d(ary: Any, to_end: Any = None, to_begin: Any = None) -> Any:
-    steps = diff(asarray(ary).ravel())
+    steps = diff(asarray(ary).reshape(-1))
     return concatenate(
         [each for each in (to_begin, steps, to_end) if each is not None], None, dtype=steps.dtype
     )

@@ -147,9 +147,9 @@ def full(
 
 
 def _like(op: str, x: Any, value: Any, dtype: Any, shape: Any, device: Any) -> Any:
-    if not isinstance(x, Tensor):
-        x = checks.host_array(op, x)
-    elif shape is None and stream_of(x, device=device) is x._stream and 0 not in x._spec.view.strides:
+    x = manipulation.tensor_or_host(op, x)
+    is_beside = isinstance(x, Tensor) and stream_of(x, device=device) is x._stream
+    if is_beside and shape is None and 0 not in x._spec.view.strides:
         return creation.like(here(op), x, value, dtype)
     return _constant(
         op, x.shape if shape is None else shape, value, x.dtype if dtype is None else dtype, device, x
@@ -158,8 +158,7 @@ def _like(op: str, x: Any, value: Any, dtype: Any, shape: Any, device: Any) -> A
 
 def _filler(op: str, value: int) -> Callable[..., Any]:
     def like(
-        x: Any,
-        /,
+        a: Any,
         dtype: Any = None,
         order: Any = "K",
         subok: bool = True,
@@ -167,7 +166,7 @@ def _filler(op: str, value: int) -> Callable[..., Any]:
         *,
         device: Any = None,
     ) -> Any:
-        return _like(op, x, value, dtype, shape, device)
+        return _like(op, a, value, dtype, shape, device)
 
     like.__name__ = op
     return like
@@ -181,8 +180,7 @@ zeros_like, empty_like, ones_like = (
 
 
 def full_like(
-    x: Any,
-    /,
+    a: Any,
     fill_value: Any,
     dtype: Any = None,
     order: Any = "K",
@@ -191,7 +189,7 @@ def full_like(
     *,
     device: Any = None,
 ) -> Any:
-    return _like("full_like", x, fill_value, dtype, shape, device)
+    return _like("full_like", a, fill_value, dtype, shape, device)
 
 
 # Ranges
@@ -204,7 +202,6 @@ def _number(value: Any) -> Any:
 
 def arange(
     start: Any = 0,
-    /,
     stop: Any = None,
     step: Any = 1,
     dtype: Any = None,
@@ -223,7 +220,6 @@ def arange(
 def linspace(
     start: Any,
     stop: Any,
-    /,
     num: int = 50,
     endpoint: bool = True,
     retstep: bool = False,

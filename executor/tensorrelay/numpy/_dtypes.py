@@ -8,6 +8,8 @@ import ml_dtypes
 import numpy as np
 from ml_dtypes import bfloat16, float8_e4m3fn
 from numpy import (
+    False_,
+    True_,
     bool,
     bool_,
     broadcast_shapes,
@@ -47,6 +49,7 @@ from numpy import (
     isdtype,
     issubdtype,
     iterable,
+    long,
     longlong,
     nan,
     ndindex,
@@ -69,6 +72,7 @@ from numpy import (
     uint64,
     uintc,
     uintp,
+    ulong,
     ulonglong,
     unsignedinteger,
     ushort,
@@ -80,15 +84,16 @@ from tensorrelay.numpy._base import stream_of
 from tensorrelay_workers.protocol.layout import MAX_RANK
 
 __all__ = [
-    "bfloat16", "bool", "bool_", "broadcast_shapes", "byte", "can_cast", "cdouble", "common_type",
-    "complex64", "complex128", "complexfloating", "csingle", "double", "dtype", "e", "errstate",
-    "euler_gamma", "exceptions", "finfo", "float8_e4m3fn", "float16", "float32", "float64", "floating",
-    "format_float_positional", "format_float_scientific", "generic", "get_printoptions", "geterr", "half",
-    "iinfo", "index_exp", "inexact", "inf", "int8", "int16", "int32", "int64", "int_", "intc", "integer",
-    "intp", "iscomplexobj", "isdtype", "isrealobj", "isscalar", "issubdtype", "iterable", "longlong", "nan",
-    "ndim", "ndindex", "newaxis", "number", "pi", "printoptions", "promote_types", "result_type", "s_",
-    "set_printoptions", "seterr", "shape", "short", "signedinteger", "single", "size", "ubyte", "uint",
-    "uint8", "uint16", "uint32", "uint64", "uintc", "uintp", "ulonglong", "unsignedinteger", "ushort",
+    "False_", "True_", "bfloat16", "bool", "bool_", "broadcast_shapes", "byte", "can_cast", "cdouble",
+    "common_type", "complex64", "complex128", "complexfloating", "csingle", "double", "dtype", "e",
+    "errstate", "euler_gamma", "exceptions", "finfo", "float8_e4m3fn", "float16", "float32", "float64",
+    "floating", "format_float_positional", "format_float_scientific", "generic", "get_printoptions", "geterr",
+    "half", "iinfo", "index_exp", "inexact", "inf", "int8", "int16", "int32", "int64", "int_", "intc",
+    "integer", "intp", "iscomplexobj", "isdtype", "isrealobj", "isscalar", "issubdtype", "iterable", "long",
+    "longlong", "nan", "ndim", "ndindex", "newaxis", "number", "pi", "printoptions", "promote_types",
+    "result_type", "s_", "set_printoptions", "seterr", "shape", "short", "signedinteger", "single", "size",
+    "ubyte", "uint", "uint8", "uint16", "uint32", "uint64", "uintc", "uintp", "ulong", "ulonglong",
+    "unsignedinteger", "ushort",
 ]  # fmt: skip
 
 
@@ -108,7 +113,21 @@ def _of_outlines(function: Any) -> Callable[..., Any]:
     return describe
 
 
-shape, ndim, size, result_type = map(_of_outlines, (np.shape, np.ndim, np.size, np.result_type))
+def shape(a: Any) -> tuple[int, ...]:
+    if isinstance(a, list | tuple) and a and isinstance(a[0], Tensor):
+        return len(a), *a[0].shape
+    return tuple(np.shape(outline(a)))
+
+
+def ndim(a: Any) -> int:
+    return len(shape(a))
+
+
+def size(a: Any, axis: Any = None) -> int:
+    return np.size(np.broadcast_to(False, shape(a)), axis)
+
+
+result_type = _of_outlines(np.result_type)
 iscomplexobj, isrealobj, common_type = map(_of_outlines, (np.iscomplexobj, np.isrealobj, np.common_type))
 
 
@@ -122,14 +141,15 @@ def can_cast(from_: Any, to: Any, /, casting: Any = "safe") -> builtins.bool:
 
 
 class finfo:
-    """NumPy's, with Python's floats as the standard asks, and of an array too."""
+    """NumPy's, and of an array too. The standard asks for Python's floats, of which a float64 is one."""
 
     def __init__(self, type: Any, /) -> None:
         self._own = ml_dtypes.finfo(_dtype_of(type))  # type: ignore[no-untyped-call]
 
     def __getattr__(self, name: str) -> Any:
         value = getattr(object.__getattribute__(self, "_own"), name)
-        return float(value) if isinstance(value, np.floating | bfloat16 | float8_e4m3fn) else value
+        is_narrow = isinstance(value, np.float32 | np.float16 | bfloat16 | float8_e4m3fn)
+        return float(value) if is_narrow else value
 
     def __repr__(self) -> str:
         return repr(self._own)

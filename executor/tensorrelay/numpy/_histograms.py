@@ -12,7 +12,7 @@ import numpy as np
 
 from tensorrelay._ir.errors import Unsupported
 from tensorrelay._ir.site import here
-from tensorrelay._ops import blocking, checks, indexing
+from tensorrelay._ops import blocking, checks, indexing, manipulation
 from tensorrelay._ops.handle import Tensor
 from tensorrelay.numpy import _creation, _math
 from tensorrelay.numpy._base import arrays, asarray, inexact
@@ -77,7 +77,7 @@ def _equal_bins(op: str, x: Any, count: int, first: Any, last: Any, *, like_x: b
 
 
 def _given_bins(op: str, x: Any, bins: Any) -> _Bins:
-    given: Any = bins if isinstance(bins, Tensor) else checks.host_array(op, bins)
+    given: Any = manipulation.tensor_or_host(op, bins)
     if given.ndim != 1 or not given.size or (given[1:] < given[:-1]).any():
         raise UsageError(f"{op}: bins must be a number, or a vector of edges that do not fall")
     edges, count = asarray(given, like=x), len(given) - 1
@@ -156,12 +156,12 @@ def _totals(op: str, at: Any, count: int, weights: Any) -> Any:
 def _flat(op: str, a: Any, bins: Any, weights: Any) -> tuple[Any, Any]:
     x = asarray(a, like=weights)
     if weights is None:
-        return x.ravel(), None
+        return x.reshape(-1), None
     if isinstance(bins, str):
         raise Unsupported(f"{op}: the estimator {bins!r} takes no weights")
     if (given := asarray(weights, like=x)).shape != x.shape:
         raise UsageError(f"{op}: a is {x.shape} and weights is {given.shape}; they must agree")
-    return x.ravel(), given.ravel()
+    return x.reshape(-1), given.reshape(-1)
 
 
 def histogram_bin_edges(a: Any, bins: Any = 10, range: Any = None, weights: Any = None) -> Any:

@@ -11,7 +11,7 @@ from tensorrelay._ir.site import here
 from tensorrelay._ops import checks, elementwise, functions, indexing
 from tensorrelay._ops.handle import Tensor
 from tensorrelay.numpy import _creation
-from tensorrelay.numpy._base import arrays, asarray, into, is_number, operand
+from tensorrelay.numpy._base import arrays, asarray, in_common, into, is_number, operand
 from tensorrelay.numpy._joining import resize, stack
 from tensorrelay.numpy._shapes import broadcast_arrays, broadcast_to, moveaxis
 from tensorrelay_workers.protocol.errors import UsageError
@@ -45,20 +45,20 @@ def _within(op: str, index: Any, size: int, mode: str, beside: Any) -> Any:
     return index % size if mode == "wrap" else functions.clip(index, 0, size - 1)
 
 
-def take(a: Any, indices: Any, /, axis: int | None = None, out: Any = None, mode: str = "raise") -> Any:
+def take(a: Any, indices: Any, axis: int | None = None, out: Any = None, mode: str = "raise") -> Any:
     x = asarray(a, like=indices)
     size = x.size if axis is None else x.shape[checks.axis("take", axis, x.shape)]
     return into("take", out, indexing.take(x, _within("take", indices, size, mode, x), axis))
 
 
-def take_along_axis(arr: Any, indices: Any, /, axis: int | None = -1) -> Any:
+def take_along_axis(arr: Any, indices: Any, axis: int | None = -1) -> Any:
     return indexing.take_along_axis(asarray(arr, like=indices), indices, axis)
 
 
 def put(a: Any, ind: Any, v: Any, mode: str = "raise") -> None:
     x: Any = checks.tensor("put", "a", a)
-    index = asarray(_within("put", ind, x.size, mode, x), like=x).ravel()
-    values = v if is_number(v) else asarray(v, like=x).ravel()
+    index = asarray(_within("put", ind, x.size, mode, x), like=x).reshape(-1)
+    values = v if is_number(v) else asarray(v, like=x).reshape(-1)
     if not is_number(values) and values.size not in (1, index.size):
         values = resize(values, index.size)
     if x.ndim < 2:
@@ -100,7 +100,8 @@ def copyto(dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) ->
 
 
 def choose(a: Any, choices: Any, out: Any = None, mode: str = "raise") -> Any:
-    index, *options = broadcast_arrays(a, *choices)
+    index = asarray(a, like=choices[0])
+    index, *options = broadcast_arrays(index, *in_common(*choices, like=index))
     index = _within("choose", index.astype("int64"), len(options), mode, index)
     # A negative index is an error here, and not one from the end.
     index = where(index < 0, index - len(options), index)
@@ -177,7 +178,7 @@ def diag(v: Any, k: int = 0) -> Any:
 
 
 def diagflat(v: Any, k: int = 0) -> Any:
-    return diag(asarray(v).ravel(), k)
+    return diag(asarray(v).reshape(-1), k)
 
 
 def fill_diagonal(a: Any, val: Any) -> None:
@@ -203,9 +204,9 @@ def _triangle(op: str, m: Any, keeps: Callable[[Any], Any]) -> Any:
     return where(keeps(columns - rows[:, None]), x, x.dtype.type(0))
 
 
-def tril(m: Any, /, k: int = 0) -> Any:
+def tril(m: Any, k: int = 0) -> Any:
     return _triangle("tril", m, lambda offset: offset <= k)
 
 
-def triu(m: Any, /, k: int = 0) -> Any:
+def triu(m: Any, k: int = 0) -> Any:
     return _triangle("triu", m, lambda offset: offset >= k)

@@ -11,7 +11,7 @@ from tensorrelay._ir.site import here
 from tensorrelay._ops import checks, manipulation
 from tensorrelay._ops.handle import Tensor
 from tensorrelay.numpy import _creation
-from tensorrelay.numpy._base import along, arrays, asarray, into, is_number, placed
+from tensorrelay.numpy._base import along, arrays, asarray, into, is_count, is_number, placed
 from tensorrelay.numpy._shapes import atleast_1d, atleast_2d, atleast_3d, broadcast_to, moveaxis
 from tensorrelay_workers.protocol.errors import UsageError
 from tensorrelay_workers.protocol.layout import resized
@@ -40,16 +40,16 @@ concat = concatenate
 
 
 def stack(
-    arrays: Any, /, axis: int = 0, out: Any = None, *, dtype: Any = None, casting: Any = "same_kind"
+    arrays: Any, axis: int = 0, out: Any = None, *, dtype: Any = None, casting: Any = "same_kind"
 ) -> Any:
     return into("stack", out, manipulation.stack(_parts("stack", arrays, dtype), axis), casting)
 
 
-def vstack(tup: Any, *, dtype: Any = None) -> Any:
+def vstack(tup: Any, *, dtype: Any = None, casting: Any = "same_kind") -> Any:
     return concatenate([*map(atleast_2d, _parts("vstack", tup))], 0, dtype=dtype)
 
 
-def hstack(tup: Any, *, dtype: Any = None) -> Any:
+def hstack(tup: Any, *, dtype: Any = None, casting: Any = "same_kind") -> Any:
     parts = [*map(atleast_1d, _parts("hstack", tup))]
     return concatenate(parts, min(parts[0].ndim - 1, 1), dtype=dtype)
 
@@ -77,7 +77,7 @@ def block(arrays: Any) -> Any:
         rank = max(depth_of(arrays), *(part.ndim for part in parts))
         return concatenate([_creation.array(part, copy=None, ndmin=rank) for part in parts], -depth)
 
-    return asarray(join(arrays, depth_of(arrays)))
+    return asarray(join(arrays, depth_of(arrays)), copy=not isinstance(arrays, list) or None)
 
 
 class _Joiner:
@@ -115,7 +115,7 @@ def array_split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Any]:
 
 def split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Any]:
     parts = array_split(ary, indices_or_sections, axis)
-    if is_number(indices_or_sections) and parts[0].shape != parts[-1].shape:
+    if is_count(indices_or_sections) and parts[0].shape != parts[-1].shape:
         raise UsageError(f"split: axis {axis} does not divide into {len(parts)} equal parts. Use array_split")
     return parts
 
@@ -132,11 +132,11 @@ def dsplit(ary: Any, indices_or_sections: Any) -> list[Any]:
     return split(ary, indices_or_sections, 2)
 
 
-def roll(a: Any, /, shift: Any, axis: Any = None) -> Any:
+def roll(a: Any, shift: Any, axis: Any = None) -> Any:
     return manipulation.roll(asarray(a), np.asarray(shift).tolist(), axis)
 
 
-def tile(A: Any, reps: Any, /) -> Any:
+def tile(A: Any, reps: Any) -> Any:
     counts = tuple(reps) if np.iterable(reps) else (reps,)
     x = _creation.array(A, copy=None, ndmin=len(counts))
     pairs = [*zip((1,) * (x.ndim - len(counts)) + counts, x.shape, strict=True)]
@@ -146,7 +146,7 @@ def tile(A: Any, reps: Any, /) -> Any:
 
 
 def resize(a: Any, new_shape: Any) -> Any:
-    x, size = asarray(a).ravel(), math.prod(np.atleast_1d(new_shape).tolist())
+    x, size = asarray(a).reshape(-1), math.prod(np.atleast_1d(new_shape).tolist())
     if not x.size:
         return _creation.zeros(new_shape, x.dtype, like=x)
     return tile(x, -(-size // x.size))[:size].reshape(new_shape)
@@ -154,6 +154,11 @@ def resize(a: Any, new_shape: Any) -> Any:
 
 def pad(array: Any, pad_width: Any, mode: str = "constant", **kwargs: Any) -> Any:
     x = asarray(array)
+    if kwargs.get("reflect_type") == "even":
+        del kwargs["reflect_type"]
+    if isinstance(pad_width, dict):
+        given = {checks.axis("pad", axis, x.shape): width for axis, width in pad_width.items()}
+        pad_width = [np.broadcast_to(given.get(axis, 0), 2) for axis in range(x.ndim)]
     option = {"constant": "constant_values", "linear_ramp": "end_values"}.get(mode)
     if mode not in (*_MIRRORS, *_STATISTICS, "constant", "empty", "linear_ramp") or kwargs.keys() - {option}:
         raise UsageError(f"pad: has no mode {mode!r}" + "".join(f" with {name}=" for name in kwargs))

@@ -7,7 +7,7 @@ import numpy as np
 
 from tensorrelay._ir.errors import OutOfRange, Unsupported
 from tensorrelay._ir.site import here
-from tensorrelay._ops import blocking, checks, indexing, masks, scans
+from tensorrelay._ops import blocking, checks, indexing, manipulation, masks, scans
 from tensorrelay._ops.handle import Tensor
 from tensorrelay.numpy import _creation
 from tensorrelay.numpy._base import ALL, along, arrays, asarray, into
@@ -22,7 +22,7 @@ __all__ = [
 ]  # fmt: skip
 
 
-def nonzero(a: Any, /) -> tuple[Any, ...]:
+def nonzero(a: Any) -> tuple[Any, ...]:
     return masks.nonzero(here("nonzero"), asarray(a))
 
 
@@ -49,12 +49,12 @@ def compress(condition: Any, a: Any, axis: int | None = None, out: Any = None) -
 
 def extract(condition: Any, arr: Any) -> Any:
     mask, x = arrays(condition, arr)
-    return compress(mask.ravel(), x)
+    return compress(mask.reshape(-1), x)
 
 
 def place(arr: Any, mask: Any, vals: Any) -> None:
     x: Any = checks.tensor("place", "arr", arr)
-    chosen, values = asarray(mask, bool, like=x).reshape(x.shape), asarray(vals, like=x).ravel()
+    chosen, values = asarray(mask, bool, like=x).reshape(x.shape), asarray(vals, like=x).reshape(-1)
     if values.size != 1:
         count = int(blocking.read(here("place"), chosen.sum()))
         if count and not values.size:
@@ -66,7 +66,7 @@ def place(arr: Any, mask: Any, vals: Any) -> None:
 def flat_or_along(op: str, a: Any, axis: int | None) -> tuple[Any, int]:
     """With no axis, or with no dimensions, the flattened tensor and its one axis."""
     x = asarray(a)
-    x = x.ravel() if axis is None or not x.ndim else x
+    x = x.reshape(-1) if axis is None or not x.ndim else x
     return x, checks.axis(op, axis or 0, x.shape)
 
 
@@ -89,7 +89,7 @@ def insert(arr: Any, obj: Any, values: Any, axis: int | None = None) -> Any:
     given = np.flatnonzero(given) if given.dtype == bool else given
     if given.ndim > 1 or (given.size and given.dtype.kind not in "iu"):
         raise Unsupported(f"insert: needs an integer, a slice or a vector of integers, got {obj!r:.80}")
-    places = given.astype(np.int64).ravel()
+    places = given.astype(np.int64).reshape(-1)
     if ((places < -size) | (places > size)).any():
         raise OutOfRange(f"insert: a position is out of range for axis {axis} of size {size}")
     places[places < 0] += size
@@ -122,12 +122,12 @@ def trim_zeros(filt: Any, trim: str = "fb", axis: Any = None) -> Any:
     return x[(*key, ...)]
 
 
-def repeat(a: Any, repeats: Any, /, axis: int | None = None) -> Any:
+def repeat(a: Any, repeats: Any, axis: int | None = None) -> Any:
     """It blocks unless `repeats` is one number on the host."""
     site = here("repeat")
     x, axis = flat_or_along("repeat", asarray(a, like=repeats), axis)
     before, size, behind = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
-    counts: Any = repeats if isinstance(repeats, Tensor) else checks.host_array("repeat", repeats)
+    counts: Any = manipulation.tensor_or_host("repeat", repeats)
     if counts.size and counts.dtype.kind not in "biu":
         raise Unsupported(f"repeat: repeats must be integers, got {counts.dtype}")
     if counts.shape not in ((), (1,), (size,)):

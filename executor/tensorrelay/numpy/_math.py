@@ -11,7 +11,7 @@ from tensorrelay._ir.site import here
 from tensorrelay._ops import elementwise, functions
 from tensorrelay._ops.handle import Tensor
 from tensorrelay.numpy import _creation
-from tensorrelay.numpy._base import arrays, asarray, inexact, into, is_number, operand
+from tensorrelay.numpy._base import arrays, asarray, in_common, inexact, into, is_number, operand
 from tensorrelay.numpy._indexing import where
 from tensorrelay.numpy._ufunc import ufunc
 from tensorrelay_workers.protocol.errors import UsageError
@@ -88,11 +88,11 @@ modf = ufunc("modf", _modf)
 frexp = ufunc("frexp", lambda x: (_part("mantissa", x), _part("exponent", x)))
 
 
-def real(val: Any, /) -> Any:
+def real(val: Any) -> Any:
     return (val if is_number(val) else asarray(val)).real
 
 
-def imag(val: Any, /) -> Any:
+def imag(val: Any) -> Any:
     return (val if is_number(val) else asarray(val)).imag
 
 
@@ -128,7 +128,7 @@ def fix(x: Any, out: Any = None) -> Any:
     return trunc(x, out=out)
 
 
-def round(a: Any, /, decimals: int = 0, out: Any = None) -> Any:
+def round(a: Any, decimals: int = 0, out: Any = None) -> Any:
     """Halves go to the even side."""
     if is_number(a) and out is None:
         return np.round(a, decimals)
@@ -143,16 +143,15 @@ around = round
 
 
 def clip(
-    a: Any, /, min: Any = None, max: Any = None, out: Any = None, *, a_min: Any = None, a_max: Any = None
+    a: Any, min: Any = None, max: Any = None, out: Any = None, *, a_min: Any = None, a_max: Any = None
 ) -> Any:
     """NaN passes on, and where the bounds cross `max` wins."""
     bounds = (a_min if min is None else min), (a_max if max is None else max)
     if out is None and all(each is None or is_number(each) for each in (a, *bounds)):
         return np.clip(a, *bounds)
     x = a if isinstance(a, Tensor) else arrays(a, *(each for each in bounds if each is not None))[0]
-    return into(
-        "clip", out, functions.clip(x, *(each if each is None else operand(each, x) for each in bounds))
-    )
+    clipped = functions.clip(x, *(each if each is None else operand(each, x) for each in bounds))
+    return into("clip", out, clipped, broadcasts=True)
 
 
 def sinc(x: Any) -> Any:
@@ -186,8 +185,9 @@ def select(condlist: Sequence[Any], choicelist: Sequence[Any], default: Any = 0)
         raise UsageError(
             f"select: needs a choice for each condition, got {len(choicelist)} for {len(condlist)}"
         )
-    result = default
-    for condition, choice in zip(arrays(*condlist)[::-1], [*choicelist][::-1], strict=True):
+    conditions = arrays(*condlist)
+    *choices, result = in_common(*choicelist, default, like=conditions[0])
+    for condition, choice in zip(conditions[::-1], choices[::-1], strict=True):
         result = where(condition, choice, result)
     return result
 

@@ -52,7 +52,7 @@ def roots(p: Any) -> Any:
     """It blocks, as the count of the roots and whether they are real depend on the values."""
     if (given := inexact(asarray(p))).ndim > 1:
         raise UsageError(f"roots: needs a vector, got shape {given.shape}")
-    given = given.ravel()
+    given = given.reshape(-1)
     present = given != 0
     if not present.any():
         return zeros(0, like=given)

@@ -58,7 +58,8 @@ def vecmat(x1: Any, x2: Any, /, out: Any = None) -> Any:
 
 def dot(a: Any, b: Any, out: Any = None) -> Any:
     if is_number(a) or is_number(b):
-        return _math.multiply(a, b, out=out)
+        # Unlike in a ufunc, a Python number does not adapt to the other operand.
+        return _math.multiply(*(np.array(each)[()] if is_number(each) else each for each in (a, b)), out=out)
     x, y = _pair(a, b, None)
     if not (x.ndim and y.ndim):
         return _math.multiply(x, y, out=out)
@@ -68,7 +69,7 @@ def dot(a: Any, b: Any, out: Any = None) -> Any:
 def vdot(a: Any, b: Any, /) -> Any:
     x, y = arrays(a, b)
     if x.shape != y.shape:
-        return vecdot(x.ravel(), y.ravel())
+        return vecdot(x.reshape(-1), y.reshape(-1))
     products = x.conj() * y if x.dtype.kind == "c" else x * y
     return products.sum(dtype=products.dtype)
 
@@ -80,7 +81,7 @@ def inner(a: Any, b: Any, /) -> Any:
 
 def outer(a: Any, b: Any, out: Any = None) -> Any:
     x, y = arrays(a, b)
-    return _math.multiply(x.ravel()[:, None], y.ravel(), out=out)
+    return _math.multiply(x.reshape(-1)[:, None], y.reshape(-1), out=out)
 
 
 def kron(a: Any, b: Any) -> Any:
@@ -107,7 +108,7 @@ def cross(a: Any, b: Any, axisa: int = -1, axisb: int = -1, axisc: int = -1, axi
     return moveaxis(stack([u[at - 2] * v[at - 1] - u[at - 1] * v[at - 2] for at in range(3)], -1), -1, axisc)
 
 
-def tensordot(a: Any, b: Any, /, axes: Any = 2) -> Any:
+def tensordot(a: Any, b: Any, axes: Any = 2) -> Any:
     x, y = arrays(a, b)
     given: Any = (range(-axes, 0), range(axes)) if is_number(axes) else map(np.atleast_1d, axes)
     first, second = (

@@ -12,8 +12,7 @@ import numpy as np
 
 from tensorrelay._ir.errors import Unsupported
 from tensorrelay._ir.site import here
-from tensorrelay._ops import checks, reductions, selection
-from tensorrelay._ops.handle import Tensor
+from tensorrelay._ops import checks, manipulation, reductions, selection
 from tensorrelay.numpy import _creation, _math
 from tensorrelay.numpy._base import asarray, inexact, into
 from tensorrelay.numpy._indexing import take_along_axis, where
@@ -121,7 +120,7 @@ def _weighted(op: str, x: Any, axis: Any, q: Any, weights: Any, skips_nan: bool)
     if given.shape == x.shape:
         given = axes_last(op, given, axis)
     elif axis is not None and given.shape == tuple(x.shape[at] for at in checks.axes(op, axis, x.shape)):
-        given = broadcast_to(given.ravel(), lines.shape)
+        given = broadcast_to(given.reshape(-1), lines.shape)
     else:
         raise UsageError(f"{op}: weights of shape {given.shape} suit neither {x.shape} nor its axis {axis}")
     if not ((given >= 0).all() & _math.isfinite(given).all() & (given > 0).any(-1).all()):
@@ -147,7 +146,7 @@ def _quantile(op: str, whole: int, *, skips_nan: bool) -> Callable[..., Any]:
     ) -> Any:
         """If `q` is a tensor it blocks, to check it."""
         x = asarray(a, like=q)
-        given: Any = q if isinstance(q, Tensor) else checks.host_array(op, q)
+        given: Any = manipulation.tensor_or_host(op, q)
         if "c" in (x.dtype.kind, given.dtype.kind):
             raise Unsupported(f"{op}: takes real numbers, got {x.dtype} and q of {given.dtype}")
         if not ((given >= 0) & (given <= whole)).all():

@@ -24,7 +24,6 @@ __all__ = [
 def _total(name: str, combiner: ufunc) -> Callable[..., Any]:
     def total(
         a: Any,
-        /,
         axis: Any = None,
         dtype: Any = None,
         out: Any = None,
@@ -43,7 +42,6 @@ def _total(name: str, combiner: ufunc) -> Callable[..., Any]:
 def _extreme(name: str, combiner: ufunc) -> Callable[..., Any]:
     def extreme(
         a: Any,
-        /,
         axis: Any = None,
         out: Any = None,
         keepdims: bool = False,
@@ -64,11 +62,11 @@ max = amax = _extreme("max", _math.maximum)
 any, all = _extreme("any", _math.logical_or), _extreme("all", _math.logical_and)
 
 
-def argmin(a: Any, /, axis: int | None = None, out: Any = None, *, keepdims: bool = False) -> Any:
+def argmin(a: Any, axis: int | None = None, out: Any = None, *, keepdims: bool = False) -> Any:
     return into("argmin", out, reductions.argmin(asarray(a), axis, keepdims=keepdims))
 
 
-def argmax(a: Any, /, axis: int | None = None, out: Any = None, *, keepdims: bool = False) -> Any:
+def argmax(a: Any, axis: int | None = None, out: Any = None, *, keepdims: bool = False) -> Any:
     return into("argmax", out, reductions.argmax(asarray(a), axis, keepdims=keepdims))
 
 
@@ -78,7 +76,7 @@ def ptp(a: Any, axis: Any = None, out: Any = None, keepdims: bool = False) -> An
     )
 
 
-def count_nonzero(a: Any, /, axis: Any = None, *, keepdims: bool = False) -> Any:
+def count_nonzero(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
     return sum(asarray(a, bool), axis, keepdims=keepdims)
 
 
@@ -88,7 +86,6 @@ def _count(x: Any, axis: Any, mask: Any, keepdims: bool) -> Any:
 
 def mean(
     a: Any,
-    /,
     axis: Any = None,
     dtype: Any = None,
     out: Any = None,
@@ -104,10 +101,13 @@ def mean(
     return into("mean", out, (total / _count(x, axis, where, keepdims)).astype(x.dtype))
 
 
+_mean = mean
+"""For `var` and `std`, which have a parameter of that name."""
+
+
 def _spread(name: str, *, skips_nan: bool) -> Callable[..., Any]:
     def spread(
         a: Any,
-        /,
         axis: Any = None,
         dtype: Any = None,
         out: Any = None,
@@ -115,15 +115,17 @@ def _spread(name: str, *, skips_nan: bool) -> Callable[..., Any]:
         keepdims: bool = False,
         *,
         where: Any = True,
+        mean: Any = None,
         correction: float = 0,
     ) -> Any:
         x = asarray(a, dtype)
-        if where is True and not skips_nan:
+        if where is True and mean is None and not skips_nan:
             function = reductions.std if name == "std" else reductions.var
             return into(name, out, function(x, axis, correction=correction, ddof=ddof, keepdims=keepdims))
         x = inexact(x)
         mask = (x == x) & where if skips_nan else where
-        squares = _math.abs(x - mean(x, axis, keepdims=True, where=mask)) ** 2
+        centre = _mean(x, axis, keepdims=True, where=mask) if mean is None else mean
+        squares = _math.abs(x - centre) ** 2
         freedom = _count(x, axis, mask, keepdims) - (ddof or correction)
         total = sum(squares, axis, "float64", keepdims=keepdims, where=mask)
         variance = choose(freedom > 0, total / freedom, math.nan).astype(squares.dtype)
@@ -201,6 +203,8 @@ def allclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool
 
 
 def array_equal(a1: Any, a2: Any, equal_nan: bool = False) -> bool:
+    if a1 is None or a2 is None:
+        return a1 is a2
     x, y = arrays(a1, a2)
     return x.shape == y.shape and bool(all((x == y) | (x != x) & (y != y) if equal_nan else x == y))
 

@@ -90,7 +90,7 @@ def unique(
     x = asarray(ar)
     blocking.refuse_in_capture(here("unique"), x)
     axis = None if axis is None else checks.axis("unique", axis, x.shape)
-    items = x.ravel() if axis is None else moveaxis(x, axis, 0)
+    items = x.reshape(-1) if axis is None else moveaxis(x, axis, 0)
     if items.ndim == 1 and not (return_index or return_inverse):
         values, counts = _tallied(items, equal_nan, return_counts)
         return (values, counts) if return_counts else values
@@ -130,14 +130,13 @@ def unique_values(x: Any, /) -> Any:
 def isin(
     element: Any,
     test_elements: Any,
-    /,
     assume_unique: bool = False,
     invert: bool = False,
     *,
     kind: str | None = None,
 ) -> Any:
     x, given = arrays(element, test_elements)
-    tests = given.ravel()
+    tests = given.reshape(-1)
     if len(tests) <= _FEW_TO_SEARCH:
         found = _creation.zeros_like(x, bool)
         for at in range(len(tests)):
@@ -153,7 +152,7 @@ def union1d(ar1: Any, ar2: Any) -> Any:
 
 
 def _as_sets(ar1: Any, ar2: Any, assume_unique: bool) -> list[Any]:
-    return [x.ravel() if assume_unique else unique(x) for x in arrays(ar1, ar2)]
+    return [x.reshape(-1) if assume_unique else unique(x) for x in arrays(ar1, ar2)]
 
 
 def intersect1d(ar1: Any, ar2: Any, assume_unique: bool = False, return_indices: bool = False) -> Any:

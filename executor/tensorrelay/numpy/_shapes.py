@@ -17,9 +17,9 @@ __all__ = [
 ]  # fmt: skip
 
 
-def reshape(a: Any, /, shape: Any, order: str = "C", *, copy: bool | None = None) -> Any:
+def reshape(a: Any, shape: Any, order: str = "C", *, copy: bool | None = None) -> Any:
     x = asarray(a)
-    if order == "F":
+    if order == "F" or (order == "A" and x.T._spec.view.is_contiguous and not x._spec.view.is_contiguous):
         return reshape(x.T, tuple(shape)[::-1] if np.iterable(shape) else shape, copy=copy).T
     if order not in ("C", "A", "K", None):
         raise UsageError(f'reshape: order must be "C" or "F", got {order!r}')
@@ -27,10 +27,21 @@ def reshape(a: Any, /, shape: Any, order: str = "C", *, copy: bool | None = None
 
 
 def ravel(a: Any, order: str = "C") -> Any:
-    return reshape(a, -1, order)
+    """A view only if the elements already lie one after another in that order."""
+    x = asarray(a)
+    if order == "K":
+        # An axis that repeats has no place in memory, and keeps the one that it has.
+        strides = [abs(stride) for stride in x._spec.view.strides]
+        moved = [at for at in range(x.ndim) if strides[at]]
+        x = moveaxis(x, sorted(moved, key=lambda at: -strides[at]), moved)
+    elif order == "F" or (order == "A" and x.T._spec.view.is_contiguous):
+        x = x.T
+    elif order not in ("C", "A", None):
+        raise UsageError(f'ravel: order must be "C", "F", "A" or "K", got {order!r}')
+    return x.reshape(-1, copy=None if x._spec.view.is_contiguous and not x._is_scalar else True)
 
 
-def transpose(a: Any, /, axes: Any = None) -> Any:
+def transpose(a: Any, axes: Any = None) -> Any:
     return asarray(a).T if axes is None else manipulation.permute_dims(asarray(a), axes)
 
 
@@ -65,15 +76,15 @@ def rollaxis(a: Any, axis: int, start: int = 0) -> Any:
     return moveaxis(x, axis, start - (axis < start))
 
 
-def expand_dims(a: Any, /, axis: Any = 0) -> Any:
+def expand_dims(a: Any, axis: Any = 0) -> Any:
     return manipulation.expand_dims(asarray(a), axis)
 
 
-def squeeze(a: Any, /, axis: Any = None) -> Any:
+def squeeze(a: Any, axis: Any = None) -> Any:
     return manipulation.squeeze(asarray(a), axis)
 
 
-def broadcast_to(array: Any, /, shape: Any, subok: bool = False) -> Any:
+def broadcast_to(array: Any, shape: Any, subok: bool = False) -> Any:
     return manipulation.broadcast_to(asarray(array), shape)
 
 
@@ -85,7 +96,8 @@ def broadcast_arrays(*args: Any, subok: bool = False) -> tuple[Any, ...]:
 
 def _at_least(keys: list[Any], given: tuple[Any, ...]) -> Any:
     """`keys` has the one for each rank that is too low."""
-    raised = tuple(x[keys[x.ndim]] if x.ndim < len(keys) else x for x in arrays(*given))
+    own = (x.copy() if x._is_scalar else x for x in arrays(*given))
+    raised = tuple(x[keys[x.ndim]] if x.ndim < len(keys) else x for x in own)
     return raised[0] if len(raised) == 1 else raised
 
 
@@ -101,7 +113,7 @@ def atleast_3d(*arys: Any) -> Any:
     return _at_least([(None, None, None), (None, ALL, None), (ALL, ALL, None)], arys)
 
 
-def flip(m: Any, /, axis: Any = None) -> Any:
+def flip(m: Any, axis: Any = None) -> Any:
     x = asarray(m)
     axes = checks.axes("flip", axis, x.shape)
     return x[(*(slice(None, None, -1) if at in axes else ALL for at in range(x.ndim)), ...)]

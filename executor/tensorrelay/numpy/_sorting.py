@@ -6,10 +6,9 @@ import numpy as np
 
 from tensorrelay._ir.errors import Unsupported
 from tensorrelay._ir.site import here
-from tensorrelay._ops import checks, ordering, selection
-from tensorrelay._ops.handle import Tensor
+from tensorrelay._ops import checks, manipulation, ordering, selection
 from tensorrelay.numpy import _math
-from tensorrelay.numpy._base import arrays, asarray
+from tensorrelay.numpy._base import arrays, asarray, scalar_if_0d
 from tensorrelay.numpy._indexing import take, take_along_axis, where
 from tensorrelay.numpy._joining import concatenate
 from tensorrelay.numpy._masks import flat_or_along
@@ -30,7 +29,6 @@ def _require_known(op: str, kind: str | None, order: Any) -> None:
 
 def sort(
     a: Any,
-    /,
     axis: int | None = -1,
     kind: str | None = None,
     order: Any = None,
@@ -45,7 +43,6 @@ def sort(
 
 def argsort(
     a: Any,
-    /,
     axis: int | None = -1,
     kind: str | None = None,
     order: Any = None,
@@ -96,7 +93,7 @@ def argpartition(
     return argsort(*_partitioned("argpartition", a, kth, axis), kind, order, stable=False)
 
 
-def searchsorted(a: Any, v: Any, /, side: str = "left", sorter: Any = None) -> Any:
+def searchsorted(a: Any, v: Any, side: str = "left", sorter: Any = None) -> Any:
     ordered, values = arrays(a, v)
     if sorter is not None:
         if np.shape(sorter) != ordered.shape:
@@ -104,12 +101,12 @@ def searchsorted(a: Any, v: Any, /, side: str = "left", sorter: Any = None) -> A
                 f"searchsorted: a is {ordered.shape} and sorter is {np.shape(sorter)}; they must agree"
             )
         ordered = take(ordered, sorter)
-    return selection.searchsorted(here("searchsorted"), ordered, values, side)
+    return scalar_if_0d(selection.searchsorted(here("searchsorted"), ordered, values, side))
 
 
 def digitize(x: Any, bins: Any, right: bool = False) -> Any:
     """If `bins` is a tensor it blocks, to see which way they run."""
-    edges: Any = bins if isinstance(bins, Tensor) else checks.host_array("digitize", bins)
+    edges: Any = manipulation.tensor_or_host("digitize", bins)
     values, side = asarray(x, like=bins), "left" if right else "right"
     if values.dtype.kind == "c":
         raise Unsupported("digitize: complex numbers have no bins")

@@ -69,7 +69,7 @@ class ufunc:
             if where is not True:
                 kept = target if isinstance(target, Tensor) else results[at].dtype.type(0)
                 results[at] = elementwise.apply(here(name), "where", where, results[at], kept)
-            results[at] = into(name, target, results[at], casting)
+            results[at] = into(name, target, results[at], casting, broadcasts=True)
         return tuple(results) if self.nout > 1 else results[0]
 
     def _operands(self, args: Sequence[Any], outs: Sequence[Any], dtype: Any, casting: Any) -> list[Any]:
@@ -188,6 +188,12 @@ class ufunc:
         x: Any = checks.tensor(op, "a", a)
         values = operand(b, x)
         if name == "subtract":
+            if type(values) not in (
+                int,
+                float,
+                complex,
+            ):  # A bool or an unsigned value has no negative of its own.
+                values = asarray(values, np.result_type(x.dtype, getattr(values, "dtype", bool)), like=x)
             ufunc("add").at(x, indices, -values)
             return
         if name not in _ASSOCIATIVE:
@@ -196,8 +202,8 @@ class ufunc:
             indexing.scatter_add(x, indices, values)
             return
         flat = _indexing.flat_positions(x, indices)
-        values = manipulation.broadcast_to(asarray(values, like=x), flat.shape).ravel()
-        order = ordering.argsort(flat := flat.ravel())
+        values = manipulation.broadcast_to(asarray(values, like=x), flat.shape).reshape(-1)
+        order = ordering.argsort(flat := flat.reshape(-1))
         flat, values = flat[order], values[order]
         # Each run of equal positions ends in its total, and of a scatter's duplicates the last wins.
         for shift in _doublings(len(flat)):

@@ -6,7 +6,7 @@ import numpy as np
 
 from tensorrelay._ir.site import here
 from tensorrelay._ops import routines, tall, triangular
-from tensorrelay.numpy._base import on_one_worker
+from tensorrelay.numpy._base import on_one_worker, scalar_if_0d
 from tensorrelay.numpy._indexing import triu
 from tensorrelay.numpy.linalg._operands import adjoint, floating, matrices, squares
 from tensorrelay_workers.protocol.errors import UsageError
@@ -107,11 +107,11 @@ def eigvals(a: Any) -> Any:
 @on_one_worker
 def det(a: Any) -> Any:
     (x,) = floating("det", squares("det", a))
-    return routines.linalg(here("det"), "det", [x], [(x._spec.dtype, x.shape[:-2])])[0]
+    return scalar_if_0d(routines.linalg(here("det"), "det", [x], [(x._spec.dtype, x.shape[:-2])])[0])
 
 
 @on_one_worker
 def slogdet(a: Any) -> SlogdetResult:
     (x,) = floating("slogdet", squares("slogdet", a))
     outlines = [(dtype, x.shape[:-2]) for dtype in (x._spec.dtype, x._spec.dtype.real)]
-    return SlogdetResult(*routines.linalg(here("slogdet"), "slogdet", [x], outlines))
+    return SlogdetResult(*map(scalar_if_0d, routines.linalg(here("slogdet"), "slogdet", [x], outlines)))

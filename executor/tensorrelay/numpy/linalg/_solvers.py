@@ -78,7 +78,7 @@ def tensorsolve(a: Any, b: Any, axes: Sequence[int] | None = None) -> Any:
         raise BadMatrix(
             f"tensorsolve: a is {x.shape}; its first {y.ndim} axes and the rest must be of one size"
         )
-    return solve(x.reshape([math.prod(shape)] * 2), y.ravel()).reshape(shape)
+    return solve(x.reshape([math.prod(shape)] * 2), y.reshape(-1)).reshape(shape)
 
 
 @on_one_worker

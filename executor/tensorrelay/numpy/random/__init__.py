@@ -1,14 +1,19 @@
 """Random arrays, made on the workers. A seed gives the same stream on any devices, and not NumPy's."""
 
+import typing
+
+from numpy.random import SeedSequence
+
+from tensorrelay._api import dispatch
 from tensorrelay.numpy.random._generator import Generator, default_rng
 from tensorrelay.numpy.random._legacy import RandomState
 
 __all__ = [
-    "Generator", "RandomState", "beta", "binomial", "chisquare", "choice", "default_rng", "dirichlet",
-    "exponential", "f", "gamma", "geometric", "gumbel", "laplace", "logistic", "lognormal", "multinomial",
-    "multivariate_normal", "negative_binomial", "normal", "pareto", "permutation", "poisson", "power", "rand",
-    "randint", "randn", "random", "random_sample", "ranf", "rayleigh", "sample", "seed", "shuffle",
-    "standard_cauchy", "standard_exponential", "standard_gamma", "standard_normal", "standard_t",
+    "Generator", "RandomState", "SeedSequence", "beta", "binomial", "chisquare", "choice", "default_rng",
+    "dirichlet", "exponential", "f", "gamma", "geometric", "gumbel", "laplace", "logistic", "lognormal",
+    "multinomial", "multivariate_normal", "negative_binomial", "normal", "pareto", "permutation", "poisson",
+    "power", "rand", "randint", "randn", "random", "random_sample", "ranf", "rayleigh", "sample", "seed",
+    "shuffle", "standard_cauchy", "standard_exponential", "standard_gamma", "standard_normal", "standard_t",
     "triangular", "uniform", "weibull",
 ]  # fmt: skip
 
@@ -41,3 +46,7 @@ binomial, negative_binomial, poisson, geometric = (
     _own.geometric,
 )
 dirichlet, multinomial, multivariate_normal = _own.dirichlet, _own.multinomial, _own.multivariate_normal
+
+
+def __getattr__(name: str) -> typing.NoReturn:
+    raise AttributeError(f"tensorrelay.numpy.random has no {name}. {dispatch.INSTEAD}")

@@ -10,7 +10,7 @@ from tensorrelay._ops import checks
 from tensorrelay._ops.handle import Tensor
 from tensorrelay._ops.sequences import Draws
 from tensorrelay.numpy import linalg
-from tensorrelay.numpy._base import arrays, asarray, into, is_number
+from tensorrelay.numpy._base import arrays, asarray, into, is_count, is_number
 from tensorrelay.numpy._creation import full, ones_like
 from tensorrelay.numpy._indexing import take_along_axis, where
 from tensorrelay.numpy._joining import stack
@@ -24,6 +24,8 @@ class Generator:
         self._seed(seed)
 
     def _seed(self, seed: Any) -> None:
+        if isinstance(seed, Tensor):
+            seed = np.asarray(seed).tolist()
         try:
             self._seeds = seed if isinstance(seed, np.random.SeedSequence) else np.random.SeedSequence(seed)
         except (TypeError, ValueError) as error:
@@ -80,8 +82,8 @@ class Generator:
         return Source(self._draws, op, shape, like).bits().argsort(axis)
 
     def permutation(self, x: Any, axis: int = 0) -> Any:
-        if is_number(x):
-            return self._order("permutation", x, 0)
+        if is_count(x):
+            return self._order("permutation", x, 0, x)
         x = asarray(x)
         return x.take(
             self._order("permutation", x.shape[checks.axis("permutation", axis, x.shape)], 0, x), axis
@@ -96,7 +98,7 @@ class Generator:
     def permuted(self, x: Any, *, axis: int | None = None, out: Any = None) -> Any:
         x = asarray(x)
         if axis is None:
-            return into("permuted", out, self.permutation(x.ravel()).reshape(x.shape))
+            return into("permuted", out, self.permutation(x.reshape(-1)).reshape(x.shape))
         return into("permuted", out, take_along_axis(x, self._order("permuted", x.shape, axis, x), axis))
 
     def choice(
@@ -108,7 +110,7 @@ class Generator:
         axis: int = 0,
         shuffle: bool = True,
     ) -> Any:
-        x = None if is_number(a) else asarray(a, like=p)
+        x = None if is_count(a) else asarray(a, like=p)
         count = (
             checks.integer("choice", "a", a) if x is None else x.shape[checks.axis("choice", axis, x.shape)]
         )
