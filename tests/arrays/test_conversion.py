@@ -38,6 +38,7 @@ async def test_on_an_event_loop_a_conversion_warns_once_at_the_users_line(cpu_ex
 
 
 STAYING = {
+    "inside a list": lambda x: x + [x[0], x[1]],  # noqa: RUF005
     "scalar": lambda x: np.float32(2) * x,
     "host array": lambda x: HOST - x,
     "comparison": lambda x: np.float32(2) < x,
@@ -63,7 +64,6 @@ REFUSED = {
     "ufunc": scipy.special.gamma,
     "function": np.i0,
     "into the host": lambda x: operator.iadd(HOST.copy(), x),
-    "inside host data": lambda x: x + [x[0], x[1]],  # noqa: RUF005
 }
 
 

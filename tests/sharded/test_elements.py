@@ -109,7 +109,7 @@ def test_an_element_that_is_read_after_a_write_to_its_tensor_has_the_old_value(p
 
 
 def test_an_element_serves_as_an_index_and_as_an_operand_in_place(many, place):
-    x, total = place(HOST), many.replicate(1.0) * 1
+    x, total = place(HOST), many.replicate(1.0)
     total += many.replicate(HOST)[1]
     total[...] = total * 2
     assert [float(many.shard(HOST)[many.replicate([0, 2])[1]]), float(total), int(x[1].astype("int8"))] == [
