@@ -22,6 +22,7 @@ SMALL = {
     "jobs": ["--megabytes=1"],
     "loops": ["--side=9", "--steps=40", "--layers=1", "--tokens=2", "--workers=2"],
     "programs": ["--only=nbody", "--megabytes=1", f"--examples={ROOT}/examples"],
+    "load": ["--megabytes=1"],
     "latency": ["--megabytes=8"],
     "gpu": ["--side=128", "--steps=20"],
 }
@@ -33,7 +34,7 @@ def bench(name, *options):
         name,
         *SMALL[name],
         "--repeats=1",
-        *["--device=cpu"] * (name not in ("sharding", "loops", "programs")),
+        *["--device=cpu"] * (name not in ("sharding", "loops", "programs", "load")),
         *options,
     ]
     return CliRunner().invoke(main, arguments, catch_exceptions=False)
@@ -46,6 +47,7 @@ def bench(name, *options):
         ("sharding", [1.3, 1.3, 2, 1024]),
         ("loops", [10, 10, 10, 10, 3, 1]),
         ("programs", [0.8, 2, 3, 1.25, 1.25]),
+        ("load", [1, 50, 1, 50]),
         ("kernels", [4, 1.5]),
         ("search", [1.0, 1.2, 1.25, 0.5]),
         ("latency", [50, 50, 50]),

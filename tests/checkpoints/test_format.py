@@ -12,7 +12,7 @@ import safetensors
 from safetensors.numpy import load_file
 
 import tensorrelay as tr
-from tensorrelay_workers.files import arrays, manifest, shards
+from tensorrelay_workers.files import manifest, shards
 from tensorrelay_workers.protocol.dtypes import DTYPES
 from tests.checkpoints.rig import record, state, step_of
 from tests.support.interpreter import interpreted
@@ -30,7 +30,7 @@ def assert_same(ex, tensor, array):
 
 @pytest.mark.parametrize(("savers", "restorers"), [(1, 5), (2, 3), (3, 3), (5, 2), (3, 1)])
 def test_a_checkpoint_restores_on_any_number_of_workers(tmp_path, monkeypatch, savers, restorers):
-    monkeypatch.setattr(arrays, "CHUNK_BYTES", 48)
+    monkeypatch.setattr("tensorrelay_workers.files.tensors.CHUNK_BYTES", 48)
     monkeypatch.setattr(shards, "BLOCK_BYTES", 37)
     split = {"rows": (GRID, 0), "middle": (GRID, 1), "last": (GRID, 2), "few": (GRID[:2], 0)}
     split |= {"none": (GRID[:0], 0), "flat": (GRID[:, :0], 0)}
@@ -102,7 +102,7 @@ def test_a_version_1_checkpoint_opens(two):
 
 
 def test_saving_and_restoring_hold_no_more_than_a_few_chunks(two, tmp_path, monkeypatch):
-    monkeypatch.setattr(arrays, "CHUNK_BYTES", 1 << 16)
+    monkeypatch.setattr("tensorrelay_workers.files.tensors.CHUNK_BYTES", 1 << 16)
     monkeypatch.setattr(shards, "BLOCK_BYTES", 1 << 16)
     x = two.shard(np.ones((1 << 16, 64), np.float32)).T
     two.save(tmp_path, {"x": x}).result()

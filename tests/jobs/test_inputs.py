@@ -13,7 +13,7 @@ import tensorrelay as tr
 from tensorrelay import jobs
 from tensorrelay.jobs import kmeans, solve
 from tensorrelay.jobs._inputs import Input, sparse_matrix
-from tensorrelay_workers.files import headers
+from tensorrelay_workers.files import sources
 
 SMALL = [[2, -1], [-1, 2]]
 MTX = b"%%MatrixMarket matrix coordinate real symmetric\n% caf\xe9\n\n2 2 3\n1 1 2\n2 1 -1\n2 2 2\n"
@@ -101,7 +101,7 @@ def test_a_sparse_matrix_is_refused_where_an_array_is_wanted():
         Input(scipy.sparse.csr_array(SMALL), "data")
 
 
-@pytest.mark.parametrize("read", [headers.find, sparse_matrix])
+@pytest.mark.parametrize("read", [sources.find, sparse_matrix])
 def test_a_damaged_archive_or_an_impossible_path_is_a_usage_error(saved, read):
     for method in zipfile.ZIP_LZMA, zipfile.ZIP_BZIP2, zipfile.ZIP_DEFLATED:
         path = saved(b"", "a.npz")

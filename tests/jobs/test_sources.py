@@ -75,6 +75,7 @@ def test_safetensors_and_arrays_hold_any_float(dtype):
 @pytest.mark.parametrize("order", "CF")
 def test_reading_a_file_holds_one_piece_at_a_time(kind, order, monkeypatch):
     monkeypatch.setattr(_vectors, "PIECE_ELEMENTS", 1 << 14)
+    monkeypatch.setattr("tensorrelay_workers.files.tensors.CHUNK_BYTES", 1 << 16)
     array = np.ones((1 << 16, 32), np.float32, order=order)
     write(kind, array)
     tracemalloc.start()
@@ -117,7 +118,7 @@ def test_a_choice_among_arrays_is_never_guessed():
     ("array", "cause"),
     [
         (np.array([[{}, 1]], object), "pickled"),
-        (DATA.astype(np.int64), "holds int64"),
+        (DATA.astype(bool), "holds bool"),
         (DATA.astype(np.complex64), "holds complex64"),
         (DATA.astype(ml_dtypes.bfloat16), "use .safetensors"),
         (np.zeros((2, 3, 4)), "has shape (2, 3, 4)"),
@@ -136,14 +137,15 @@ def test_what_is_no_file_of_arrays_is_refused_by_its_cause(tmp_path):
     (tmp_path / "empty.npy").touch()
     os.mkfifo("pipe")
     zipfile.ZipFile("none.npz", "w").close()
-    save_file({"ids": np.arange(4)}, "ids.safetensors")
+    save_file({"ids": np.ones(4, bool)}, "ids.safetensors")
     assert "missing.npy: cannot be read: No such file" in refusal("missing.npy")
-    assert "not a .npy, .npz or .safetensors file" in refusal("text.npy")
+    assert "not a .npy, .npz, .safetensors" in refusal("text.npy")
     assert "is empty" in refusal("empty.npy")
     assert "not a file" in refusal("pipe")
-    assert "not a file" in refusal(tmp_path)
+    os.mkdir("folder")
+    assert "holds no parts" in refusal("folder")
     assert "holds no arrays" in refusal("none.npz")
-    assert "holds I64" in refusal("ids.safetensors")
+    assert "holds bool" in refusal("ids.safetensors")
 
 
 def contents(kind):

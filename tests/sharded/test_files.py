@@ -8,7 +8,7 @@ import pytest
 from safetensors.numpy import save_file
 
 import tensorrelay as tr
-from tensorrelay_workers.files import arrays
+from tensorrelay_workers.files import arrays, tensors
 from tensorrelay_workers.protocol.dtypes import DTYPES
 from tests.support.interpreter import interpreted
 from tests.support.values import awkward
@@ -39,7 +39,7 @@ def assert_holds(ex, x, array):
 
 @pytest.mark.parametrize(("chunk", "page"), [(1 << 20, 4096), (200, 4096), (200, 0), (12, 4096)])
 def test_each_worker_gets_its_part_of_any_axis_in_any_order(many, monkeypatch, chunk, page):
-    monkeypatch.setattr(arrays, "CHUNK_BYTES", chunk)
+    monkeypatch.setattr(tensors, "CHUNK_BYTES", chunk)
     monkeypatch.setattr(arrays, "_PAGE", page)
     for name, array in {"c": DATA, "f": DATA.astype(">f8", order="F")}.items():
         np.save(name, array)
@@ -84,7 +84,7 @@ def test_any_header_version_shape_and_spelling_of_a_path_loads(two, tmp_path, mo
 
 @pytest.mark.parametrize(("order", "axis"), [("C", 0), ("C", 1), ("F", 0)])
 def test_loading_holds_no_more_than_a_few_chunks(two, monkeypatch, order, axis):
-    monkeypatch.setattr(arrays, "CHUNK_BYTES", 1 << 16)
+    monkeypatch.setattr(tensors, "CHUNK_BYTES", 1 << 16)
     np.save("big.npy", np.ones((1 << 16, 64), np.float32, order=order))
     x = two.shard("big.npy", axis)  # It imports what the next one needs.
     x.token.result()
@@ -107,7 +107,7 @@ def test_only_the_part_is_read_where_rows_are_long():
 
     array = np.arange(40_000.0).reshape(4, -1)
     stream, out = Counting(array.tobytes()), np.empty((4, 100))
-    arrays.Header(array.shape, array.dtype, "", 0).read(stream, (0, 700), out)
+    arrays.Header(array.shape, array.dtype, 0).read(stream, (0, 700), out)
     np.testing.assert_array_equal(out, array[:, 700:800])
     assert stream.count == out.nbytes
 
@@ -169,7 +169,7 @@ def test_another_machine_may_hold_a_copy_of_the_file_but_not_another_version(two
         np.testing.assert_array_equal(two.read(x).result(), array)
 
     if is_large:
-        monkeypatch.setattr("tensorrelay_workers.files.arrays.COMPARED_BYTES", 1000)
+        monkeypatch.setattr("tensorrelay_workers.files.locations.COMPARED_BYTES", 1000)
     load_after(np.copy, 1000 if is_large else 2000)
     with pytest.raises(tr.OpError, match="another version"):
         load_after(lambda array: np.where(array == 1000, 0, array), 2000)

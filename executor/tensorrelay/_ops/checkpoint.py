@@ -4,7 +4,6 @@ So a save to a folder that the nodes do not share fails at once, rather than on 
 """
 
 import itertools
-import logging
 import os
 import uuid
 from collections.abc import Mapping, Sequence
@@ -13,28 +12,25 @@ from typing import Any
 
 from tensorrelay._client.token import Token
 from tensorrelay._ir.placement import Placement
-from tensorrelay._ir.site import op_of
 from tensorrelay._ops import checks, files, joins, placing
 from tensorrelay._ops.bind import bind
 from tensorrelay._ops.checkpoint_order import Commit, Ticket
 from tensorrelay._ops.handle import Tensor
+from tensorrelay._ops.saving import Saving, failure_of
 from tensorrelay._passes import replicas
 from tensorrelay._passes.capture import NO_FILES
 from tensorrelay._passes.stream import Stream
 from tensorrelay_workers.files import manifest, shards
-from tensorrelay_workers.files.arrays import write_error
+from tensorrelay_workers.files.errors import write_error
 from tensorrelay_workers.files.manifest import Entry, Form
-from tensorrelay_workers.protocol.errors import OpError, UsageError
-from tensorrelay_workers.protocol.failure import Failure
+from tensorrelay_workers.protocol.errors import UsageError
 from tensorrelay_workers.protocol.payload import Plain
 from tensorrelay_workers.protocol.signature import READ, WRITE
-
-logger = logging.getLogger("tensorrelay")
 
 
 def save(stream: Stream, site: str, path: Any, tensors: Any, after: Any) -> Token[None]:
     stream.refuse_in_capture(site, NO_FILES)
-    folder, after = _folder(site, path), checks.dependencies(stream, site, after)
+    folder, after = files.shared_path(site, path, "a folder"), checks.dependencies(stream, site, after)
     if not isinstance(tensors, Mapping):
         raise UsageError(f'save: expected a dict such as {{"name": tensor}}, got {type(tensors).__name__}')
     tensors = dict(tensors)
@@ -73,80 +69,28 @@ def save(stream: Stream, site: str, path: Any, tensors: Any, after: Any) -> Toke
                         writes[name].append(ops[-1])
             commit = stream.client.token(site, Commit)
             commit.save_id, commit.forms = save_id, forms
-            _Saving(stream, commit, Ticket(stream.client, site, folder, commit), ops, writes)
+            ticket = Ticket(stream.client, site, folder, commit)
+            discard = partial(manifest.remove, folder, save_id.__eq__)
+            Saving(
+                stream, commit, ticket, ops, "checkpoint", partial(_publish, ticket, commit, writes), discard
+            )
     return commit
 
 
-class _Saving:
-    """Sees a save through, from its workers' writes to its commit. All of it runs under the lock."""
-
-    def __init__(
-        self,
-        stream: Stream,
-        commit: Commit,
-        ticket: Ticket,
-        ops: list[Token[Any]],
-        writes: dict[str, list[Token[Any]]],
-    ) -> None:
-        self._stream = stream
-        self._commit = commit
-        self._ticket = ticket
-        self._ops = ops
-        self._writes = writes
-        self._written = joins.wait(stream, commit._site, ops)
-        commit._sources = [each._id for each in (*ops, *ticket.earlier)]
-        stream.table.listen(self._written, self._fail_early)
-        stream.table.listen(commit, self._stop)
-        stream.table.listen(commit, self._report)
-        stream.table.when_ended([*ops, self._written, *ticket.earlier], self._conclude)
-
-    def _fail_early(self, written: Token[Any]) -> None:
-        if written._failure is not None:
-            self._stream.table.settle(self._commit, written._failure)
-
-    def _stop(self, _: Token[Any]) -> None:
-        for op in self._ops:
-            self._stream.table.abort(op, Failure.cancelled(op._id, op._site))
-
-    def _report(self, _: Token[Any]) -> None:
-        """A cancellation is never raised, and a failure only once, so nothing else may tell of this save."""
-        commit, closed = self._commit, self._stream.loop.closed
-        if commit._failure is None or commit.withdrawn or (commit._waiters and not closed):
-            return
-        fate = (
-            "may not have been committed" if commit._stands else "was abandoned, and left no new checkpoint"
-        )
-        cause = closed or " ".join(commit._failure.message.partition("\n\n")[0].split())
-        logger.error("%s %s in %s: %s", commit._site, fate, self._ticket.folder, cause)
-
-    def _conclude(self) -> None:
-        commit, ticket = self._commit, self._ticket
-        self._fail_early(self._written)
-        if commit.done():
-            files.absorb(self._stream, self._ops, commit._failure)
-            ticket.finish(partial(manifest.remove, ticket.folder, commit.save_id.__eq__), lambda *_: None)
-            return
-        commit._stands = True
-        entries = [
-            Entry(name, form, tuple(write._outcome() for write in self._writes[name]))
-            for name, form in commit.forms.items()
-        ]
-        ticket.finish(
-            partial(manifest.commit, ticket.folder, commit.save_id, entries, ticket.saves), self._committed
-        )
-
-    def _committed(self, _: None, error: BaseException | None) -> None:
-        commit = self._commit
-        if isinstance(error, UsageError):
-            error = UsageError(f"{error}. The driver and every node must share the folder")
-        elif isinstance(error, OSError):
-            error = UsageError(write_error(self._ticket.folder, error))
-        self._stream.table.settle(commit, None if error is None else _failure(error, commit))
+def _publish(ticket: Ticket, commit: Commit, writes: Mapping[str, list[Token[Any]]]) -> None:
+    entries = [
+        Entry(name, form, tuple(write._outcome() for write in writes[name]))
+        for name, form in commit.forms.items()
+    ]
+    try:
+        manifest.commit(ticket.folder, commit.save_id, entries, ticket.saves)
+    except UsageError as error:
+        raise UsageError(f"{error}. The driver and every node must share the folder") from error
 
 
 def restore(stream: Stream, site: str, path: Any) -> dict[str, Any]:
     stream.refuse_in_capture(site, NO_FILES)
-    folder, ticket = _folder(site, path), None
+    folder, ticket = files.shared_path(site, path, "a folder"), None
     loads: list[Token[Any]] = []
     try:
         # The ticket comes first, so that another thread's save cannot remove what the manifest lists.
@@ -207,25 +151,9 @@ def _follow(stream: Stream, folder: str, waiting: _Gated, save: Commit) -> None:
             return
         for _, token, _ in waiting:
             cause = error or UsageError(f"another program has replaced the checkpoint in {folder}")
-            stream.table.resolve(token, 0, save._failure or _failure(cause, waiting[0][1]))
+            stream.table.resolve(token, 0, save._failure or failure_of(cause, waiting[0][1]))
 
     stream.loop.host.background("transfer", partial(_entries, folder), stream.loop.locked(found))
-
-
-def _failure(error: BaseException, token: Token[Any]) -> Failure:
-    return Failure(token._id, OpError, f"{error}\n  in {token._site}")
-
-
-def _folder(site: str, path: Any) -> str:
-    text = os.fsdecode(path) if isinstance(path, str | os.PathLike) else ""
-    if not text or "\0" in text or "://" in text:
-        raise UsageError(
-            f"{op_of(site)}: expected the path of a folder that every node sees, got {path!r:.80}"
-        )
-    try:
-        return os.path.realpath(os.path.expanduser(text))
-    except UnicodeError as error:
-        raise UsageError(f"{op_of(site)}: {path!r:.80} is not a path: {error}") from None
 
 
 def _form(name: Any, x: Any) -> Form:

@@ -1,5 +1,7 @@
-"""Keeps an executor's saves and restores of one folder in program order. No worker can: they span workers."""
+"""Keeps an executor's writes and reads of one path in program order. No worker can: they span workers."""
 
+import fnmatch
+import os
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -74,3 +76,15 @@ class Ticket:
         self._queue[:] = [ticket for ticket in self._queue if ticket is not self]
         if not self._queue:
             _QUEUES.pop((self._client, self.folder), None)
+
+
+def finish_writes(client: Client, paths: Sequence[str | os.PathLike[str]]) -> None:
+    """Blocks until whatever this executor is writing at these paths is there, as a load needs its shape."""
+    with client.lock:
+        queues = [queue for (owner, _), queue in [*_QUEUES.items()] if owner is client and queue]
+        pending = [(queue[0].folder, commit) for queue in queues if (commit := queue[0].pending())]
+    for target, commit in pending:
+        for path in paths:
+            given = os.path.realpath(os.path.expanduser(os.fsdecode(path).replace("\0", "")))
+            if given in (target, os.path.dirname(target)) or fnmatch.fnmatch(target, given):
+                commit.result()

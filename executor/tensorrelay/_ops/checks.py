@@ -16,6 +16,7 @@ from tensorrelay._ir.site import op_of
 from tensorrelay._ops.handle import Handle, Tensor
 from tensorrelay._passes.capture import Captured
 from tensorrelay._passes.stream import Stream
+from tensorrelay_workers.files import dlpack
 from tensorrelay_workers.protocol.dtypes import DTYPES, DType
 from tensorrelay_workers.protocol.errors import UsageError
 from tensorrelay_workers.protocol.layout import Shape
@@ -214,10 +215,10 @@ def host_array(op: str, value: Any, cast_to: DType | None = None) -> NDArray[Any
             raise TypeError(f"{cast_to} cannot hold complex numbers. Pass their .real")
         if cast_to is not None and array.dtype.kind not in "SU":
             # From the value itself, so that a Python integer that does not fit is an error.
-            return np.asarray(value, cast_to.numpy)
+            return np.asarray(array if hasattr(value, "__dlpack__") else value, cast_to.numpy)
     except UsageError:
         raise
-    except (TypeError, ValueError, OverflowError) as error:
+    except (TypeError, ValueError, OverflowError, BufferError, RuntimeError) as error:
         kind = {TypeError: Unsupported, OverflowError: Overflow}.get(type(error), UsageError)
         raise kind(f"{op}: cannot make a host array of {type(value).__name__}: {error}") from None
     return array.astype(dtype(op, array.dtype).numpy, copy=False)
@@ -225,4 +226,4 @@ def host_array(op: str, value: Any, cast_to: DType | None = None) -> NDArray[Any
 
 def _converted(op: str, value: Any) -> NDArray[Any]:
     CONVERTING.set(op)
-    return np.asarray(value)
+    return dlpack.asarray(value)

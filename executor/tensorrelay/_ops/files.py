@@ -1,15 +1,22 @@
 """Ops that move one worker's part of a tensor to or from a file."""
 
-from collections.abc import Callable, Sequence
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 from tensorrelay._client.token import Token
 from tensorrelay._ir.primitive import Kernel
+from tensorrelay._ir.site import op_of
 from tensorrelay._ops.bind import bind
+from tensorrelay._ops.checkpoint_order import finish_writes
 from tensorrelay._ops.handle import Tensor
 from tensorrelay._passes.reshard.builder import Local
 from tensorrelay._passes.stream import Stream
+from tensorrelay_workers.files import sources
+from tensorrelay_workers.files.stored import StoredArray
+from tensorrelay_workers.protocol.errors import UsageError
 from tensorrelay_workers.protocol.failure import Failure
 from tensorrelay_workers.protocol.layout import Shape
 from tensorrelay_workers.protocol.payload import Plain
@@ -27,6 +34,33 @@ class Access(Local):
 
     def lower(self, worker: int, *operands: Region) -> Kernel:
         return Kernel(self.kind, [("tensor", self.access, operands[0])])
+
+
+@contextmanager
+def prefixed(op: str) -> Iterator[None]:
+    try:
+        yield
+    except UsageError as error:
+        raise UsageError(f"{op}: {error}") from error.__cause__
+
+
+def find(stream: Stream, op: str, source: Any) -> StoredArray | None:
+    """None if the values are in this process."""
+    listed = source if isinstance(source, list | tuple) else [source]
+    if listed and all(map(sources.is_path, listed)):
+        finish_writes(stream.client, listed)
+    with prefixed(op):
+        return sources.find(source)
+
+
+def shared_path(site: str, path: Any, kind: str) -> str:
+    text = os.fsdecode(path) if sources.is_path(path) else ""
+    if not text or "\0" in text or "://" in text:
+        raise UsageError(f"{op_of(site)}: expected the path of {kind} that every node sees, got {path!r:.80}")
+    try:
+        return os.path.realpath(os.path.expanduser(text))
+    except UnicodeError as error:
+        raise UsageError(f"{op_of(site)}: {path!r:.80} is not a path: {error}") from None
 
 
 def parts(x: Tensor) -> list[tuple[Tensor, Shape]]:

@@ -1,7 +1,6 @@
 """Putting a tensor on the workers, changing its placement, and taking it apart into shards."""
 
 import math
-import os
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -14,11 +13,12 @@ from tensorrelay._ir.site import op_of
 from tensorrelay._ir.spec import Spec
 from tensorrelay._ops import checks, files, memory, transfer
 from tensorrelay._ops.bind import bind
+from tensorrelay._ops.checkpoint_order import Ticket
 from tensorrelay._ops.handle import Tensor, tensor_of
 from tensorrelay._passes import replicas
 from tensorrelay._passes.buffers import Buffer
 from tensorrelay._passes.stream import Stream
-from tensorrelay_workers.files import headers, tensors
+from tensorrelay_workers.files.stored import StoredArray
 from tensorrelay_workers.protocol.dtypes import DTYPES
 from tensorrelay_workers.protocol.errors import UsageError
 from tensorrelay_workers.protocol.layout import Layout, Shape, resized
@@ -57,8 +57,8 @@ def halo_of(x: Tensor) -> int:
 def shard(stream: Stream, site: str, data: Any, axis: Any, halo: Any, copy: bool) -> Tensor:
     """`Executor.shard`, and with no axis `replicate`."""
     op = op_of(site)
-    if isinstance(data, str | os.PathLike):
-        return loaded(stream, site, data, lambda shape: spread(stream, op, shape, axis), halo)
+    if (stored := files.find(stream, op, data)) is not None:
+        return loaded(stream, site, stored, lambda shape: spread(stream, op, shape, axis), halo)
     if not isinstance(data, Tensor):
         data = checks.host_array(op, data)
     out = fresh(
@@ -74,29 +74,29 @@ def shard(stream: Stream, site: str, data: Any, axis: Any, halo: Any, copy: bool
 def loaded(
     stream: Stream,
     site: str,
-    path: str | os.PathLike[str],
+    stored: StoredArray,
     place: Callable[[Shape], Placement] | None = None,
     halo: Any = 0,
 ) -> Tensor:
-    """Each worker reads its own part of the file. By default its size decides the placement."""
+    """Each worker reads its own part. By default the size decides the placement."""
     op = op_of(site)
-    try:
-        file = headers.find(path)
-    except UsageError as error:
-        raise UsageError(f"{op}: {error}") from error.__cause__
-    shape, dtype = file.header.shape, file.header.dtype.name
+    shape, dtype = stored.shape, stored.dtype.name
     if dtype not in DTYPES:
-        raise UsageError(f"{op}: {file.label}: holds {dtype}, and a tensor is one of {', '.join(DTYPES)}")
+        raise UsageError(f"{op}: {stored.label}: holds {dtype}, and a tensor is one of {', '.join(DTYPES)}")
     placement = place(shape) if place else automatic(stream, shape, DTYPES[dtype].itemsize)
     out = fresh(stream, op, dtype, shape, placement, halo)
     with stream.lock:
         stream.wait_for_capacity(stream.workers)
         with stream.client.withdrawing():
             tokens = [
-                files.submit(site, part, WRITE, partial(tensors.load, file, at))
-                for part, at in files.parts(out)
+                files.submit(site, part, WRITE, partial(stored.load, at)) for part, at in files.parts(out)
             ]
             files.count_once(stream, tokens)
+            for path in stored.paths:  # A later write of this path waits for the load.
+                Ticket(stream.client, site, path).end_after(tokens)
+    if stored.is_writable:  # The caller may change it as soon as this returns.
+        for token in tokens:
+            token.result()
     return out
 
 

@@ -4,8 +4,9 @@ import contextlib
 import importlib
 import os
 import statistics
+import threading
 import time
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal, TypeVar
@@ -145,6 +146,23 @@ def each(op: Callable[[], Any], count: int, finish: Callable[[Any], object] = id
         finish(op())
 
     return seconds(run) / count
+
+
+@contextlib.contextmanager
+def peak(resident: Callable[[], int]) -> Iterator[list[int]]:
+    """Its one item is the most that `resident` has given during the block."""
+    most, ended = [resident()], threading.Event()
+
+    def watch() -> None:
+        while not ended.wait(0.01):
+            most[0] = max(most[0], resident())
+
+    (thread := threading.Thread(target=watch)).start()
+    try:
+        yield most
+    finally:
+        ended.set()
+        thread.join()
 
 
 def doublings(most: int) -> list[int]:

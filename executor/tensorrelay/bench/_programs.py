@@ -1,8 +1,6 @@
 """The examples as they are, with NumPy's import in place of ours, and as written for Dask Array."""
 
-import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from statistics import geometric_mean
@@ -13,7 +11,17 @@ import psutil
 
 import tensorrelay as tr
 from tensorrelay.bench import _programs_dask
-from tensorrelay.bench._measure import Report, Row, check, faster, interleaved, placement, seconds, within
+from tensorrelay.bench._measure import (
+    Report,
+    Row,
+    check,
+    faster,
+    interleaved,
+    peak,
+    placement,
+    seconds,
+    within,
+)
 
 PEERS = ("dask",)
 _IMPORT = "import tensorrelay.numpy as np"
@@ -82,7 +90,7 @@ def _growth(ex: tr.Executor, name: str, program: dict[str, Any], size: int, repe
     resident = _resident(ex)
     idle = resident()
     for own in size // _GROWTH, size:
-        with _peak(resident) as peak:
+        with peak(resident) as most:
             inputs = program["make"](own)
             ex.synchronize().result()
             work = partial(seconds, partial(_answer, program, inputs))
@@ -92,7 +100,7 @@ def _growth(ex: tr.Executor, name: str, program: dict[str, Any], size: int, repe
             len(inputs[0]) ** 2 * (3 if name == "nbody" else 1) if name in ("spectral", "nbody") else own
         )
         times.append(taken / elements * size)
-        peaks.append(max(peak[0] - idle, 1) / elements * size / 2**20)
+        peaks.append(max(most[0] - idle, 1) / elements * size / 2**20)
         del inputs, work
     memory = Row(
         f"{name}, memory for its work",
@@ -114,19 +122,3 @@ def _answer(program: dict[str, Any], inputs: Sequence[Any]) -> Any:
 def _resident(ex: tr.Executor) -> Callable[[], int]:
     processes = [psutil.Process(worker.pid) for worker in ex.workers]
     return lambda: sum(process.memory_info().rss for process in processes)
-
-
-@contextmanager
-def _peak(resident: Callable[[], int]) -> Iterator[list[int]]:
-    peak, ended = [resident()], threading.Event()
-
-    def watch() -> None:
-        while not ended.wait(0.01):
-            peak[0] = max(peak[0], resident())
-
-    (thread := threading.Thread(target=watch)).start()
-    try:
-        yield peak
-    finally:
-        ended.set()
-        thread.join()

@@ -141,6 +141,21 @@ def programs(**options: Any) -> None:
 
 
 @bench.command()
+@click.option("--megabytes", type=COUNT, default=2000, help="The size of the array.")
+@click.option("--workers", type=COUNT, default=2, metavar="N", help="CPU workers.")
+@click.option(
+    "--folder",
+    type=click.Path(exists=True, file_okay=False),
+    help="Where the files are made.  [default: the temporary one]",
+)
+@click.option("--repeats", type=COUNT, default=3, help="Samples of each contender.")
+@_json
+def load(**options: Any) -> None:
+    """Loading Zarr and Parquet into the workers, against Dask, and the driver's memory meanwhile."""
+    _run("load", **options)
+
+
+@bench.command()
 @click.option("--ops", type=COUNT, default=50_000, help="Ops in a chain. Slower peers run fewer.")
 @click.option("--memory-ops", type=COUNT, default=1_000_000, help="Ops that each make and drop a tensor.")
 @_repeats

@@ -35,8 +35,9 @@ def heat(
 ) -> None:
     """Let heat spread over GRID, whose edges keep their temperature.
 
-    GRID is a .npy, .npz, .safetensors or .mtx file, or a table such as a .csv. FILE:NAME picks one array from
-    a file that holds several. With no file, it starts from a seeded random grid.
+    GRID is .npy, .npz, .safetensors, Zarr, HDF5, Parquet or .mtx, or a table such as a .csv. A folder or a
+    quoted glob is joined, and FILE:NAME picks one array of several.
+    With no file, it starts from a seeded random grid.
     """
     session = _job.Session(**shared)
     if grid is not None and size is not None:
@@ -47,7 +48,7 @@ def heat(
         rate,
         Options(columns, header, decimal),
     )
-    last = session.run(job, [job.grid.path], _OUT, lambda last: last)
+    last = session.run(job, job.grid.paths, _OUT, lambda last: last)
     origin = "seeded" if grid is None else f"from {grid}"
     session.summarise(
         Grid=f"{len(last):,} x {last.shape[1]:,} {last.dtype}, {origin}",

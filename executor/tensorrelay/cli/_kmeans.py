@@ -38,8 +38,9 @@ def kmeans(
 ) -> None:
     """Cluster the rows of DATA by Lloyd's k-means.
 
-    DATA is a .npy, .npz, .safetensors or .mtx file, or a table such as a .csv. FILE:NAME picks one array from
-    a file that holds several. With no file, it clusters seeded random data.
+    DATA is .npy, .npz, .safetensors, Zarr, HDF5, Parquet or .mtx, or a table such as a .csv. A folder or a
+    quoted glob is joined, and FILE:NAME picks one array of several.
+    With no file, it clusters seeded random data.
     """
     session = _job.Session(**shared)
     if data is not None and clusters is None:
@@ -50,7 +51,7 @@ def kmeans(
     )
     found = session.run(
         job,
-        [job.data.path, job.init.path if job.init else None],
+        [*job.data.paths, *(job.init.paths if job.init else ())],
         _OUT,
         lambda found: {"centres": found.centres, "labels": found.labels, "inertia": found.inertia},
     )

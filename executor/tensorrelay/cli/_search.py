@@ -13,7 +13,7 @@ from tensorrelay.cli._text import count
 from tensorrelay.jobs import Hits, SearchIndex
 from tensorrelay.jobs._metrics import METRICS, MetricName
 from tensorrelay.jobs._sources import open_corpus, open_queries
-from tensorrelay.jobs._vectors import FileVectors, Vectors
+from tensorrelay.jobs._vectors import Vectors
 
 _DEFAULT_OUT = "hits.npz"
 _SEED, _SEEDED_ROWS, _SEEDED_QUERIES, _SEEDED_DIM = 0, 100_000, 1_000, 384
@@ -50,8 +50,9 @@ def search(
 ) -> None:
     """Find each query's nearest rows of CORPUS, exactly.
 
-    CORPUS and QUERIES are .npy, .npz or .safetensors files of floats, a vector a row. FILE:NAME picks one
-    array from a file that holds several. With no files, it searches seeded random data.
+    CORPUS and QUERIES hold a vector a row, as .npy, .npz, .safetensors, Zarr, HDF5, Parquet, .fvecs, .bvecs,
+    .fbin or .u8bin, or as a table such as a .csv. A folder or a quoted glob is joined, and FILE:NAME picks
+    one array of several. With no files, it searches seeded random data.
     """
     began = time.perf_counter()
     if corpus is None:
@@ -62,7 +63,7 @@ def search(
         rows = open_corpus(corpus)
         wanted = open_queries(queries, rows)
         out = _DEFAULT_OUT if out is None else out
-    inputs = [each.file.path for each in (rows, wanted) if isinstance(each, FileVectors)]
+    inputs = [*rows.paths, *wanted.paths]
     if out is not None:
         _output.check_writable(out, inputs)
     _trace.check(trace, inputs, out)

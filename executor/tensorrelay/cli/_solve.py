@@ -34,7 +34,7 @@ def solve(
     """Solve MATRIX · x = RHS by conjugate gradients.
 
     MATRIX is symmetric and positive definite, in a Matrix Market file, a .npz of scipy.sparse.save_npz, or a
-    table such as a .csv. RHS is a .mtx, .npy, .npz or .safetensors file or a table, and all ones if it is
+    table such as a .csv. RHS is a .mtx file, a table or an array such as a .npy, and all ones if it is
     left out. With no files, it solves a seeded system. The exit status is 1 if it does not converge.
     """
     session = _job.Session(**shared)
@@ -46,7 +46,7 @@ def solve(
         Options(columns, header, decimal),
     )
     found = session.run(
-        job, [matrix and os.path.expanduser(matrix), job.rhs.path], _OUT, lambda found: found.x
+        job, [matrix and os.path.expanduser(matrix), *job.rhs.paths], _OUT, lambda found: found.x
     )
     origin = "seeded" if matrix is None else f"from {matrix}"
     session.summarise(

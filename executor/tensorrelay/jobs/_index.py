@@ -55,8 +55,8 @@ class _Scan(NamedTuple):
 class SearchIndex:
     """Loads a corpus onto the workers of `ex`, to be searched many times.
 
-    `corpus` is a 2-D float array, or `FILE` or `FILE:NAME` for a .npy, .npz or .safetensors file that every
-    worker can read. It must not change while the index is open, because a shard whose worker dies is loaded
+    `corpus` is a 2-D array, a table, or stored data as `Executor.shard` takes it, which every worker must be
+    able to read. It must not change while the index is open, because a shard whose worker dies is loaded
     again. With `int8`, each vector is kept as bytes and a scale, and the search is over what that keeps.
     `progress(stage, done, total)` is told of rows loaded and queries answered.
 

@@ -14,15 +14,19 @@ from numpy.typing import ArrayLike
 
 import tensorrelay as tr
 from tensorrelay.jobs import _matrix_market, _table
-from tensorrelay_workers.files import headers
+from tensorrelay_workers.files import dlpack, hdf5, parquet, sources
+from tensorrelay_workers.files.arrays import ArrayFile
+from tensorrelay_workers.files.stored import StoredArray
 
-Source = str | os.PathLike[str] | ArrayLike
+Source = str | os.PathLike[str] | ArrayLike | Any
+"""An array, or anything else that `Executor.shard` reads."""
 
+_BINARY = (np.lib.format.MAGIC_PREFIX, b"PK\3", hdf5.MAGIC, parquet.MAGIC)
 _MATRIX_MARKET = (".mtx", ".mtx.gz", ".mtx.bz2")
 
 
 class Input:
-    """An array of real numbers. If it is in a binary file, only the workers load it.
+    """An array of real numbers. If it is stored in a binary format, only the workers load it.
 
     `table` is how to read it if it is a table, and None if the job has no such options for this input.
     """
@@ -33,35 +37,33 @@ class Input:
         if table and table.decimal not in (None, ".", ","):
             raise tr.UsageError(f"decimal must be '.', ',' or None; got {table.decimal!r:.80}")
         self.label = role
-        self.path: str | None = None
+        self.paths: list[str] = []
+        """Of its local files."""
         self._data: Any = source
-        if isinstance(source, str | os.PathLike):
-            self.label = os.fsdecode(source)
-            self.path = _expanded(self.label)
-        if self.path is not None and _is_table(self.path):
-            with reading(self.label, "a table of numbers"):
-                self._data = _table.read(self.path, table)
+        path = ""
+        if sources.is_path(source):
+            self.label = os.fsdecode(source)  # type: ignore[arg-type]
+            self.paths = [path := _expanded(self.label)]
+        if is_table(path):
+            self._data = read_table(self.label, table)
         elif table and any(option is not None for option in table):
             raise tr.UsageError(
                 f"{self.label}: is not a text table, which --columns, --header and --decimal are for"
             )
-        elif self.path is None:
-            if hasattr(source, "toarray"):
-                raise tr.UsageError(f"{role}: is a sparse matrix; it must be dense. Pass its .toarray()")
+        elif path.lower().endswith(_MATRIX_MARKET):
+            # It stays sparse until the job has accepted the shape that it claims.
+            self._data = sparse_matrix(path)
+        elif (stored := sources.find(source)) is not None:
+            self.label, self.paths, self._data = stored.label, stored.paths, stored
+        elif hasattr(source, "toarray"):
+            raise tr.UsageError(f"{role}: is a sparse matrix; it must be dense. Pass its .toarray()")
+        else:
             with reading(self.label, "an array"):
                 self._data = unmasked(source, role)
-        elif self.path.lower().endswith(_MATRIX_MARKET):
-            # It stays sparse until the job has accepted the shape that it claims.
-            self._data = sparse_matrix(self.path)
-        else:
-            file = headers.find(self.label)
-            self.path, self._data = file.path, self.label
-            self._describe(file.header.shape, file.header.dtype)
-            return
         self._describe(self._data.shape, self._data.dtype)
 
     def _dense(self) -> Any:
-        """The array, or the name of its binary file."""
+        """The array, in memory or stored."""
         with reading(self.label, "an array"):
             return self._data.toarray() if hasattr(self._data, "toarray") else self._data
 
@@ -85,13 +87,22 @@ class Input:
         return x
 
     def digest(self) -> str:
-        if not isinstance(self._data, str):
+        stored = self._data
+        if not isinstance(stored, StoredArray):
             return digest(self._dense())
-        file = headers.find(self._data)
-        with reading(self.label, "an array"), open(file.path, "rb") as stream:
-            return repr(
-                (file.header.member, file.header.offset, hashlib.file_digest(stream, "sha256").hexdigest())
-            )
+        if isinstance(stored, ArrayFile):
+            with reading(self.label, "an array"), stored.files[0].open() as stream:
+                whole = hashlib.file_digest(stream, "sha256")
+            return repr((stored.header.member, stored.header.offset, whole.hexdigest()))
+        values = hashlib.sha256()
+        for rows in stored.rows(0, stored.shape[0]):
+            values.update(np.ascontiguousarray(rows, stored.dtype).reshape(-1).view(np.uint8).data)
+        return f"{stored.dtype} {stored.shape} {values.hexdigest()}"
+
+
+def read_table(label: str, options: _table.Options | None = None) -> np.ndarray[Any, Any]:
+    with reading(label, "a table of numbers"):
+        return _table.read(_expanded(label), options)
 
 
 def unmasked(source: Any, role: str) -> np.ndarray[Any, Any]:
@@ -101,7 +112,7 @@ def unmasked(source: Any, role: str) -> np.ndarray[Any, Any]:
         raise tr.UsageError(
             f"{role}: has masked elements, and a tensor has no mask. Drop them, or pass array.filled(value)"
         )
-    return np.asarray(source)
+    return dlpack.asarray(source)
 
 
 def digest(array: np.ndarray[Any, Any]) -> str:
@@ -127,7 +138,7 @@ def sparse_matrix(source: Any) -> Any:
             return _as_sparse(source, sparse)
     path = _expanded(os.fsdecode(source))
     with reading(path, "a table of numbers"):
-        if _is_table(path) and not _matrix_market.has_banner(path):
+        if is_table(path) and not _matrix_market.has_banner(path):
             return _as_sparse(_table.read(path), sparse)
     with reading(path, "a Matrix Market file or a .npz of scipy.sparse.save_npz"):
         with open(path, "rb") as stream:
@@ -156,16 +167,16 @@ def _as_sparse(matrix: Any, sparse: Any) -> Any:
     return matrix if sparse.issparse(matrix) else sparse.csr_array(matrix)
 
 
-def _is_table(path: str) -> bool:
+def is_table(path: str) -> bool:
     """By its suffix, unless it starts as a binary file does: people give `.dat` to those too."""
-    if not path.lower().endswith(_table.SUFFIXES):
+    if not path.lower().endswith(_table.SUFFIXES) or "://" in path:
         return False
     if not os.path.isfile(path):  # It may be a pipe, which can be read only once, or FILE:NAME.
         return os.path.exists(path) or ":" not in path
     with reading(path, "a file"), open(path, "rb") as stream:
         start = stream.read(9)
-    # A .npy, a .npz, or a .safetensors, whose header follows its length.
-    return not (start.startswith((np.lib.format.MAGIC_PREFIX, b"PK\3")) or start[7:] == b"\0{")
+    # The header of a .safetensors follows its length.
+    return not (start.startswith(_BINARY) or start[7:] == b"\0{")
 
 
 def _expanded(path: str) -> str:

@@ -18,7 +18,7 @@ from tensorrelay.jobs._int8 import Rounding
 from tensorrelay.jobs._metrics import METRICS
 from tensorrelay.jobs._on_worker import Candidates, Lengths
 from tensorrelay.jobs._placing import smallest_device
-from tensorrelay.jobs._vectors import FileVectors, Vectors
+from tensorrelay.jobs._vectors import StoredVectors, Vectors
 
 
 class Tiling(NamedTuple):
@@ -80,8 +80,8 @@ class ShardedCorpus:
                     done, self.lengths = done + rows, self.lengths.joined(lengths)
                 del flying[:waited]
                 progress(done)
-        if isinstance(self._source, FileVectors):
-            self._source.file.check_unchanged()
+        if isinstance(self._source, StoredVectors):
+            self._source.stored.check_unchanged()
         self._unfilled.clear()
 
     def _allocate(self) -> None:
@@ -107,7 +107,7 @@ class ShardedCorpus:
         pieces = source.pieces(span.start, span.stop)
         # The reader stays on the worker between pieces, because a compressed file cannot seek.
         reader = None
-        if isinstance(source, FileVectors):
+        if isinstance(source, StoredVectors):
             reader = self._ex.create_object(source.pieces, span.start, span.stop, on=worker)
         node = self._ex.workers[worker].node
         settings = {"label": source.label, "metric": self._metric, "rounding": self._rounding, "node": node}

@@ -4,14 +4,15 @@ import os
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 import tensorrelay as tr
-from tensorrelay.jobs._inputs import unmasked
-from tensorrelay.jobs._vectors import ArrayVectors, FileVectors, Vectors, squared_lengths
-from tensorrelay_workers.files import headers
+from tensorrelay.jobs._inputs import Source as Source
+from tensorrelay.jobs._inputs import is_table, read_table, unmasked
+from tensorrelay.jobs._vectors import ArrayVectors, StoredVectors, Vectors, squared_lengths
+from tensorrelay_workers.files import sources
 
-Source = str | os.PathLike[str] | NDArray[Any]
+_ANN_BENCHMARKS = {"corpus": "train", "queries": "test"}
+"""What their HDF5 files call each."""
 
 
 def open_corpus(source: Source | Vectors) -> Vectors:
@@ -40,22 +41,26 @@ def open_queries(source: Source | Vectors, corpus: Vectors) -> Vectors:
 def _open(source: Source | Vectors, role: str) -> Vectors:
     if isinstance(source, Vectors):
         return source
-    if not isinstance(source, str | os.PathLike):
+    label, paths = role, []
+    if isinstance(source, str | os.PathLike) and is_table(path := os.path.expanduser(os.fsdecode(source))):
+        label, paths, array = os.fsdecode(source), [path], read_table(path)
+    elif (stored := sources.find(source, _ANN_BENCHMARKS[role])) is None:
         array = unmasked(source, role)
-        _check_floats(array.dtype, array.dtype.name, role)
-        rows, dim = _matrix_shape(array.shape, role, role)
-        return ArrayVectors(role, rows, dim, array.dtype, array.reshape(rows, dim))
+    else:
+        label, paths = stored.label, stored.paths
+        _check_real(stored.dtype, label)
+        rows, dim = _matrix_shape(stored.shape, label, role)
+        if len(stored.shape) == 2:
+            return StoredVectors(label, rows, dim, stored.dtype, stored, paths=paths)
+        array = np.concatenate([*stored.rows(0, dim)])
+    _check_real(array.dtype, label)
+    rows, dim = _matrix_shape(array.shape, label, role)
+    return ArrayVectors(label, rows, dim, array.dtype, array.reshape(rows, dim), paths=paths)
 
-    file = headers.find(source)
-    _check_floats(file.header.dtype, file.header.dtype_name, file.label)
-    return FileVectors(
-        file.label, *_matrix_shape(file.header.shape, file.label, role), file.header.dtype, file
-    )
 
-
-def _check_floats(dtype: np.dtype[Any], name: str, label: str) -> None:
-    if "float" not in dtype.name:
-        raise tr.UsageError(f"{label}: holds {name}; vectors must be floats, as from .astype('float32')")
+def _check_real(dtype: np.dtype[Any], label: str) -> None:
+    if "float" not in dtype.name and dtype.kind not in "iu":
+        raise tr.UsageError(f"{label}: holds {dtype.name}; vectors must be floats or integers")
 
 
 def _matrix_shape(shape: tuple[int, ...], label: str, role: str) -> tuple[int, int]:

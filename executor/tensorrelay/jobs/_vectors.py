@@ -1,17 +1,15 @@
-"""Rows of floats, in a file or in memory, read a bounded piece at a time."""
+"""Rows of numbers, stored or in memory, read a bounded piece at a time."""
 
-import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 import tensorrelay as tr
-from tensorrelay_workers.files.arrays import ArrayFile
+from tensorrelay_workers.files.stored import StoredArray
 
 PIECE_ELEMENTS = 1 << 21
 _SAMPLE_RUNS = 128
@@ -24,6 +22,8 @@ class Vectors(ABC):
     rows: int
     dim: int
     dtype: np.dtype[Any]
+    paths: list[str] = field(default_factory=list, kw_only=True)
+    """Of their local files."""
 
     @property
     def piece_rows(self) -> int:
@@ -32,7 +32,8 @@ class Vectors(ABC):
     @property
     def exact_dtype(self) -> np.dtype[Any]:
         """The narrower of float32 and float64 that holds the values."""
-        return np.dtype(np.float32 if self.dtype.itemsize <= 4 else np.float64)
+        is_narrow = self.dtype.itemsize <= (4 if "float" in self.dtype.name else 2)
+        return np.dtype(np.float32 if is_narrow else np.float64)
 
     def pieces(self, start: int, stop: int) -> Iterator[NDArray[Any]]:
         """Rows `start` to `stop`, `piece_rows` at a time, as C-ordered arrays of `exact_dtype`."""
@@ -63,43 +64,30 @@ class ArrayVectors(Vectors):
 
 
 @dataclass(frozen=True, eq=False)
-class FileVectors(Vectors):
-    """Where the rows lie in a file. It holds none of them, so it travels to the workers."""
+class StoredVectors(Vectors):
+    """Where the rows lie. It holds none of them, so it travels to the workers."""
 
-    file: ArrayFile
+    stored: StoredArray
 
     def sample(self, most: int) -> NDArray[Any]:
-        if self.file.header.member is None or self.rows <= most:
+        if not self.stored.is_sequential or self.rows <= most:
             return super().sample(most)
-        # An archive would be read from its start for every run.
+        # An archive or a row group would be read from its start for every run.
         step, pieces = -(-self.rows // most), enumerate(self.pieces(0, self.rows))
         return np.concatenate([piece[-at * self.piece_rows % step :: step].copy() for at, piece in pieces])
 
     def _pieces(self, start: int, stop: int) -> Iterator[NDArray[Any]]:
-        header = replace(self.file.header, shape=(self.rows, self.dim))
-        last = []
-        with self.file.opened() as stream, ExitStack() as stack:
-            if header.fortran_order and header.member is not None:
-                # Each piece touches every column, and an archive can only be read forwards.
-                spool = stack.enter_context(tempfile.TemporaryFile())
-                for column in range(self.dim):
-                    for first in range(start, stop, PIECE_ELEMENTS):
-                        run = np.empty((1, min(PIECE_ELEMENTS, stop - first)), self.dtype)
-                        header.read(stream, (column, first), run)
-                        spool.write(run.tobytes())
-                stream, header = spool, replace(header, shape=(stop - start, self.dim), offset=0)
-                start, stop = 0, stop - start
-            step = -1 if header.fortran_order else 1
-            for first in range(start, stop, self.piece_rows):
-                piece = np.empty((min(self.piece_rows, stop - first), self.dim)[::step], self.dtype)
-                header.read(stream, (first, 0)[::step], piece)
-                piece = piece.T if header.fortran_order else piece
-                if first + self.piece_rows < stop:
-                    yield piece
-                else:
-                    last.append(piece)
-        # Closing the file verifies it, and a reader that counts its pieces never asks for one past the last.
-        yield from last
+        held, count = list[NDArray[Any]](), 0
+        for rows in self.stored.rows(start, stop):
+            # The last piece waits for the end, which verifies the file: its reader never asks for one more.
+            while count + len(rows) > self.piece_rows:
+                taken = self.piece_rows - count
+                yield np.concatenate([*held, rows[:taken]])
+                held, count, rows = [], 0, rows[taken:]
+            held.append(rows)
+            count += len(rows)
+        if count:
+            yield np.concatenate(held)
 
 
 def squared_lengths(piece: NDArray[Any], label: str, first_row: int) -> NDArray[np.float64]:

@@ -10,6 +10,7 @@ from tensorrelay.numpy._calculus import *
 from tensorrelay.numpy._creation import *
 from tensorrelay.numpy._dtypes import *
 from tensorrelay.numpy._dtypes import __array_namespace_info__
+from tensorrelay.numpy._files import *
 from tensorrelay.numpy._histograms import *
 from tensorrelay.numpy._indexing import *
 from tensorrelay.numpy._joining import *

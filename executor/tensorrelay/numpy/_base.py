@@ -15,6 +15,7 @@ from tensorrelay._ir.site import here
 from tensorrelay._ops import checks, elementwise, manipulation, memory, placing, transfer
 from tensorrelay._ops.handle import Tensor
 from tensorrelay._passes.stream import Stream
+from tensorrelay_workers.files import sources
 from tensorrelay_workers.protocol.errors import UsageError
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -79,6 +80,8 @@ def asarray(
         obj = np.asarray(obj)
     if copy is False:
         raise UsageError("asarray: copy is False, but the values have to be copied to the workers")
+    if (stored := sources.adopt(obj)) is not None:
+        return asarray(placing.loaded(stream_of(like, device=device), here("asarray"), stored), dtype)
     try:
         host = checks.host_array("asarray", obj, None if dtype is None else checks.dtype("asarray", dtype))
     except checks.TensorInside:

@@ -1,7 +1,6 @@
 """New arrays, and arrays from elsewhere. `order` is taken and has no effect: all are C-ordered."""
 
 import math
-import os
 from collections.abc import Callable
 from typing import Any
 
@@ -14,14 +13,15 @@ from tensorrelay._ir.site import here
 from tensorrelay._ops import checks, creation, elementwise, manipulation, placing, sequences
 from tensorrelay._ops.handle import Tensor
 from tensorrelay.numpy._base import arrays, asarray, is_number, placed, stream_of
+from tensorrelay_workers.files import dlpack
 from tensorrelay_workers.protocol.errors import UsageError
 
 __all__ = [
     "arange", "array", "asanyarray", "asarray", "asarray_chkfinite", "ascontiguousarray", "asfortranarray",
     "asnumpy", "astype", "bartlett", "blackman", "copy", "empty", "empty_like", "eye", "from_dlpack",
     "frombuffer", "fromfunction", "fromiter", "full", "full_like", "genfromtxt", "geomspace", "hamming",
-    "hanning", "identity", "indices", "linspace", "load", "loadtxt", "logspace", "meshgrid", "mgrid",
-    "ndarray", "ogrid", "ones", "ones_like", "require", "tri", "vander", "zeros", "zeros_like",
+    "hanning", "identity", "indices", "linspace", "loadtxt", "logspace", "meshgrid", "mgrid", "ndarray",
+    "ogrid", "ones", "ones_like", "require", "tri", "vander", "zeros", "zeros_like",
 ]  # fmt: skip
 
 
@@ -94,12 +94,7 @@ def asnumpy(a: Any, stream: None = None, order: Any = "C") -> NDArray[Any]:
 
 
 def from_dlpack(x: Any, /, *, device: Any = None, copy: bool | None = None) -> Any:
-    return asarray(x if isinstance(x, Tensor) else np.from_dlpack(x, device="cpu"), device=device, copy=copy)
-
-
-def load(file: str | os.PathLike[str], mmap_mode: Any = None, allow_pickle: bool = False) -> Any:
-    """Each worker reads its own part of the file."""
-    return placing.loaded(stream_of(), here("load"), file)
+    return asarray(x if isinstance(x, Tensor) else dlpack.imported(x), device=device, copy=copy)
 
 
 def _parsed_here(function: Any) -> Callable[..., Any]:

@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from tensorrelay_workers.files.arrays import reading
+from tensorrelay_workers.files.errors import reading
 from tensorrelay_workers.protocol.dtypes import DTYPES
 from tensorrelay_workers.protocol.errors import UsageError
 from tensorrelay_workers.protocol.layout import Layout, Shape
@@ -218,6 +218,11 @@ def remove(folder: str, unwanted: Callable[[str], bool]) -> None:
             if (ours := _OURS.fullmatch(name)) and unwanted(ours[1]):
                 with suppress(OSError):
                     os.unlink(os.path.join(folder, name))
+
+
+def sync_folder(folder: str) -> None:
+    with _opened(folder) as descriptor:
+        _sync(descriptor)
 
 
 def _sync(folder: int) -> None:

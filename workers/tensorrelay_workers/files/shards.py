@@ -7,7 +7,8 @@ import os
 import zlib
 from typing import Any
 
-from tensorrelay_workers.files.arrays import Header, Stream, reading, write_error
+from tensorrelay_workers.files.arrays import Header, Stream
+from tensorrelay_workers.files.errors import reading, write_error
 from tensorrelay_workers.files.headers import SAFETENSORS_DTYPES
 from tensorrelay_workers.files.manifest import Entry, Shard
 from tensorrelay_workers.files.tensors import Tensor
@@ -89,7 +90,7 @@ def _read(folder: str, entry: Entry, shard: Shard, corner: Shape, tensor: Tensor
             agrees = False
         if not agrees:
             raise UsageError(f"{label}: does not hold the {dtype} {shard.shape} that the manifest gives")
-        tensor.fill(stream, Header(shard.shape, DTYPES[dtype], dtype, 8 + length), corner)
+        Header(shard.shape, DTYPES[dtype], 8 + length).fill(stream, corner, tensor)
 
 
 class _Checked(io.BufferedIOBase):

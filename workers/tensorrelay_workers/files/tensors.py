@@ -1,18 +1,21 @@
-"""Moves values between a file and a tensor on any back end, a bounded chunk at a time."""
+"""Moves values between the host and a tensor on any back end, a bounded piece at a time."""
 
+import itertools
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tensorrelay_workers.backends.base import Backend, Block
-from tensorrelay_workers.files import arrays
-from tensorrelay_workers.files.arrays import ArrayFile, Header, Stream
 from tensorrelay_workers.protocol.dtypes import DTYPES
 from tensorrelay_workers.protocol.layout import Layout, Shape
 from tensorrelay_workers.protocol.payload import bytes_of
+
+CHUNK_BYTES = 4 << 20
+"""The most that is held on the way between a plain file and a tensor."""
 
 
 class Tensor(NamedTuple):
@@ -24,48 +27,61 @@ class Tensor(NamedTuple):
         offset = self.layout.offset + sum(map(int.__mul__, corner, self.layout.strides))
         return self._replace(layout=self.layout._replace(shape=shape, offset=offset))
 
-    def fill(self, stream: Stream, header: Header, corner: Shape) -> None:
-        """With the part of a stored array that starts at `corner`, and is whole on every axis but one."""
+    @contextmanager
+    def filling(self) -> Iterator[NDArray[Any]]:
+        """A C-ordered array for the caller to fill: the tensor's own memory, where that is possible."""
         backend, block, layout = self
-        if header.fortran_order:
-            layout, corner = layout.permute(tuple(range(len(corner)))[::-1]), corner[::-1]
-        for start, (_, _, chunk) in Tensor(backend, block, layout)._chunks():
-            direct = not backend.asynchronous and chunk.is_contiguous
-            values = (
-                backend.array(block, chunk, writable=True)
-                if direct
-                else np.empty(chunk.shape, DTYPES[chunk.dtype])
-            )
-            header.read(stream, tuple(map(int.__add__, corner, start)), values)
-            if not header.dtype.isnative:
-                values.byteswap(inplace=True)
-            if chunk.dtype == "bool":  # Kernels count on a byte of 0 or 1.
-                np.not_equal(values.view(np.uint8), 0, out=values)
-            if not direct:
-                backend.upload(block, chunk, values)
+        direct = not backend.asynchronous and layout.is_contiguous
+        values = (
+            backend.array(block, layout, writable=True)
+            if direct
+            else np.empty(layout.shape, DTYPES[layout.dtype])
+        )
+        yield values
+        if layout.dtype == "bool":  # Kernels count on a byte of 0 or 1.
+            np.not_equal(values.view(np.uint8), 0, out=values)
+        if not direct:
+            backend.upload(block, layout, values)
+
+    def values(self) -> NDArray[Any]:
+        values = self.backend.download(self.block, self.layout)
+        self.backend.fence()()
+        return values
 
     def bytes(self) -> Iterator[NDArray[np.uint8]]:
         """The elements in C order."""
-        for _, (backend, block, chunk) in self._chunks():
-            values = backend.download(block, chunk)
-            backend.fence()()
-            yield bytes_of(values)
+        for _, chunk in self.chunks():
+            yield bytes_of(chunk.values())
 
-    def _chunks(self) -> Iterator[tuple[Shape, "Tensor"]]:
+    def chunks(self) -> Iterator[tuple[Shape, "Tensor"]]:
         """Boxes that follow each other in C order, each with its corner."""
-        shape, limit = self.layout.shape, max(1, arrays.CHUNK_BYTES // self.layout.itemsize)
-        if not shape:
-            yield (), self
-        elif self.layout.size:
-            axis = next(axis for axis in range(len(shape)) if math.prod(shape[axis + 1 :]) <= limit)
-            rest = shape[axis + 1 :]
-            step = limit // math.prod(rest)
-            for leading in np.ndindex(shape[:axis]):
-                for first in range(0, shape[axis], step):
-                    corner = (*leading, first, *[0] * len(rest))
-                    yield corner, self.box(corner, (*[1] * axis, min(step, shape[axis] - first), *rest))
+        shape = self.layout.shape
+        tile = grown((1,) * len(shape), shape, CHUNK_BYTES // self.layout.itemsize)
+        return self.tiles((0,) * len(shape), tile)
+
+    def tiles(self, corner: Shape, tile: Shape) -> Iterator[tuple[Shape, "Tensor"]]:
+        """Cuts a part that starts at `corner` along the whole array's grid. Gives corners in that array."""
+        for box in itertools.product(*map(spans, corner, self.layout.shape, tile)):
+            start, shape = tuple(first for first, _ in box), tuple(count for _, count in box)
+            yield start, self.box(tuple(map(int.__sub__, start, corner)), shape)
 
 
-def load(file: ArrayFile, corner: Shape, tensor: Tensor) -> None:
-    with file.opened() as stream:
-        tensor.fill(stream, file.header, corner)
+def spans(start: int, length: int, step: int) -> list[tuple[int, int]]:
+    """The start and the length of each piece of a range that is cut at the multiples of `step`."""
+    cuts = [start, *range(start - start % step + step, start + length, step), start + length]
+    return [(low, high - low) for low, high in itertools.pairwise(cuts) if low < high]
+
+
+def grown(unit: Shape, shape: Shape, limit: int) -> Shape:
+    """The largest box of whole units that has at most `limit` elements, grown from the last axis."""
+    tile = [*unit]
+    for axis in reversed(range(len(shape))):
+        wanted = max(1, -(-shape[axis] // unit[axis]))
+        tile[axis] *= min(wanted, max(1, limit // math.prod(tile)))
+        if tile[axis] < shape[axis]:
+            break
+    return tuple(tile)
+
+
+def key(corner: Shape, shape: Shape) -> tuple[slice, ...]:
+    return tuple(slice(start, start + length) for start, length in zip(corner, shape, strict=True))

@@ -17,6 +17,7 @@ from tensorrelay._ops import (
     mapping,
     placing,
     sparse_formats,
+    writing,
 )
 from tensorrelay_workers.protocol.errors import UsageError
 
@@ -25,9 +26,10 @@ _BY_ROWS = "a sparse matrix is split by rows, with no halo. Use ex.shard(matrix)
 
 class Distributing(Family):
     def shard(self, data: Any, axis: int = 0, *, halo: int = 0, copy: bool = True) -> Any:
-        """Splits an array, a tensor, a file or a SciPy matrix evenly over the workers.
+        """Splits an array, a tensor, stored data or a SciPy matrix evenly over the workers.
 
-        From a path, each worker reads only its part. See `ShardedTensor.reshard` for `halo`.
+        Of files, Zarr arrays, HDF5 datasets, Ray Datasets and ObjectRefs, each worker reads only its part.
+        See `ShardedTensor.reshard` for `halo`.
         With `copy=False` an array is lent until the tensor's token is done, and the call does not block.
         """
         axis = checks.integer("shard", "axis", axis)
@@ -38,7 +40,7 @@ class Distributing(Family):
         return placing.shard(self._stream, here("shard"), data, axis, halo, copy)
 
     def replicate(self, data: Any, *, copy: bool = True) -> ShardedTensor:
-        """Puts a copy of an array, a tensor or a file on every worker. `copy` is as for `shard`."""
+        """Puts a copy of an array, a tensor or stored data on every worker. `copy` is as for `shard`."""
         if sparse_formats.is_scipy(data):
             raise UsageError(f"replicate: {_BY_ROWS}")
         return cast(ShardedTensor, placing.shard(self._stream, here("replicate"), data, None, 0, copy))
@@ -101,6 +103,10 @@ class Distributing(Family):
         A worker's entry is a list of tensors, or a tensor whose first axis splits evenly among the workers.
         """
         return collectives.all_to_all(self._stream, here("all_to_all"), outputs, inputs, after)
+
+    def write(self, path: str | os.PathLike[str], tensor: Any, *, after: Any = ()) -> Token[None]:
+        """Replaces a `.npy` file or a `.zarr` array with the tensor as it is now. The workers write it."""
+        return writing.write(self._stream, here("write"), path, tensor, after)
 
     def save(
         self, path: str | os.PathLike[str], tensors: Mapping[str, Any], *, after: Any = ()
