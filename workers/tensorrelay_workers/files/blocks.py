@@ -37,14 +37,6 @@ class Block(StoredArray):
                     first += len(batch)
 
 
-def is_ref(value: Any) -> bool:
-    return isinstance(value, ray.ObjectRef)
-
-
-def is_dataset(value: Any) -> bool:
-    return type(value).__module__.startswith("ray.data.") and hasattr(value, "to_arrow_refs")
-
-
 def of_dataset(dataset: Any) -> StoredArray:
     if not (refs := dataset.to_arrow_refs()):
         raise UsageError("the Dataset has no rows")

@@ -2,9 +2,10 @@
 
 import os
 import re
-from typing import Any
+import sys
+from typing import Any, cast
 
-from tensorrelay_workers.files import blocks, hdf5, headers, locations, naming, parquet, vectors, zarr_arrays
+from tensorrelay_workers.files import hdf5, headers, locations, naming, parquet, vectors, zarr_arrays
 from tensorrelay_workers.files.arrays import ArrayFile
 from tensorrelay_workers.files.errors import through_library
 from tensorrelay_workers.files.locations import Location
@@ -24,20 +25,31 @@ def find(source: Any, default: str | None = None) -> StoredArray | None:
         return source
     if is_path(source):
         return at(source, default)
-    if blocks.is_dataset(source):
-        return blocks.of_dataset(source)
+    if type(source).__module__.startswith("ray.data.") and hasattr(source, "to_arrow_refs"):
+        return cast(StoredArray, _blocks().of_dataset(source))
     if not isinstance(source, list | tuple) or not source:
         return adopt(source)
-    if blocks.is_ref(source[0]):
-        if not all(map(blocks.is_ref, source)):
+    if _is_ref(source[0]):
+        if not all(map(_is_ref, source)):
             raise UsageError("a list that starts with an ObjectRef must hold only ObjectRefs")
-        return blocks.of_refs(source)
+        return cast(StoredArray, _blocks().of_refs(source))
     if not is_path(source[0]):
         return None
     if not all(map(is_path, source)):
         raise UsageError("a list that starts with a path must hold only paths")
     parts = [at(path, default, is_part=len(source) > 1) for path in source]
     return joined(f"{parts[0].label} and {len(parts) - 1} more", parts)
+
+
+def _is_ref(value: Any) -> bool:
+    return "ray" in sys.modules and isinstance(value, sys.modules["ray"].ObjectRef)
+
+
+def _blocks() -> Any:
+    """It imports Ray, for which a command such as `tensorrelay --help` must not wait."""
+    from tensorrelay_workers.files import blocks
+
+    return blocks
 
 
 def adopt(value: Any) -> StoredArray | None:

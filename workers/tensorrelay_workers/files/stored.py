@@ -62,8 +62,8 @@ class StoredArray(ABC):
 Read = Callable[[tuple[slice, ...], NDArray[Any]], None]
 """Fills an array with a box of the stored one."""
 
-TILE_BYTES = 32 << 20
-"""How much of a chunked array is asked for at once: enough chunks for its library to overlap them."""
+TILE_BYTES = 8 << 20
+"""How much of a local chunked array is asked for at once."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,15 +75,20 @@ class Chunked(StoredArray):
     @abstractmethod
     def reader(self) -> AbstractContextManager[Read]: ...
 
+    @property
+    def _tile_bytes(self) -> int:
+        """More for a remote array, so that its library can overlap the requests."""
+        return TILE_BYTES * (1 if self.paths else 4)
+
     def load(self, corner: Shape, tensor: Tensor) -> None:
-        tile = tensors.grown(self.chunks, self.shape, TILE_BYTES // self.dtype.itemsize)
+        tile = tensors.grown(self.chunks, self.shape, self._tile_bytes // self.dtype.itemsize)
         with self.reader() as read:
             for start, part in tensor.tiles(corner, tile):
                 with part.filling() as values:
                     read(tensors.key(start, values.shape), values)
 
     def rows(self, start: int, stop: int) -> Iterator[NDArray[Any]]:
-        step = self.rows_in(TILE_BYTES)
+        step = self.rows_in(self._tile_bytes)
         step = step // self.chunks[0] * self.chunks[0] or step
         with self.reader() as read:
             for first, count in tensors.spans(start, stop - start, step):
