@@ -57,7 +57,7 @@ def find(file: File, suffix: str, start: bytes) -> StoredArray:
         return Prefixed(file.label, (rows, first), dtype, (file,))
     if file.size != (size := 8 + first * second * dtype.itemsize):
         raise UsageError(
-            f"{file.label}: truncated or damaged: "
-            f"its header gives {(first, second)} of {dtype.name}, which takes {size:,} bytes, and it has {file.size:,}"
+            f"{file.label}: truncated or damaged: its header gives {(first, second)} of {dtype.name}, "
+            f"which takes {size:,} bytes, and it has {file.size:,}"
         )
     return ArrayFile.of(file, Header((first, second), dtype, 8))
