@@ -32,9 +32,10 @@ def check_client(client):
 def check_worker(process):
     engine, store = process.worker.engine, process.worker.store
     queues, held = engine._tracker.queues, engine._held
-    stored = sum(block.nbytes for block in store.blocks.values())
+    stored = sum(block.nbytes for block in (store.blocks | store.spiller.clean).values())
     assert process.backend.used >= stored if store.recordings else process.backend.used == stored
     assert process.backend.used <= (process.backend.memory_limit or float("inf"))
+    check_store(store, engine)
     assert not engine._aborting
     followers = [follower.id for op in held.values() for follower in op.followers]
     for op in held.values():
@@ -50,6 +51,21 @@ def check_worker(process):
             assert phase.mode == READ or len(phase.ops) <= 1
             assert all(op_id in held and op_id > latest for op_id in phase.ops)
             phase, latest = phase.next, max(phase.ops, default=latest)
+
+
+def check_store(store, engine):
+    spiller = store.spiller
+    assert store.blocks.keys().isdisjoint(spiller.copies)
+    assert spiller.clean.keys() <= spiller.copies.keys()
+    assert store.pins.keys() <= engine._under_way.keys()
+    for rank in engine._ranks._ranks.values():
+        if rank.op.id in store.pins and not rank.op.failure:
+            assert all(map(store.is_resident, rank.op.buffers)), "a rank's buffer has left the device"
+    if spiller.file is not None:
+        # The copies and the holes tile the file.
+        on_disk = [(each.start, each.start + each.nbytes) for each in spiller.copies.values() if not each.is_asynchronous]
+        edges = [0, *(edge for stretch in sorted(on_disk + spiller.file._holes) for edge in stretch), spiller.file.size]
+        assert edges[::2] == edges[1::2]
 
 
 def check_nothing_is_left(stream, network):
@@ -73,6 +89,7 @@ def check_nothing_is_left(stream, network):
             assert process.backend.used == 0, "memory is left"
             assert not (worker.store.blocks)
             assert not (worker.store.recordings)
+            assert not (worker.store.copies or worker.store.pins or engine.admission._pinning)
             assert not (engine._tracker.queues)
             assert not (engine._held)
             assert not (engine._queue)

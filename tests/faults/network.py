@@ -1,5 +1,6 @@
 """The real driver and workers in one thread, on a seeded clock, over a transport that misbehaves."""
 
+import ctypes
 import functools
 import heapq
 import itertools
@@ -11,7 +12,7 @@ from functools import partial
 from tensorrelay._client.records import WorkerInfo
 from tensorrelay._client.transport import FIRST_LOSS, Peer, loss
 from tensorrelay_workers.backends import open_backend
-from tensorrelay_workers.backends.base import DeviceLostError
+from tensorrelay_workers.backends.base import Copy, DeviceLostError, HostMemory
 from tensorrelay_workers.cache.counters import Counters
 from tensorrelay_workers.cache.tiers import Lease, Tiers
 from tensorrelay_workers.comm import gateway
@@ -24,6 +25,7 @@ from tensorrelay_workers.comm.shared import SharedChannels
 from tensorrelay_workers.comm.switchboard import Switchboard
 from tensorrelay_workers.comm.uplink import Uplink
 from tensorrelay_workers.loading.loader import Loader
+from tensorrelay_workers.memory.store import Store
 from tensorrelay_workers.protocol.host import Unreachable
 from tensorrelay_workers.runtime.paths import Seat
 from tensorrelay_workers.runtime.worker import Worker
@@ -168,12 +170,54 @@ _BINARIES = Binaries()
 _PROGRAMS = {}
 
 
+class _Host(HostMemory):
+    """A GPU's share of host memory. A block that it restores is filled only when the copy is settled."""
+
+    def __init__(self, room):
+        self.room = room
+
+    def save(self, block, share):
+        return _InHost(self, block) if block.nbytes <= self.room else None
+
+
+class _InHost(Copy):
+    is_asynchronous = True
+
+    def __init__(self, host, block):
+        super().__init__(block.nbytes)
+        self._host, self._bytes, self._target = host, ctypes.string_at(block.address, block.nbytes), None
+        host.room -= self.nbytes
+
+    def restore(self, block):
+        self._target = block
+
+    def settle(self):
+        if self._target is not None:
+            assert self._target.owner is not None, "a block was freed while a copy was filling it"
+            ctypes.memmove(self._target.address, self._bytes, self.nbytes)
+            self._target = None
+
+    def release(self):
+        self.settle()
+        self._host.room += self.nbytes
+
+
 @functools.cache
 def _backend_class():
     class Simulated(type(open_backend("cpu", threads=1, memory_limit=None))):
         """The CPU back end, which can also report through fences and be lost, as a GPU does."""
 
         lost = False
+        host = None
+
+        def host_memory(self):
+            return self.host
+
+        def _release(self, block):
+            # Whatever still uses the address then gives a wrong number.
+            if self.scribbles and not self.is_shared(block):
+                ctypes.memset(block.address, 0xA5, block.nbytes)
+            super()._release(block)
 
         def load(self, source, binary):
             if binary not in _PROGRAMS:
@@ -197,7 +241,7 @@ def _backend_class():
 class Network:
     """A simulated `Transport`, and the clock."""
 
-    def __init__(self, seed, *, memory_limit, after_each_event, channels):
+    def __init__(self, seed, *, memory_limit, spill_dir, after_each_event, channels):
         """`channels` is one of CHANNELS."""
         self.random = random.Random(seed)
         self.now, self.trace = 0.0, []
@@ -210,6 +254,7 @@ class Network:
         self.flakiness = self.random.choice([0, 0.05, 0.25])
         self._asynchronous = self.random.random() < 0.4
         self._memory_limit = memory_limit
+        self._spill_dir = spill_dir
         self._after_each_event = after_each_event
         self._events, self._order = [], itertools.count()
         self._channels = channels
@@ -251,14 +296,18 @@ class Network:
         process = Process(self, f"worker {index}.{len(self.workers)}")
         process.backend = _backend_class()(threads=1, memory_limit=self._memory_limit)
         process.backend.asynchronous = self._asynchronous
+        process.backend.scribbles = self._spill_dir is not None
+        if self._asynchronous and self._spill_dir is not None:
+            process.backend.host = _Host(self._memory_limit // 2)
+        store = Store(process.backend, self._spill_dir)
         loader = Loader(process, process.backend, Tiers(_BINARIES, _BINARIES, Counters()))
         lost = loss(incarnation, process.name, "in transit")
         channels, door = self._open_channels(process, lost)
-        process.worker = Worker(process, channels, process.backend, loader, index, lost, Seat())
+        process.worker = Worker(process, channels, store, loader, index, lost, Seat())
         self._watch_patience(process.worker.engine.admission)
         self.workers.append(process)
         info = WorkerInfo(index, "cpu", "node", len(self.workers))
-        return Peer(process, info, process.name, Address(process, incarnation, door))
+        return Peer(process, info, process.name, Address(process, incarnation, door), capacity=process.worker.capacity())
 
     def _open_channels(self, process, lost):
         def exchange(batch, reply):

@@ -45,14 +45,17 @@ class _Program(array_programs.ArrayProgram):
             self.causes.add(tr.OpCancelledError)
 
 
-def run_schedule(seed):
+def run_schedule(seed, spill_dir=None):
     """Raises AssertionError if a rule is broken. Gives the trace, and every read's error or None."""
     chance = random.Random(f"resharding {seed}")
     limits = simulation.small_limits(chance.choice) | array_programs.small_limits(chance)
     workers, memory_limit = chance.randint(2, 5), chance.choice([None, None, None, 3000])
+    if spill_dir is not None:
+        memory_limit = chance.choice([600, 1500, 3000])
+    options = {"memory_limit": memory_limit, "spill_dir": spill_dir, "limits": limits}
     logging.disable(logging.ERROR)
     try:
-        with interpreted(seed, workers, memory_limit=memory_limit, limits=limits) as (ex, network):
+        with interpreted(seed, workers, **options) as (ex, network):
             program = _Program(ex, seed)
             program.causes |= {tr.OutOfMemoryError} if memory_limit else set()
             _play(program, network, chance)
@@ -68,7 +71,7 @@ def run_schedule(seed):
             invariants.check_nothing_is_left(ex._stream, network)
             return trace, errors
     except Exception as error:
-        error.add_note(f"seed {seed}: resharding.run_schedule({seed}) repeats it")
+        error.add_note(f"seed {seed}: resharding.run_schedule({seed}, {spill_dir!r}) repeats it")
         raise
     finally:
         logging.disable(logging.NOTSET)

@@ -55,7 +55,7 @@ def small_limits(choose):
 
 
 @contextlib.contextmanager
-def simulated(seed, workers, *, memory_limit=None, limits=None, channels="ray", checked=True):
+def simulated(seed, workers, *, memory_limit=None, spill_dir=None, limits=None, channels="ray", checked=True):
     """An executor on a `Network`. A call that would wait runs the network instead.
 
     Unless it is `checked`, no invariant is looked at and no message is lost.
@@ -84,7 +84,7 @@ def simulated(seed, workers, *, memory_limit=None, limits=None, channels="ray", 
         for module, values in (limits or {}).items():
             stack.enter_context(mock.patch.multiple(module, **values))
         network = Network(
-            seed, memory_limit=memory_limit, after_each_event=check if checked else len, channels=channels
+            seed, memory_limit=memory_limit, spill_dir=spill_dir, after_each_event=check if checked else len, channels=channels
         )
         network.flakiness *= checked
         peers = [network.spawn(index, FIRST_LOSS + index) for index in range(workers)]
@@ -96,17 +96,19 @@ def simulated(seed, workers, *, memory_limit=None, limits=None, channels="ray", 
         yield ex, network
 
 
-def run_schedule(seed, most_workers=3, favourite=None):
+def run_schedule(seed, most_workers=3, favourite=None, spill_dir=None):
     """Raises AssertionError if a rule is broken. Gives the trace and every op's outcome."""
     chance = random.Random(f"schedule {seed}")
     memory_limit = chance.choice([None, None, 3 * TENSOR_BYTES])
+    if spill_dir is not None:
+        memory_limit = chance.choice([2, 3, 4]) * TENSOR_BYTES
     deaths, pace = chance.choice([0, 0, 0.02, 0.08]), chance.choice([1, 6, 40])
     limits = small_limits(chance.choice)
     logging.disable(logging.ERROR)
     try:
         workers = chance.randint(1, most_workers)
         options = {"memory_limit": memory_limit, "limits": limits, "channels": CHANNELS[seed % len(CHANNELS)]}
-        with simulated(seed, workers, **options) as (ex, network):
+        with simulated(seed, workers, spill_dir=spill_dir, **options) as (ex, network):
             program = Program(ex, seed, SIDE, network.gate, faults=chance.random() < 0.8, favourite=favourite)
             network.is_gated = lambda: not all(gate.is_open for gate in program.gates)
             for _ in range(chance.randint(5, 70)):
@@ -139,7 +141,7 @@ def run_schedule(seed, most_workers=3, favourite=None):
             invariants.check_nothing_is_left(ex._stream, network)
             return network.trace, [repr(entry.token) for entry in program.entries]
     except Exception as error:
-        error.add_note(f"seed {seed}: run_schedule({seed}, {most_workers}, {favourite!r}) repeats it")
+        error.add_note(f"seed {seed}: run_schedule({seed}, {most_workers}, {favourite!r}, {spill_dir!r}) repeats it")
         raise
     finally:
         logging.disable(logging.NOTSET)

@@ -47,8 +47,9 @@ class Executor(Creating, Distributing, Sparse):
 
     It joins the Ray that is running or that `address` names, and otherwise starts an embedded one.
     `workers` defaults to one a GPU, or to one a core (at most 8 a node) where there is no GPU.
-    `device` is "auto", "cpu" or "cuda". `memory_limit` is bytes a worker. With `allow_compile=False`, an
-    op whose kernel is not in the cache fails with CompileError.
+    `device` is "auto", "cpu" or "cuda". `memory_limit` is bytes a worker. Tensors that fit neither the device
+    nor the host go to `spill_dir`. With `allow_compile=False`, an op whose kernel is not in the cache fails
+    with CompileError.
 
     The workers start as one placement group. `workers={"cuda": 2, "cpu": 4}` mixes devices. Each reserves
     `gpus_per_worker` of a GPU of `accelerator_type`, and the custom `resources`. `placement` is "pack" or
@@ -68,6 +69,7 @@ class Executor(Creating, Distributing, Sparse):
         address: str | None = None,
         cache_dir: str | os.PathLike[str] | None = None,
         memory_limit: int | None = None,
+        spill_dir: str | os.PathLike[str] | None = None,
         allow_compile: bool | None = None,
         gpus_per_worker: float | None = None,
         accelerator_type: str | None = None,
@@ -83,7 +85,7 @@ class Executor(Creating, Distributing, Sparse):
             workers, device, gpus_per_worker, accelerator_type, resources, placement, start_timeout
         )
         self._lifetime = Lifetime(
-            self, Request.checked(wanted, address, cache, memory_limit), min_shard_bytes
+            self, Request.checked(wanted, address, cache, memory_limit, spill_dir), min_shard_bytes
         )
         # On an event loop the wait is left to `async with`, or else to the first use.
         if not on_event_loop():

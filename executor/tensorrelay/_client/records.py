@@ -29,7 +29,10 @@ class Stats(Tally):
     live_tensors: int
     """Buffers; views share one."""
     live_bytes: int
+    """On the device."""
     sent_bytes: int
     """Tensor data sent to other workers."""
+    spilled_bytes: int
+    """Tensor data moved off the device to make room."""
     workers: tuple["Stats", ...] = ()
     """The same for each worker."""

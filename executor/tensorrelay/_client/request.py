@@ -71,18 +71,19 @@ class Request(NamedTuple):
     address: str | None
     cache: CacheSettings
     memory_limit: int | None
+    spill_dir: str | None
     ports: str | None
     """This process's value of PORTS_VARIABLE."""
     withdrawn: threading.Event
     """Set when the executor ends, so that a start that is still under way stops early."""
 
     @classmethod
-    def checked(cls, wanted: Wanted, address: Any, cache: CacheSettings, memory_limit: Any) -> "Request":
+    def checked(cls, wanted: Wanted, address: Any, cache: CacheSettings, memory_limit: Any, spill_dir: Any = None) -> "Request":
         if not isinstance(address, str | None):
             raise _refusal("address", 'a string such as "host:6379"', address)
         memory_limit = None if memory_limit is None else _count("memory_limit", memory_limit, 1)
         parse_ports(ports := os.environ.get(PORTS_VARIABLE))
-        return cls(wanted, address, cache, memory_limit, ports, threading.Event())
+        return cls(wanted, address, cache, memory_limit, _folder(spill_dir), ports, threading.Event())
 
     def require_wanted(self) -> None:
         if self.withdrawn.is_set():
@@ -117,6 +118,16 @@ def _custom(resources: Any) -> dict[str, float]:
         name: _number(f"resources[{name!r}]", amount, 1 / QUANTA, 1e14, "from 0.0001 to 1e14")
         for name, amount in resources.items()
     }
+
+
+def _folder(spill_dir: Any) -> str | None:
+    """Absolute, because a worker has a working directory of its own."""
+    if spill_dir is None:
+        return None
+    path = os.fspath(spill_dir) if isinstance(spill_dir, os.PathLike) else spill_dir
+    if not (isinstance(path, str) and path) or "\0" in path or "://" in path:
+        raise _refusal("spill_dir", "the path of a folder on each node's own disk", spill_dir)
+    return os.path.abspath(os.path.expanduser(path))
 
 
 def _count(name: str, value: Any, least: int) -> int:

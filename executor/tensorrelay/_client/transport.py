@@ -25,6 +25,8 @@ class Peer(NamedTuple):
     """By which the driver's and other workers' channels reach it, once it is open."""
     numerics: str = ""
     """Equal for two workers that round every op alike."""
+    capacity: int | None = None
+    """If it can spill: the bytes that one op's tensors may take."""
 
 
 def loss(origin: int, name: str, cause: str) -> Failure:

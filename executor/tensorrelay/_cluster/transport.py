@@ -101,8 +101,9 @@ class RayTransport:
             for at, (peer, call) in enumerate(zip(peers, calls, strict=True)):
                 if isinstance(answer := self._await(call, peer.info.index), str):
                     raise UsageError(f"Executor: {peer.name} cannot use its device: {answer}")
-                door, numerics = answer
-                peers[at] = peer._replace(address=Address(peer.actor, seats[at][1], door), numerics=numerics)
+                door, numerics, capacity = answer
+                address = Address(peer.actor, seats[at][1], door)
+                peers[at] = peer._replace(address=address, numerics=numerics, capacity=capacity)
         except BaseException as error:
             for actor in actors:
                 self._kill(actor)
@@ -222,7 +223,7 @@ class RayTransport:
         seat = self._reservation.seats[index]
         channels = ChannelSettings(connection.is_embedded(), self._request.ports)
         settings = Settings(
-            seat.need.device, threads, self._request.memory_limit, self._cache_settings, channels
+            seat.need.device, threads, self._request.memory_limit, self._request.spill_dir, self._cache_settings, channels
         )
         options = {"max_concurrency": 16, "max_restarts": 0, "enable_task_events": False}
         actor = RemoteWorker.options(**options, **seat.options()).remote(settings, self._cache)

@@ -77,6 +77,8 @@ class Fusion:
         self._outside: Mapping[Token[Any], bool] = client.table.outside
         self._memory_limit = memory_limit
         self._allowance = ALLOWANCE if memory_limit is None else min(ALLOWANCE, memory_limit // 16)
+        peers = (queue.peer for queue in client.pool.queues)
+        self._capacity = min((peer.capacity for peer in peers if peer and peer.capacity), default=None)
         self._shared: list[Buffer] = []
         """Values in the kernels just launched that have more than one reader."""
 
@@ -244,7 +246,7 @@ class Fusion:
         output = node.output
         if self._outside and node.capture is None:
             self._cut_at_externals(node, assigns=staged is not None and staged.sink is Map)
-        while (fused := Fused(node)).first is not None:
+        while (fused := Fused(node, self._capacity)).first is not None:
             self._launch(fused.first, None)
         buffers, specs = fused.buffers, fused.specs
         buffers.append(output)
@@ -315,7 +317,7 @@ class Fusion:
     def blank(self, outlet: Outlet) -> "Fusion":
         """Another that decides as this does while no op waits for an ObjectRef, with nothing pending."""
         other = Fusion(self._client, self._planner, outlet, self._memory_limit)
-        other._outside = {}
+        other._outside, other._capacity = {}, self._capacity
         return other
 
     def replace(self, ended: Iterable[Node], added: Sequence[Node], staged: Staged | None) -> None:

@@ -56,9 +56,11 @@ def reads_a_kept_result(root: Node) -> bool:
 class Fused:
     """A node and all that is pending beneath it, unless `first` says what to launch before trying again."""
 
-    __slots__ = ("_inputs", "_nodes", "buffers", "first", "program", "scalars", "shared", "specs")
+    __slots__ = ("_capacity", "_inputs", "_nodes", "_output", "buffers", "first", "program", "scalars", "shared", "specs")
 
-    def __init__(self, root: Node) -> None:
+    def __init__(self, root: Node, capacity: int | None) -> None:
+        """`capacity` is the memory of workers that spill, which hold more tensors than one kernel can use."""
+        self._capacity, self._output = capacity, root.output
         self._nodes: dict[Node, int] = {}
         self._inputs: dict[Any, int] = {}
         self.buffers: list[Buffer] = []
@@ -95,6 +97,16 @@ class Fused:
                 row += (position,)
         if len(inputs) > MAX_INPUTS or len(self.scalars) > MAX_SCALARS:
             return max(nodes, key=lambda fitting: fitting.size)
+        if self._capacity and len(inputs) > 2 and (first := self._cut(self._capacity)) is not None:
+            return first
         nodes[node] = len(nodes)
         self.program += (row,)
         return None
+
+    def _cut(self, capacity: int) -> Node | None:
+        """What to launch first, if the operands so far leave too little room for temporaries."""
+        if sum(buffer.nbytes for buffer in {*self.buffers, self._output}) <= capacity * 7 // 8:
+            return None
+        # Storing a value helps only if an op of two such operands still fits.
+        storable = (node for node in self._nodes if 3 * node.output.nbytes <= capacity)
+        return max(storable, key=lambda node: node.size, default=None)

@@ -5,8 +5,9 @@ from typing import Any
 
 from tensorrelay._ir.site import op_of
 from tensorrelay._trace.track import COMPILE, COMPUTE, DRIVER, PEERS, Track, use_of
+from tensorrelay_workers.protocol.questions import MOVES
 
-_OPS, _DEVICE, _COMPILES = 1, 2, 3
+_OPS, _DEVICE, _SPILLS, _COMPILES = 1, 2, 3, 4
 _LEAST_HOP = 1e-6
 _WAITS = {
     COMPUTE: "wait for the device",
@@ -60,12 +61,17 @@ def _slices(track: Track) -> Iterator[Event]:
     for op_id, began, ended in timeline.on_device:
         yield submitted(_DEVICE, "device", track.site(op_id), began, ended)
 
+    if any(detail.what in MOVES for detail in timeline.details):
+        yield named("thread_name", _SPILLS, "spilling")
+
     busy: list[float] = []
     for what, name, began, ended in sorted(timeline.details, key=lambda detail: detail.began):
         if what == "kernels":
             yield submitted(_OPS, "compute", name, began, ended)
         elif what == "wait":
             yield drawn(_OPS, "wait", f"wait for {name}", began, ended)
+        elif what in MOVES:
+            yield drawn(_SPILLS, "spill", f"{what} {name}", began, ended)
         elif what == "compile":
             # Compiles overlap, and slices on one thread may only nest.
             row = next((row for row, until in enumerate(busy) if until <= began), len(busy))

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from tensorrelay._trace.track import COMPILE, COMPUTE, DRIVER, PEERS, TRANSFER, USES, Track
+from tensorrelay_workers.protocol.questions import MOVES
 
 LINES = 5
 
@@ -31,6 +32,10 @@ def of(tracks: Sequence[Track], workers: int, seconds: float, lost: Collection[i
     if heaviest := _ranked(map(_sent_by_line, tracks))[:LINES]:
         lines += ["", "The lines that moved most data between workers:"]
         lines += [f"{_size(nbytes):>10}  {_printable(site)}" for site, nbytes in heaviest]
+    if moves := [each for track in tracks for each in track.timeline.details if each.what in MOVES]:
+        spills = sum(each.what == "spill" for each in moves)
+        lines += ["", f"Memory was full. Buffers spilled: {spills:,}; fetched back: {len(moves) - spills:,}."]
+        lines[-1] += f" That took {_duration(sum(each.ended - each.began for each in moves))} of the ops' time."
     if unfinished:
         lines.append(f"The trace ended with {unfinished:,} op{'s' * (unfinished != 1)} unfinished.")
     for track in tracks:

@@ -4,8 +4,9 @@ import contextlib
 import importlib
 import os
 import statistics
+import threading
 import time
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal, TypeVar
@@ -145,6 +146,27 @@ def each(op: Callable[[], Any], count: int, finish: Callable[[Any], object] = id
         finish(op())
 
     return seconds(run) / count
+
+
+def resident_in(pids: Iterable[int]) -> Callable[[], int]:
+    processes = [*map(psutil.Process, pids)]
+    return lambda: sum(process.memory_info().rss for process in processes)
+
+
+@contextlib.contextmanager
+def peak_of(resident: Callable[[], int]) -> Iterator[list[int]]:
+    peak, ended = [resident()], threading.Event()
+
+    def watch() -> None:
+        while not ended.wait(0.01):
+            peak[0] = max(peak[0], resident())
+
+    (thread := threading.Thread(target=watch)).start()
+    try:
+        yield peak
+    finally:
+        ended.set()
+        thread.join()
 
 
 def doublings(most: int) -> list[int]:

@@ -1,19 +1,16 @@
 """The examples as they are, with NumPy's import in place of ours, and as written for Dask Array."""
 
-import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
 
 import numpy as np
-import psutil
 
 import tensorrelay as tr
 from tensorrelay.bench import _programs_dask
-from tensorrelay.bench._measure import Report, Row, check, faster, interleaved, placement, seconds, within
+from tensorrelay.bench._measure import Report, Row, check, faster, interleaved, peak_of, placement, resident_in, seconds, within
 
 PEERS = ("dask",)
 _IMPORT = "import tensorrelay.numpy as np"
@@ -79,10 +76,10 @@ def _growth(ex: tr.Executor, name: str, program: dict[str, Any], size: int, repe
     """Time and the workers' peak memory for each element, against those at a tenth of the size."""
     times, peaks = [], []
     _answer(program, program["make"](size // _GROWTH**2))
-    resident = _resident(ex)
+    resident = resident_in([worker.pid for worker in ex.workers])
     idle = resident()
     for own in size // _GROWTH, size:
-        with _peak(resident) as peak:
+        with peak_of(resident) as peak:
             inputs = program["make"](own)
             ex.synchronize().result()
             work = partial(seconds, partial(_answer, program, inputs))
@@ -109,24 +106,3 @@ def _growth(ex: tr.Executor, name: str, program: dict[str, Any], size: int, repe
 
 def _answer(program: dict[str, Any], inputs: Sequence[Any]) -> Any:
     return np.asarray(program["run"](*inputs))
-
-
-def _resident(ex: tr.Executor) -> Callable[[], int]:
-    processes = [psutil.Process(worker.pid) for worker in ex.workers]
-    return lambda: sum(process.memory_info().rss for process in processes)
-
-
-@contextmanager
-def _peak(resident: Callable[[], int]) -> Iterator[list[int]]:
-    peak, ended = [resident()], threading.Event()
-
-    def watch() -> None:
-        while not ended.wait(0.01):
-            peak[0] = max(peak[0], resident())
-
-    (thread := threading.Thread(target=watch)).start()
-    try:
-        yield peak
-    finally:
-        ended.set()
-        thread.join()

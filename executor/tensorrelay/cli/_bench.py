@@ -141,6 +141,23 @@ def programs(**options: Any) -> None:
 
 
 @bench.command()
+@click.option("--megabytes", type=click.IntRange(min=16), default=128, help="Each worker's memory_limit.")
+@click.option("--workers", type=COUNT, default=2, metavar="N", help="CPU workers.")
+@click.option(
+    "--spill-dir",
+    type=click.Path(exists=True, file_okay=False, writable=True),
+    metavar="DIR",
+    help="Where CPU workers spill.  [default: the temporary folder]",
+)
+@click.option("--device", type=click.Choice(["cpu", "cuda"]), default="cpu", help="What to measure.")
+@click.option("--repeats", type=COUNT, default=3, help="Samples of each contender.")
+@_json
+def spill(**options: Any) -> None:
+    """A loop over more than memory_limit, against Dask Array or a GPU's bus."""
+    _run("spill", **options)
+
+
+@bench.command()
 @click.option("--ops", type=COUNT, default=50_000, help="Ops in a chain. Slower peers run fewer.")
 @click.option("--memory-ops", type=COUNT, default=1_000_000, help="Ops that each make and drop a tensor.")
 @_repeats

@@ -135,12 +135,13 @@ def _heading(executor: Status) -> str:
 
 def _row(worker: Status) -> list[str]:
     memory = [size(worker[name]) for name in ("live_bytes", "memory_limit_bytes") if worker[name] is not None]
+    spilled = f", {size(worker['spilled_bytes'])} spilled" if worker["spilled_bytes"] else ""
     return [
         *(str(worker[name]) for name in ("index", "device")),
         worker["host"] or "-",
         str(worker["pid"]),
         worker["channel"] or "-",
-        " of ".join(memory) or "-",
+        (" of ".join(memory) or "-") + spilled,
         *("-" if worker[name] is None else f"{worker[name]:,}" for name in _COUNTS.values()),
         _doing(worker),
     ]

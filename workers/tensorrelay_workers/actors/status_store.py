@@ -46,6 +46,7 @@ COUNTERS = {
     "cache_hits": "Kernels loaded from the disk or from another worker instead of compiled.",
     "cache_faults": "Times that the kernel cache failed.",
     "sent_bytes": "Tensor data sent to other workers.",
+    "spilled_bytes": "Tensor data moved off the device to make room.",
 }
 
 Record = dict[str, Any]

@@ -23,6 +23,7 @@ from tensorrelay_workers.comm.sockets import Endpoint
 from tensorrelay_workers.comm.uplink import Uplink
 from tensorrelay_workers.engine.session import Envelope
 from tensorrelay_workers.loading.loader import Loader
+from tensorrelay_workers.memory.store import Store
 from tensorrelay_workers.protocol.errors import UsageError
 from tensorrelay_workers.protocol.failure import Failure
 from tensorrelay_workers.protocol.messages import Encoded
@@ -36,6 +37,7 @@ class Settings(NamedTuple):
     device: str
     threads: int
     memory_limit: int | None
+    spill_dir: str | None
     cache: CacheSettings
     channels: ChannelSettings
 
@@ -51,15 +53,16 @@ class WorkerActor:
         pools = {"op": 1, "sockets": 1, "fence": 1, "transfers": 1, "load": 2, "compile": COMPILE_THREADS}
         self._host = RayHost(pools, self._crashed)
 
-    def open(self, index: int, lost: Failure, executor: str, secret: bytes) -> tuple[Door | None, str] | str:
-        """Gives its door, if it has one, and its back end's numerics; or why the device cannot be used."""
-        device, threads, memory_limit, cache, channels = self._settings
+    def open(self, index: int, lost: Failure, executor: str, secret: bytes) -> tuple[Door | None, str, int | None] | str:
+        """Gives any door, its back end's numerics and its capacity; or why it cannot start."""
+        device, threads, memory_limit, spill_dir, cache, channels = self._settings
         node, counters = ray.get_runtime_context().get_node_id(), Counters()
         if channels.is_embedded:  # NCCL would otherwise listen on the machine's outward interface.
             os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
         try:
             disk, may_compile = cache.disk(node), cache.may_compile(node)
             backend = open_backend(device, threads=threads, memory_limit=memory_limit, **self._options)
+            store = Store(backend, spill_dir)
         except UsageError as error:
             return str(error)
         tiers = Tiers(disk, CacheClient(cache, self._cache, counters), counters, may_compile=may_compile)
@@ -67,11 +70,11 @@ class WorkerActor:
         self._uplink = Uplink(lambda batch, reply: self._worker.exchange(batch, reply))
         self._channels = WorkerChannels(self._host, self._uplink, channels, secret, lost)
         seat = Seat(node, channels.refusal_of_nccl())
-        self._worker: Worker = Worker(self._host, self._channels.to_peers, backend, loader, index, lost, seat)
+        self._worker: Worker = Worker(self._host, self._channels.to_peers, store, loader, index, lost, seat)
         post_worker(executor, index, device, memory_limit, self._figures)
         # Ray's and NumPy's modules are most of the heap, and every full collection would walk them.
         gc.freeze()
-        return self._channels.door, backend.numerics
+        return self._channels.door, backend.numerics, self._worker.capacity()
 
     def exchange(self, envelopes: list[Envelope]) -> None:
         """Takes batches that the driver's connection cannot carry."""

@@ -6,6 +6,7 @@ other threads.
 """
 
 import math
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -41,6 +42,38 @@ class Block:
     def shifted(self, nbytes: int) -> "Block":
         """The same memory from another address, for one op. It is not freed."""
         return Block(self.address + nbytes, self.nbytes, self.owner + nbytes)
+
+
+class Copy(ABC):
+    """A block's bytes, off the device."""
+
+    is_asynchronous = False
+    """Whether it moves while kernels run."""
+
+    def __init__(self, nbytes: int) -> None:
+        self.nbytes = nbytes
+
+    @abstractmethod
+    def restore(self, block: Block) -> None:
+        """Fills a block. The copy stays."""
+
+    def settle(self) -> None:  # noqa: B027
+        """Puts all later work behind its latest move. It comes before the block is used or freed."""
+
+    def expect(self) -> None:  # noqa: B027
+        """It is going to be restored soon."""
+
+    @abstractmethod
+    def release(self) -> None:
+        """Settles it too."""
+
+
+class HostMemory(ABC):
+    """Where a device with memory of its own spills first."""
+
+    @abstractmethod
+    def save(self, block: Block, share: Callable[[int], float]) -> Copy | None:
+        """None if it is full. `share` takes the bytes that it holds, and gives the most that it may."""
 
 
 Launch = Callable[[Sequence[Block], Sequence[Any]], None]
@@ -135,19 +168,24 @@ class Backend(ABC):
     def __init__(self, memory_limit: int | None) -> None:
         self.memory_limit = memory_limit
         self.used = 0
+        self.make_room: Callable[[int], str | None] = lambda lacking: ""
+        """The store's. Gives None if it has freed memory, and otherwise what the error should add."""
 
     def allocate(self, nbytes: int) -> Block:
         """Uninitialised memory, counted against the limit. `nbytes` may be 0."""
-        limit, whose = self.memory_limit, "memory_limit"
-        if limit is None or self.used + nbytes <= limit:
-            block = self._allocate(nbytes)
-            if block is not None:
-                self.used += nbytes
-                return block
-            limit, whose = self.used + self._available(), "what the device has room for"
-        raise OutOfMemoryError(
-            f"requested {nbytes:,} bytes with {self.used:,} in use; the limit is {limit:,} ({whose})"
-        )
+        while True:
+            limit, whose = self.memory_limit, "memory_limit"
+            if limit is None or self.used + nbytes <= limit:
+                block = self._allocate(nbytes)
+                if block is not None:
+                    self.used += nbytes
+                    return block
+                limit, whose = self.used + self._available(), "what the device has room for"
+            if (advice := self.make_room(max(self.used + nbytes - limit, 1))) is not None:
+                raise OutOfMemoryError(
+                    f"requested {nbytes:,} bytes with {self.used:,} in use; "
+                    f"the limit is {limit:,} ({whose}){advice}"
+                )
 
     def available(self, wanted: int) -> float:
         """Bytes that could still be allocated. For a small `wanted`, asking the device is not worth it."""
@@ -183,6 +221,15 @@ class Backend(ABC):
     @abstractmethod
     def _available(self) -> int:
         """Bytes that the device could still give."""
+
+    def host_memory(self) -> HostMemory | None:
+        """None if the device's memory is the host's."""
+        return None
+
+    def is_shared(self, block: Block) -> bool:
+        """Whether an array over the block is alive."""
+        # One reference is the block's, and one is the argument.
+        return sys.getrefcount(block.owner) > 2
 
     @property
     def may_hold_idle_memory(self) -> bool:

@@ -2,29 +2,33 @@
 
 Without this a loop that fits its worker one iteration at a time could run out of memory, because later
 iterations allocate while the first waits for a kernel or a peer and so frees nothing.
+
+Where buffers can be spilled, what an op cannot have is only the memory that waiting ranks have pinned. It waits
+for earlier ranks, and later ones leave it enough.
 """
 
 import heapq
-from collections.abc import Callable, Mapping
+import sys
+from collections.abc import Mapping
 from itertools import takewhile
 
 from tensorrelay_workers.engine.op import Op
+from tensorrelay_workers.engine.roles import Actions
 
 
 class MemoryAdmission:
-    def __init__(
-        self,
-        held: Mapping[int, Op],
-        resident: Callable[[int], bool],
-        memory: Callable[[int], tuple[int, float]],
-    ) -> None:
+    def __init__(self, held: Mapping[int, Op], actions: Actions) -> None:
         self.parked: list[int] = []
         """Ops that lack only memory, which earlier ops are going to use or to give back."""
         self.progress = 0
         """How many ops have ended that a parked one may have been waiting for."""
         self._held = held
-        self._resident = resident
-        self._memory = memory
+        self._resident = actions.resident
+        self._memory = actions.memory
+        self._can_spill = actions.can_spill
+        self._has_spilled = actions.has_spilled
+        self._pinning: dict[int, Op] = {}
+        """Ranks that have started and ops that have asked for credit. Neither can wait for memory."""
         self._needs: dict[int, tuple[int, int]] = {}
         """For each buffer that a held op will allocate, in program order: that op, and the bytes."""
         self._total = 0
@@ -38,7 +42,12 @@ class MemoryAdmission:
                 self._needs[buffer] = op.id, nbytes
                 self._total += nbytes
 
+    def pin(self, op: Op) -> None:
+        if self._can_spill:
+            self._pinning[op.id] = op
+
     def release(self, op: Op) -> None:
+        self._pinning.pop(op.id, None)
         self.progress += self.is_awaited(op)
         for buffer in (*op.buffers, -op.id):
             if buffer in self._needs and self._needs[buffer][0] == op.id:
@@ -48,9 +57,13 @@ class MemoryAdmission:
         return bool(self.parked) and op.id < self.parked[0]
 
     def must_wait(self, op: Op, *, frees_pending: bool) -> bool:
+        if (oldest := next(iter(self._held))) == op.id or oldest <= self._ignored:
+            return False
         own = self._lacking(op)
         need = sum(own.values())
-        if not need or (oldest := next(iter(self._held))) == op.id or oldest <= self._ignored:
+        if self._can_spill and self._is_crowded(op, need):
+            return True
+        if not need:
             return False
         used, free = self._memory(self._total + need)
         # Earlier ops may take temporaries too, of sizes that are not known until they run.
@@ -60,6 +73,24 @@ class MemoryAdmission:
         ahead = takewhile(lambda item: item[1][0] < op.id, self._needs.items())
         earlier = sum(nbytes for buffer, (_, nbytes) in ahead if buffer not in own)
         return earlier + need > spare if earlier else frees_pending and need > free
+
+    def _is_crowded(self, op: Op, need: int) -> bool:
+        """Whether pinned memory would leave too little for the op, or with its own pin for an earlier one."""
+        pins = op.step.is_collective or op.step.metered
+        wanted, has_spilled = self._total + need, self._has_spilled()
+        if not (pins or (need and self._pinning)) or not (wanted or has_spilled):
+            return False
+        used, free = self._memory(sys.maxsize if has_spilled else wanted)
+        if not has_spilled and wanted <= free * 7 / 8 - used / 8:
+            return False
+        room, together = (used + free) * 7 / 8, _footprint(op)
+        for other in self._pinning.values():
+            together |= _footprint(other)
+        if sum(together.values()) > room and min(self._pinning, default=op.id) < op.id:
+            return True
+        earlier = takewhile(lambda other: other.id < op.id, self._held.values())
+        waiting = (_footprint(other) for other in earlier if other.id not in self._pinning)
+        return pins and any(sum((together | each).values()) > room for each in waiting)
 
     def park(self, op: Op) -> None:
         heapq.heappush(self.parked, op.id)
@@ -80,3 +111,8 @@ class MemoryAdmission:
         sizes = zip(op.buffers, op.step.sizes, strict=True)
         lacking = {buffer: nbytes for buffer, nbytes in sizes if not self._resident(buffer)}
         return lacking | {-op.id: op.step.scratch} if op.step.scratch else lacking
+
+
+def _footprint(op: Op) -> dict[int, int]:
+    """The bytes of each buffer that it needs on the device."""
+    return dict(zip(op.buffers, op.step.sizes, strict=True)) | {-op.id: op.step.scratch}

@@ -2,7 +2,7 @@
 
 import heapq
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -14,12 +14,19 @@ from tensorrelay_workers.engine.waits import lacks
 from tensorrelay_workers.protocol.failure import Failure
 from tensorrelay_workers.protocol.messages import Control, Instruction, Note, count_ops
 from tensorrelay_workers.protocol.questions import Waits
+from tensorrelay_workers.protocol.template import FREE
 
 SLICE = 5_000
 """Microseconds of work, by the steps' guesses, between two looks at the outside."""
 _STRIDE = 16
 """Rows of a template that become instructions at a time, while the rest may yet be played."""
 _FREE = Note.FREE.value
+
+
+def _buffers_of(queue: Iterable[tuple[int, Instruction]]) -> Iterator[int]:
+    for op_id, (form, buffers, *_) in queue:
+        if op_id > 0 or form == Note.RUN:
+            yield from buffers
 
 
 class Engine(Held):
@@ -72,6 +79,17 @@ class Engine(Held):
             count_ops(op_id for op_id, _ in (*self._expanded.copy(), *self._queue.copy())),
         )
         return queued + (cursor.ops_left if cursor else 0), waiting, next(iter(started), None)
+
+    def upcoming(self) -> Iterator[int]:
+        """The buffers of the ops that have not ended, in program order. A slow op's thread may ask."""
+        for op in self._held.copy().values():
+            yield from op.buffers
+        yield from _buffers_of(self._expanded.copy())
+        if (cursor := self._cursor) is not None:
+            for row in cursor.template.rows[cursor.at :]:
+                if row.offset != FREE:
+                    yield from map(cursor.ids.__getitem__, row.slots)
+        yield from _buffers_of(self._queue.copy())
 
     def submit(self, instructions: Iterable[tuple[int, Instruction]]) -> None:
         self._queue.extend(instructions)

@@ -28,7 +28,7 @@ class Held:
         """Ranks that have started, and whether each has been woken since it last went on."""
         self._tracker = DependencyTracker(self._grant, self._taint, self._let_go)
         self._held: dict[int, Op] = {}
-        self.admission = MemoryAdmission(self._held, actions.resident, actions.memory)
+        self.admission = MemoryAdmission(self._held, actions)
         self._ready: list[int] = []
         self._failed: dict[int, Failure] = {}
         """Failed ops that a later instruction may still follow."""
@@ -114,6 +114,8 @@ class Held:
         ):
             self.admission.park(op)
             return 1
+        if op.step.is_collective or op.step.metered:
+            self.admission.pin(op)
         if op.lacking:
             if not op.asked:
                 op.asked = True

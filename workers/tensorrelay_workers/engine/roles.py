@@ -29,7 +29,13 @@ class Actions(Protocol):
     def free(self, buffer: int) -> None: ...
 
     def resident(self, buffer: int) -> bool:
-        """Whether the buffer has its memory."""
+        """Whether the buffer has its memory on the device."""
+
+    @property
+    def can_spill(self) -> bool: ...
+
+    def has_spilled(self) -> bool:
+        """Whether any buffer may be off the device."""
 
     def memory(self, wanted: int) -> tuple[int, float]:
         """Bytes in use and bytes free, as far as that matters for a request of this size."""

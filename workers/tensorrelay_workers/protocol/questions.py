@@ -7,6 +7,8 @@ MAX_HELD = 100_000
 """A worker explains only this many held ops, the oldest, which keeps its answer prompt."""
 MAX_SLICES = 200_000
 """A worker's timeline ends once it has this many spans and details."""
+MOVES = ("spill", "fetch")
+"""The details that are a buffer's move off the device, and back."""
 
 
 class Question(enum.IntEnum):

@@ -15,7 +15,7 @@ from tensorrelay_workers.protocol.payload import ArrayPayload, Plain, Serialized
 from tensorrelay_workers.protocol.pickling import pickled
 from tensorrelay_workers.protocol.signature import WRITE, Operand, Signature
 from tensorrelay_workers.runtime import batches
-from tensorrelay_workers.runtime.store import Shifted, Store
+from tensorrelay_workers.memory.store import Shifted, Store
 
 SMALL_BYTES = 32 << 10
 
@@ -64,6 +64,7 @@ class Ops:
                 with self._store.holding(signature.operands, buffers) as blocks:
                     launch(blocks, scalars)
             else:
+                store.using = buffers
                 launch(blocks, scalars)
             store.launches += 1
 
@@ -91,7 +92,7 @@ class Ops:
             self._backend.clear(block)
 
     def _recover(self, signature: Signature, buffers: Sequence[int], *rest: Any) -> None:
-        if buffers[0] not in self._store.blocks:
+        if buffers[0] not in self._store:
             self._zeros(signature, buffers, *rest)
 
     def _import(self, signature: Signature, buffers: Sequence[int], payload: Any, externals: Any) -> None:
@@ -143,11 +144,13 @@ class Ops:
             externals[payload] if isinstance(payload, int) else payload for payload in payloads
         )
         resolved: dict[int, Any] = {}
-        for position, (operand, buffer) in enumerate(zip(signature.operands, buffers, strict=True)):
+        operands = signature.operands
+        tensors = [at for at, operand in enumerate(operands) if operand.role == "tensor"]
+        blocks = iter(self._store.lend([operands[at] for at in tensors], [buffers[at] for at in tensors]))
+        for position, (operand, buffer) in enumerate(zip(operands, buffers, strict=True)):
             if operand.role == "tensor":
-                with self._store.holding((operand,), (buffer,)) as (block,):
-                    writable = bool(operand.access & WRITE)
-                    resolved[position] = self._backend.array(block, operand.layout, writable=writable)
+                writable = bool(operand.access & WRITE)
+                resolved[position] = self._backend.array(next(blocks), operand.layout, writable=writable)
             elif operand.role == "object":
                 if buffer not in self._store.objects:
                     raise LookupError("the object was never made: its factory failed or was cancelled")
@@ -169,5 +172,7 @@ class Ops:
         return Plain(self.counts())
 
     def counts(self) -> dict[str, int]:
-        live = {"live_tensors": len(self._store.blocks), "live_bytes": self._backend.used}
-        return {"launches": self._store.launches, **live, **self._counters()}
+        store = self._store
+        live = {"live_tensors": len(store.blocks) + len(store.copies), "live_bytes": self._backend.used}
+        totals = {"launches": store.launches, "spilled_bytes": store.spiller.spilled_bytes}
+        return totals | live | self._counters()

@@ -23,7 +23,7 @@ from tensorrelay_workers.runtime.legs import Passing
 from tensorrelay_workers.runtime.mailbox import Mailbox
 from tensorrelay_workers.runtime.ranks import Ranks
 from tensorrelay_workers.runtime.segment import Segment, begins_segment
-from tensorrelay_workers.runtime.store import Store
+from tensorrelay_workers.memory.store import Store
 
 SLICE_SECONDS = 0.005
 """After this it starts no other op, so that the worker can look at the outside."""

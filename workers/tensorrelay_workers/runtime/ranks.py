@@ -26,7 +26,7 @@ from tensorrelay_workers.runtime.recording import Recording, Script
 from tensorrelay_workers.runtime.replay import Replay
 from tensorrelay_workers.runtime.schedule import Action, Routine, Schedule
 from tensorrelay_workers.runtime.scheduler import Scheduler
-from tensorrelay_workers.runtime.store import Store
+from tensorrelay_workers.memory.store import Store
 
 
 @dataclass(slots=True)
@@ -106,8 +106,11 @@ class Ranks:
 
     def proceed(self, op: Op) -> Job | None:
         rank = self._ranks[op.collective]
+        # A slow stretch goes on even if the rank is broken off, which takes its pin away.
+        self._store.using = op.buffers
         if rank.coroutine is None:
             assert op.step.run is not None
+            self._store.pins[op.id] = op.buffers
             self._scheduler.ranks.add(op.collective)
             rank.coroutine = op.step.run(op.buffers, op.args, ())
         if (tracer := self._mailbox.tracer) is None:
@@ -118,6 +121,7 @@ class Ranks:
     def end(self, op: Op, *, failed: bool) -> list[int]:
         rank = self._ranks.pop(op.collective)
         rank.coroutine = None
+        self._store.pins.pop(op.id, None)
         if self.pinned is op:
             self.pinned = None
         self._mailbox.close(op.collective)
@@ -148,7 +152,7 @@ class Ranks:
 
     @contextmanager
     def _holding(self, signature: Signature, rank: _Rank, buffers: Sequence[int]) -> Iterator[list[Block]]:
-        fresh = [buffer for buffer in buffers if buffer not in self._store.blocks]
+        fresh = [buffer for buffer in buffers if buffer not in self._store]
         with self._store.holding(signature.operands, buffers) as blocks:
             yield blocks
         rank.fresh = fresh

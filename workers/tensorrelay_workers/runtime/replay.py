@@ -26,7 +26,7 @@ from tensorrelay_workers.runtime.patterns import above, below
 from tensorrelay_workers.runtime.recording import Kernels, Recording, Script
 from tensorrelay_workers.runtime.schedule import Action, Receive, Send
 from tensorrelay_workers.runtime.scheduler import Share
-from tensorrelay_workers.runtime.store import Store
+from tensorrelay_workers.memory.store import Store
 
 INTERVAL_SECONDS = 0.5
 """The longest interval. None is longer than the replay has run so far, or a tenth of this."""

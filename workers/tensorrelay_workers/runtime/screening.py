@@ -11,7 +11,7 @@ from tensorrelay_workers.engine.op import Job, Step
 from tensorrelay_workers.protocol.signature import Signature
 from tensorrelay_workers.runtime.ops import Ops
 from tensorrelay_workers.runtime.ranks import Prepared
-from tensorrelay_workers.runtime.store import Shifted, Store, shifting
+from tensorrelay_workers.memory.store import Shifted, Store, shifting
 
 
 def prepare(store: Store, ops: Ops, signature: Signature, step: Step) -> Prepared:

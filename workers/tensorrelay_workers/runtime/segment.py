@@ -19,7 +19,7 @@ from tensorrelay_workers.protocol.replay import Express, Hop
 from tensorrelay_workers.protocol.signature import READ
 from tensorrelay_workers.protocol.template import Row
 from tensorrelay_workers.runtime.legs import Launching, Legs, Passing
-from tensorrelay_workers.runtime.store import Store
+from tensorrelay_workers.memory.store import Store
 
 SMALL_BYTES = 1 << 20
 """A larger buffer takes memory no earlier than it would op by op: its first write begins a segment."""
@@ -167,6 +167,9 @@ class Segment:
     def take(self, store: Store, ids: Sequence[int], first: int, row: int) -> "Memory | None":
         """The blocks for the rows from this one on. None if the ops should find out by themselves why not."""
         backend, stored = store.backend, store.blocks
+        if store.copies and not store.copies.keys().isdisjoint(ids):
+            return None
+        store.using = ids
         memory = Memory([], [], row)
         blocks: list[Any] = memory.blocks
         try:

@@ -93,6 +93,10 @@ class Tracer:
         if self._ended is None:
             self._details.append(Detail(what, name, began, self._now()))
 
+    def moved(self, direction: str, nbytes: int, began: float) -> None:
+        """A buffer has been spilled, or fetched back."""
+        self.beside(direction, f"{nbytes:,} bytes", began)
+
     def end(self) -> Callable[[], Timeline]:
         """Gives a function that waits for the device."""
         # In this order, as a slow op may be closing its span on another thread.

@@ -1,11 +1,14 @@
 """Joins the engine to a back end, and carries out its actions."""
 
-from collections.abc import Callable, Sequence
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 from tensorrelay_workers.backends import index_check
-from tensorrelay_workers.backends.base import Backend, DeviceLostError
+from tensorrelay_workers.backends.base import DeviceLostError
 from tensorrelay_workers.engine.engine import Engine
 from tensorrelay_workers.engine.op import Job, Op, Run, Step
 from tensorrelay_workers.engine.outcomes import Outcomes
@@ -25,13 +28,15 @@ from tensorrelay_workers.runtime.paths import Paths, Seat
 from tensorrelay_workers.runtime.player import Player
 from tensorrelay_workers.runtime.ranks import Prepared, Ranks
 from tensorrelay_workers.runtime.reporter import Reporter
-from tensorrelay_workers.runtime.store import Store, shifting
+from tensorrelay_workers.memory.store import Store, shifting
 from tensorrelay_workers.runtime.tracer import Tracer
 
 SLOW = 20_000
 """Microseconds, by a step's guess, past which it runs off the loop thread."""
 PATIENCE = 10.0
 """Seconds for which an op waits for memory while no earlier op ends, before it takes what there is."""
+SLOWEST_DISK = 50e6
+"""Bytes a second. The wait is longer by what spilled data would take, since a peer may be fetching as much."""
 TICK_SECONDS = 0.005
 IDLE_SECONDS = 0.5
 """After this long with nothing to do, or at most twice that, freed memory goes back to the device."""
@@ -47,7 +52,7 @@ class Worker:
         self,
         host: Host,
         channels: Channels,
-        backend: Backend,
+        store: Store,
         loader: Loader,
         index: int,
         lost: Failure,
@@ -56,7 +61,8 @@ class Worker:
         """`lost` is what peers report when this worker takes a payload with it."""
         self.steps: dict[bytes, Step] = {}
         self._step_bytes = 0
-        self.store = Store(backend)
+        self.store, backend = store, store.backend
+        self.can_spill = store.spiller.is_enabled
         self.mailbox = Mailbox(
             host, channels, index, lost.origin, lambda each: self.ranks.wake(each), self._feed, self._stall
         )
@@ -64,6 +70,7 @@ class Worker:
         self.ranks: Ranks = Ranks(host, self.store, self.mailbox, self._paths, self._wake, self._stall)
         self._player = Player(host, self.store, self.mailbox, self.ranks, loader)
         self.engine = Engine(self, self.ranks, self._player)
+        store.spiller.upcoming, store.spiller.timer = self.engine.upcoming, self._moving
         self._host = host
         self._backend = backend
         self._loader = loader
@@ -91,6 +98,10 @@ class Worker:
                 self.engine.control(*control)
         self.engine.submit(zip(batch.op_ids, batch.instructions, strict=True))
         self._advance()
+
+    def capacity(self) -> int | None:
+        """What one op's tensors may take, if others can be spilled to make room."""
+        return int(self._backend.used + self._backend.available(sys.maxsize)) if self.can_spill else None
 
     def figures(self) -> dict[str, Any]:
         """For `tensorrelay status`. Any thread may ask."""
@@ -203,6 +214,13 @@ class Worker:
             if step.plain is not None:
                 self._provide(step, step.plain)
 
+    @contextmanager
+    def _moving(self, direction: str, nbytes: int) -> Iterator[None]:
+        began = self._host.now()
+        yield
+        if (tracer := self.mailbox.tracer) is not None:
+            tracer.moved(direction, nbytes, began)
+
     def start(self, op: Op, job: Job) -> None:
         # It gets the back end only after the ops before it have been fenced.
         self._starting = op, job
@@ -212,6 +230,8 @@ class Worker:
             if self.mailbox.tracer is not None:  # One that began meanwhile has not wrapped the job.
                 self.mailbox.tracer.close()
             self.engine.finished(op, result, error)
+            if error is not None:  # Arrays in its frames would keep their tensors from being spilled.
+                traceback.clear_frames(error.__traceback__)
             self._advance()
 
         self._host.background("op", job, finished)
@@ -240,7 +260,10 @@ class Worker:
         self.store.free(buffer)
 
     def resident(self, buffer: int) -> bool:
-        return buffer in self.store.blocks or buffer in self.store.objects
+        return self.store.is_resident(buffer)
+
+    def has_spilled(self) -> bool:
+        return bool(self.store.copies)
 
     def memory(self, wanted: int) -> tuple[int, float]:
         return self._backend.used, self._backend.available(wanted)
@@ -281,7 +304,8 @@ class Worker:
             self._host.post(self._resume)
         if engine.admission.parked and not self._timing:
             self._timing = True
-            self._host.later(PATIENCE, partial(self._check_parked, engine.admission.progress))
+            spilled = sum(copy.nbytes for copy in self.store.copies.copy().values())
+            self._host.later(PATIENCE + spilled / SLOWEST_DISK, partial(self._check_parked, engine.admission.progress))
         if engine.lookahead.is_pausing and not self._ticking:
             self._ticking = True
             self._host.later(TICK_SECONDS * self._player.pace, self._tick)

@@ -9,7 +9,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from tensorrelay_workers.backends import concat, custom, elementwise, library, totals
-from tensorrelay_workers.backends.base import Backend, Block, Plan, Recorder
+from tensorrelay_workers.backends.base import Backend, Block, HostMemory, Plan, Recorder
 from tensorrelay_workers.backends.communicator import Communicator
 from tensorrelay_workers.backends.cuda import indexing, matmul, peers, reduction, sparse, topk
 from tensorrelay_workers.backends.cuda.compiler import Nvrtc
@@ -21,6 +21,7 @@ from tensorrelay_workers.backends.cuda.matmul.cublas import Cublas
 from tensorrelay_workers.backends.cuda.matmul.cublaslt import CublasLt
 from tensorrelay_workers.backends.cuda.matmul.library import Libraries
 from tensorrelay_workers.backends.cuda.memory import Memory
+from tensorrelay_workers.backends.cuda.pinned import Pinned
 from tensorrelay_workers.backends.cuda.recorder import CudaRecorder
 from tensorrelay_workers.backends.cuda.sparse_library import Cusparse
 from tensorrelay_workers.backends.cuda.toolkit import Toolkit
@@ -46,6 +47,7 @@ class CudaBackend(Backend):
         # The number of multiprocessors decides how a reduction is shared out, and which kernel cuBLAS picks.
         self.numerics = f"{self.compiler.target} x{device.multiprocessors} {self.compiler.version}"
         self._memory = Memory(device, memory_limit)
+        self._pinned = Pinned(device)
         self._transfers = Transfers(self._device, self.compiler)
         blas = Cublas(device)
         self._libraries = Libraries(blas, CublasLt(device, blas.workspace.ptr))
@@ -66,16 +68,24 @@ class CudaBackend(Backend):
     def _available(self) -> int:
         return self._memory.available()
 
+    def host_memory(self) -> HostMemory:
+        return self._pinned
+
+    def is_shared(self, block: Block) -> bool:
+        # Each array has a pointer of its own into the same allocation.
+        return sys.getrefcount(block.owner.mem) > 2
+
     @property
     def may_hold_idle_memory(self) -> bool:
-        return self._memory.may_be_idle
+        return self._memory.may_be_idle or bool(self._pinned.idle)
 
     def give_back(self) -> Callable[[], None]:
-        self._memory.may_be_idle = False
+        self._memory.may_be_idle, unpinned = False, self._pinned.take_idle()
 
         def work() -> None:
             with self._fatal():
                 self._memory.give_back()
+                unpinned.clear()
 
         return work
 

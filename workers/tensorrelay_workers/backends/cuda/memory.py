@@ -12,7 +12,7 @@ same addresses each time, so its graphs need no update. No larger block is there
 SLACK_BYTES = 64 << 20
 """Idle memory that is not worth a wait for the stream. CUDA's pool grows by 32 MiB at a time."""
 
-_OUT_OF_MEMORY = 2
+OUT_OF_MEMORY = 2
 _UNBOUNDED = (1 << 64) - 1
 
 
@@ -94,7 +94,7 @@ class Memory:
         try:
             return self._malloc(nbytes)
         except self._runtime.CUDARuntimeError as error:
-            if error.status != _OUT_OF_MEMORY:
+            if error.status != OUT_OF_MEMORY:
                 raise
             return None
 
