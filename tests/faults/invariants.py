@@ -63,8 +63,16 @@ def check_store(store, engine):
             assert all(map(store.is_resident, rank.op.buffers)), "a rank's buffer has left the device"
     if spiller.file is not None:
         # The copies and the holes tile the file.
-        on_disk = [(each.start, each.start + each.nbytes) for each in spiller.copies.values() if not each.is_asynchronous]
-        edges = [0, *(edge for stretch in sorted(on_disk + spiller.file._holes) for edge in stretch), spiller.file.size]
+        on_disk = [
+            (each.start, each.start + each.nbytes)
+            for each in spiller.copies.values()
+            if not each.is_asynchronous
+        ]
+        edges = [
+            0,
+            *(edge for stretch in sorted(on_disk + spiller.file._holes) for edge in stretch),
+            spiller.file.size,
+        ]
         assert edges[::2] == edges[1::2]
 
 

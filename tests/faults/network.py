@@ -307,7 +307,13 @@ class Network:
         self._watch_patience(process.worker.engine.admission)
         self.workers.append(process)
         info = WorkerInfo(index, "cpu", "node", len(self.workers))
-        return Peer(process, info, process.name, Address(process, incarnation, door), capacity=process.worker.capacity())
+        return Peer(
+            process,
+            info,
+            process.name,
+            Address(process, incarnation, door),
+            capacity=process.worker.capacity(),
+        )
 
     def _open_channels(self, process, lost):
         def exchange(batch, reply):

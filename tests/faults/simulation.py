@@ -84,7 +84,11 @@ def simulated(seed, workers, *, memory_limit=None, spill_dir=None, limits=None, 
         for module, values in (limits or {}).items():
             stack.enter_context(mock.patch.multiple(module, **values))
         network = Network(
-            seed, memory_limit=memory_limit, spill_dir=spill_dir, after_each_event=check if checked else len, channels=channels
+            seed,
+            memory_limit=memory_limit,
+            spill_dir=spill_dir,
+            after_each_event=check if checked else len,
+            channels=channels,
         )
         network.flakiness *= checked
         peers = [network.spawn(index, FIRST_LOSS + index) for index in range(workers)]
@@ -101,7 +105,7 @@ def run_schedule(seed, most_workers=3, favourite=None, spill_dir=None):
     chance = random.Random(f"schedule {seed}")
     memory_limit = chance.choice([None, None, 3 * TENSOR_BYTES])
     if spill_dir is not None:
-        memory_limit = chance.choice([2, 3, 4]) * TENSOR_BYTES
+        memory_limit = (2 + seed % 3) * TENSOR_BYTES
     deaths, pace = chance.choice([0, 0, 0.02, 0.08]), chance.choice([1, 6, 40])
     limits = small_limits(chance.choice)
     logging.disable(logging.ERROR)
@@ -141,7 +145,9 @@ def run_schedule(seed, most_workers=3, favourite=None, spill_dir=None):
             invariants.check_nothing_is_left(ex._stream, network)
             return network.trace, [repr(entry.token) for entry in program.entries]
     except Exception as error:
-        error.add_note(f"seed {seed}: run_schedule({seed}, {most_workers}, {favourite!r}, {spill_dir!r}) repeats it")
+        error.add_note(
+            f"seed {seed}: run_schedule({seed}, {most_workers}, {favourite!r}, {spill_dir!r}) repeats it"
+        )
         raise
     finally:
         logging.disable(logging.NOTSET)

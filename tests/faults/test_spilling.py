@@ -30,7 +30,7 @@ def assert_intact(tensors):
 def test_a_schedule_that_spills_ends_with_numpys_values_or_a_documented_error(tmp_path):
     for seed in range(4):
         for favourite in None, "collective", "replay":
-            run_schedule(seed, 3, favourite, str(tmp_path))
+            run_schedule(seed, 5 if favourite else 3, favourite, str(tmp_path))
         resharding.run_schedule(seed, str(tmp_path))
 
 
@@ -101,8 +101,11 @@ def test_a_graph_is_replayed_on_tensors_that_were_spilled_in_between(tmp_path):
 
 
 def test_an_op_waits_for_a_collective_that_pins_the_memory_it_needs(tmp_path):
-    with interpreted(0, 2, memory_limit=2 * BYTES + 512, spill_dir=str(tmp_path)) as (ex, network):
-        pair, other = [ex.zeros(SIZE, dtype="float64", on=at) for at in (0, 1)], ex.zeros(SIZE, dtype="float64")
+    with interpreted(0, 2, memory_limit=4 * BYTES, spill_dir=str(tmp_path)) as (ex, network):
+        pair, other = (
+            [ex.zeros(SIZE, dtype="float64", on=at) for at in (0, 1)],
+            ex.zeros(SIZE, dtype="float64"),
+        )
         gate, open_gate = network.gate()
         network.is_gated = lambda: True
         late = ex.call(int, on=1, after=[gate])

@@ -78,7 +78,9 @@ class Request(NamedTuple):
     """Set when the executor ends, so that a start that is still under way stops early."""
 
     @classmethod
-    def checked(cls, wanted: Wanted, address: Any, cache: CacheSettings, memory_limit: Any, spill_dir: Any = None) -> "Request":
+    def checked(
+        cls, wanted: Wanted, address: Any, cache: CacheSettings, memory_limit: Any, spill_dir: Any = None
+    ) -> "Request":
         if not isinstance(address, str | None):
             raise _refusal("address", 'a string such as "host:6379"', address)
         memory_limit = None if memory_limit is None else _count("memory_limit", memory_limit, 1)

@@ -223,7 +223,12 @@ class RayTransport:
         seat = self._reservation.seats[index]
         channels = ChannelSettings(connection.is_embedded(), self._request.ports)
         settings = Settings(
-            seat.need.device, threads, self._request.memory_limit, self._request.spill_dir, self._cache_settings, channels
+            seat.need.device,
+            threads,
+            self._request.memory_limit,
+            self._request.spill_dir,
+            self._cache_settings,
+            channels,
         )
         options = {"max_concurrency": 16, "max_restarts": 0, "enable_task_events": False}
         actor = RemoteWorker.options(**options, **seat.options()).remote(settings, self._cache)

@@ -56,7 +56,18 @@ def reads_a_kept_result(root: Node) -> bool:
 class Fused:
     """A node and all that is pending beneath it, unless `first` says what to launch before trying again."""
 
-    __slots__ = ("_capacity", "_inputs", "_nodes", "_output", "buffers", "first", "program", "scalars", "shared", "specs")
+    __slots__ = (
+        "_capacity",
+        "_inputs",
+        "_nodes",
+        "_output",
+        "buffers",
+        "first",
+        "program",
+        "scalars",
+        "shared",
+        "specs",
+    )
 
     def __init__(self, root: Node, capacity: int | None) -> None:
         """`capacity` is the memory of workers that spill, which hold more tensors than one kernel can use."""

@@ -35,7 +35,9 @@ def of(tracks: Sequence[Track], workers: int, seconds: float, lost: Collection[i
     if moves := [each for track in tracks for each in track.timeline.details if each.what in MOVES]:
         spills = sum(each.what == "spill" for each in moves)
         lines += ["", f"Memory was full. Buffers spilled: {spills:,}; fetched back: {len(moves) - spills:,}."]
-        lines[-1] += f" That took {_duration(sum(each.ended - each.began for each in moves))} of the ops' time."
+        lines[-1] += (
+            f" That took {_duration(sum(each.ended - each.began for each in moves))} of the ops' time."
+        )
     if unfinished:
         lines.append(f"The trace ended with {unfinished:,} op{'s' * (unfinished != 1)} unfinished.")
     for track in tracks:

@@ -72,7 +72,7 @@ def _stencil(block: Array, rate: float) -> Array:
 
 
 @contextmanager
-def dask_cluster(workers: int) -> Iterator[None]:
+def dask_cluster(workers: int, **options: Any) -> Iterator[Any]:
     distributed, environment = importlib.import_module("distributed"), dict(os.environ)
     try:
         with (
@@ -86,10 +86,11 @@ def dask_cluster(workers: int) -> Iterator[None]:
                 # The scheduler serves HTTP even with no dashboard.
                 scheduler_kwargs={"dashboard": False, "dashboard_address": "127.0.0.1:0"},
                 silence_logs=logging.ERROR,
+                **options,
             ) as cluster,
-            distributed.Client(cluster),
+            distributed.Client(cluster) as client,
         ):
-            yield
+            yield client
     finally:
         # Dask leaves its workers' limits on threads in this process, from which ours would inherit them.
         os.environ.clear()

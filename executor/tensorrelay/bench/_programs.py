@@ -10,7 +10,18 @@ import numpy as np
 
 import tensorrelay as tr
 from tensorrelay.bench import _programs_dask
-from tensorrelay.bench._measure import Report, Row, check, faster, interleaved, peak_of, placement, resident_in, seconds, within
+from tensorrelay.bench._measure import (
+    Report,
+    Row,
+    check,
+    faster,
+    interleaved,
+    peak_of,
+    placement,
+    resident_in,
+    seconds,
+    within,
+)
 
 PEERS = ("dask",)
 _IMPORT = "import tensorrelay.numpy as np"

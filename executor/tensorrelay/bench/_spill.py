@@ -1,7 +1,6 @@
 """A loop over more data than the workers may hold: against Dask Array, or on a GPU against the bus."""
 
 import importlib
-import logging
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
@@ -12,6 +11,7 @@ from typing import Any
 import numpy as np
 
 import tensorrelay as tr
+from tensorrelay.bench._jobs_peers import dask_cluster
 from tensorrelay.bench._measure import (
     Report,
     Row,
@@ -78,7 +78,9 @@ def _against_dask(ex: tr.Executor, limit: int, folder: str, repeats: int) -> lis
 
     def ours() -> float:
         totals: list[float] = []
-        with peak_of(lambda: max(now() - before for now, before in zip(residents, idle, strict=True))) as peak:
+        with peak_of(
+            lambda: max(now() - before for now, before in zip(residents, idle, strict=True))
+        ) as peak:
             tensors = [_make(tr.numpy, rows, at) for at in range(_TENSORS)]
             ex.synchronize().result()
             taken = seconds(lambda: totals.extend(_loop(tensors)))
@@ -86,33 +88,25 @@ def _against_dask(ex: tr.Executor, limit: int, folder: str, repeats: int) -> lis
         growth.append(peak[0])
         return taken
 
-    with _dask_cluster(workers, limit, folder) as client:
+    with _spilling_cluster(workers, limit, folder) as client:
         times = interleaved({"ours": ours, "Dask": partial(_in_dask, client, rows, expected)}, repeats)
     work = f"{_PASSES} passes over four times memory_limit"
     return [
         faster(work, "ms", times["ours"], "Dask Array", times["Dask"], 2),
-        Row("A worker's peak beyond memory_limit", (max(growth) - limit) / 2**20, "MiB", at_most=OVERHEAD_MIB),
+        Row(
+            "A worker's peak beyond memory_limit", (max(growth) - limit) / 2**20, "MiB", at_most=OVERHEAD_MIB
+        ),
     ]
 
 
 @contextmanager
-def _dask_cluster(workers: int, limit: int, folder: str) -> Iterator[Any]:
+def _spilling_cluster(workers: int, limit: int, folder: str) -> Iterator[Any]:
     """Only Dask's distributed scheduler spills. It gets the whole limit for its chunks, and never pauses."""
-    dask, distributed = importlib.import_module("dask"), importlib.import_module("distributed")
+    dask = importlib.import_module("dask")
     memory = {"target": 1.0, "spill": False, "pause": False, "terminate": False, "spill-compression": False}
     with (
         dask.config.set({f"distributed.worker.memory.{name}": value for name, value in memory.items()}),
-        distributed.LocalCluster(
-            n_workers=workers,
-            threads_per_worker=1,
-            memory_limit=limit,
-            local_directory=folder,
-            host="127.0.0.1",
-            dashboard_address=None,
-            scheduler_kwargs={"dashboard_address": "127.0.0.1:0"},
-            silence_logs=logging.ERROR,
-        ) as cluster,
-        distributed.Client(cluster) as client,
+        dask_cluster(workers, memory_limit=limit, local_directory=folder) as client,
     ):
         yield client
 
@@ -162,7 +156,9 @@ def _pinned_rate(nbytes: int) -> float:
 
     def copy() -> None:
         for _ in range(_TENSORS):
-            cuda.runtime.memcpyAsync(device.ptr, host.ptr, nbytes, cuda.runtime.memcpyHostToDevice, stream.ptr)
+            cuda.runtime.memcpyAsync(
+                device.ptr, host.ptr, nbytes, cuda.runtime.memcpyHostToDevice, stream.ptr
+            )
         stream.synchronize()
 
     stream.synchronize()

@@ -53,7 +53,9 @@ class WorkerActor:
         pools = {"op": 1, "sockets": 1, "fence": 1, "transfers": 1, "load": 2, "compile": COMPILE_THREADS}
         self._host = RayHost(pools, self._crashed)
 
-    def open(self, index: int, lost: Failure, executor: str, secret: bytes) -> tuple[Door | None, str, int | None] | str:
+    def open(
+        self, index: int, lost: Failure, executor: str, secret: bytes
+    ) -> tuple[Door | None, str, int | None] | str:
         """Gives any door, its back end's numerics and its capacity; or why it cannot start."""
         device, threads, memory_limit, spill_dir, cache, channels = self._settings
         node, counters = ray.get_runtime_context().get_node_id(), Counters()

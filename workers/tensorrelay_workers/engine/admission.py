@@ -3,8 +3,8 @@
 Without this a loop that fits its worker one iteration at a time could run out of memory, because later
 iterations allocate while the first waits for a kernel or a peer and so frees nothing.
 
-Where buffers can be spilled, what an op cannot have is only the memory that waiting ranks have pinned. It waits
-for earlier ranks, and later ones leave it enough.
+Where buffers can be spilled, what an op cannot have is only the memory that waiting ranks have pinned. It
+waits for earlier ranks, and later ones leave it enough.
 """
 
 import heapq
@@ -29,6 +29,8 @@ class MemoryAdmission:
         self._has_spilled = actions.has_spilled
         self._pinning: dict[int, Op] = {}
         """Ranks that have started and ops that have asked for credit. Neither can wait for memory."""
+        self._overdue: set[int] = set()
+        """Those of them that have kept others waiting too long."""
         self._needs: dict[int, tuple[int, int]] = {}
         """For each buffer that a held op will allocate, in program order: that op, and the bytes."""
         self._total = 0
@@ -57,13 +59,14 @@ class MemoryAdmission:
         return bool(self.parked) and op.id < self.parked[0]
 
     def must_wait(self, op: Op, *, frees_pending: bool) -> bool:
-        if (oldest := next(iter(self._held))) == op.id or oldest <= self._ignored:
+        if (oldest := next(iter(self._held))) == op.id:
             return False
+        is_patient = oldest > self._ignored
         own = self._lacking(op)
         need = sum(own.values())
-        if self._can_spill and self._is_crowded(op, need):
+        if self._can_spill and self._is_crowded(op, need, is_patient=is_patient):
             return True
-        if not need:
+        if not (need and is_patient):
             return False
         used, free = self._memory(self._total + need)
         # Earlier ops may take temporaries too, of sizes that are not known until they run.
@@ -74,7 +77,7 @@ class MemoryAdmission:
         earlier = sum(nbytes for buffer, (_, nbytes) in ahead if buffer not in own)
         return earlier + need > spare if earlier else frees_pending and need > free
 
-    def _is_crowded(self, op: Op, need: int) -> bool:
+    def _is_crowded(self, op: Op, need: int, *, is_patient: bool) -> bool:
         """Whether pinned memory would leave too little for the op, or with its own pin for an earlier one."""
         pins = op.step.is_collective or op.step.metered
         wanted, has_spilled = self._total + need, self._has_spilled()
@@ -86,11 +89,11 @@ class MemoryAdmission:
         room, together = (used + free) * 7 / 8, _footprint(op)
         for other in self._pinning.values():
             together |= _footprint(other)
-        if sum(together.values()) > room and min(self._pinning, default=op.id) < op.id:
+        if sum(together.values()) > room and min(self._pinning.keys() - self._overdue, default=op.id) < op.id:
             return True
         earlier = takewhile(lambda other: other.id < op.id, self._held.values())
         waiting = (_footprint(other) for other in earlier if other.id not in self._pinning)
-        return pins and any(sum((together | each).values()) > room for each in waiting)
+        return pins and is_patient and any(sum((together | each).values()) > room for each in waiting)
 
     def park(self, op: Op) -> None:
         heapq.heappush(self.parked, op.id)
@@ -105,7 +108,7 @@ class MemoryAdmission:
 
     def lose_patience(self) -> None:
         """What is held may be waiting for the user, who may be waiting for a parked op."""
-        self._ignored = next(iter(self._held), 0)
+        self._ignored, self._overdue = next(iter(self._held), 0), set(self._pinning)
 
     def _lacking(self, op: Op) -> dict[int, int]:
         sizes = zip(op.buffers, op.step.sizes, strict=True)
@@ -115,4 +118,4 @@ class MemoryAdmission:
 
 def _footprint(op: Op) -> dict[int, int]:
     """The bytes of each buffer that it needs on the device."""
-    return dict(zip(op.buffers, op.step.sizes, strict=True)) | {-op.id: op.step.scratch}
+    return dict(zip(op.buffers, op.step.sizes, strict=True)) | {-op.id: op.step.scratch + op.step.arena}

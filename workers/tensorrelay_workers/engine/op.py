@@ -29,6 +29,7 @@ class Step:
         "_brief_runs",
         "access",
         "alone",
+        "arena",
         "cost",
         "drains",
         "is_collective",
@@ -74,6 +75,8 @@ class Step:
         self.windows = Windows(*signature.params.pop("windows", (0, ())))
         self.scratch = 0
         """The bytes that a rank keeps while it runs, as a buffer whose id is the op's, negated."""
+        self.arena = 0
+        """The bytes of a graph's temporaries, which its recording holds."""
         self.run: Run | None = None
         self.screen: Run | None = None
         """Starts a check on the device, and gives a job that raises if the op must not run."""

@@ -8,6 +8,7 @@ from typing import Any
 from tensorrelay_workers.backends.base import Launch
 from tensorrelay_workers.engine.op import Run
 from tensorrelay_workers.files.tensors import Tensor
+from tensorrelay_workers.memory.store import Shifted, Store
 from tensorrelay_workers.protocol.copies import unshared
 from tensorrelay_workers.protocol.errors import UsageError
 from tensorrelay_workers.protocol.layout import Layout
@@ -15,7 +16,6 @@ from tensorrelay_workers.protocol.payload import ArrayPayload, Plain, Serialized
 from tensorrelay_workers.protocol.pickling import pickled
 from tensorrelay_workers.protocol.signature import WRITE, Operand, Signature
 from tensorrelay_workers.runtime import batches
-from tensorrelay_workers.memory.store import Shifted, Store
 
 SMALL_BYTES = 32 << 10
 

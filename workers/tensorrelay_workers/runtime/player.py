@@ -14,6 +14,7 @@ from tensorrelay_workers.backends.base import Block
 from tensorrelay_workers.engine.op import Step
 from tensorrelay_workers.engine.templates import Cursor, Played, Template
 from tensorrelay_workers.loading.loader import Loader
+from tensorrelay_workers.memory.store import Store
 from tensorrelay_workers.protocol.dtypes import DTYPES
 from tensorrelay_workers.protocol.host import Host
 from tensorrelay_workers.protocol.payload import bytes_of
@@ -23,7 +24,6 @@ from tensorrelay_workers.runtime.legs import Passing
 from tensorrelay_workers.runtime.mailbox import Mailbox
 from tensorrelay_workers.runtime.ranks import Ranks
 from tensorrelay_workers.runtime.segment import Segment, begins_segment
-from tensorrelay_workers.memory.store import Store
 
 SLICE_SECONDS = 0.005
 """After this it starts no other op, so that the worker can look at the outside."""

@@ -10,6 +10,7 @@ from tensorrelay_workers.backends.base import Block, Launch, Plan
 from tensorrelay_workers.backends.staging import joined
 from tensorrelay_workers.engine.op import Job, Op, Run, Step
 from tensorrelay_workers.kernels.source import KernelSource
+from tensorrelay_workers.memory.store import Store
 from tensorrelay_workers.protocol.failure import Failure
 from tensorrelay_workers.protocol.host import Host
 from tensorrelay_workers.protocol.payload import Plain
@@ -26,7 +27,6 @@ from tensorrelay_workers.runtime.recording import Recording, Script
 from tensorrelay_workers.runtime.replay import Replay
 from tensorrelay_workers.runtime.schedule import Action, Routine, Schedule
 from tensorrelay_workers.runtime.scheduler import Scheduler
-from tensorrelay_workers.memory.store import Store
 
 
 @dataclass(slots=True)
@@ -73,6 +73,7 @@ class Ranks:
         """A kernel that costs more than `slow` runs off the loop thread."""
         if signature.params["pattern"] == "replay":
             script = Script(self._backend, signature)
+            step.arena = script.scratch
             named: Any = lambda programs: dict(zip(script.kernels, programs, strict=True))  # noqa: E731
             return Prepared(
                 Plan(script.kernels, named),

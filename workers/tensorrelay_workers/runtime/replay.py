@@ -13,6 +13,7 @@ from functools import partial
 import numpy as np
 
 from tensorrelay_workers.engine.op import Job, Op
+from tensorrelay_workers.memory.store import Store
 from tensorrelay_workers.protocol.failure import Failure
 from tensorrelay_workers.protocol.host import Host
 from tensorrelay_workers.protocol.layout import Layout
@@ -26,7 +27,6 @@ from tensorrelay_workers.runtime.patterns import above, below
 from tensorrelay_workers.runtime.recording import Kernels, Recording, Script
 from tensorrelay_workers.runtime.schedule import Action, Receive, Send
 from tensorrelay_workers.runtime.scheduler import Share
-from tensorrelay_workers.memory.store import Store
 
 INTERVAL_SECONDS = 0.5
 """The longest interval. None is longer than the replay has run so far, or a tenth of this."""

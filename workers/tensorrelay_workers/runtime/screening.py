@@ -8,10 +8,10 @@ from tensorrelay_workers.backends import index_check
 from tensorrelay_workers.backends.base import Launch
 from tensorrelay_workers.backends.index_check import FIRST_INDEX
 from tensorrelay_workers.engine.op import Job, Step
+from tensorrelay_workers.memory.store import Shifted, Store, shifting
 from tensorrelay_workers.protocol.signature import Signature
 from tensorrelay_workers.runtime.ops import Ops
 from tensorrelay_workers.runtime.ranks import Prepared
-from tensorrelay_workers.memory.store import Shifted, Store, shifting
 
 
 def prepare(store: Store, ops: Ops, signature: Signature, step: Step) -> Prepared:

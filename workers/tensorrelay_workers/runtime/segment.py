@@ -15,11 +15,11 @@ import msgpack
 
 from tensorrelay_workers.backends.base import Backend, Block, Placed
 from tensorrelay_workers.engine.op import Step
+from tensorrelay_workers.memory.store import Store
 from tensorrelay_workers.protocol.replay import Express, Hop
 from tensorrelay_workers.protocol.signature import READ
 from tensorrelay_workers.protocol.template import Row
 from tensorrelay_workers.runtime.legs import Launching, Legs, Passing
-from tensorrelay_workers.memory.store import Store
 
 SMALL_BYTES = 1 << 20
 """A larger buffer takes memory no earlier than it would op by op: its first write begins a segment."""

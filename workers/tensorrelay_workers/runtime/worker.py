@@ -14,6 +14,7 @@ from tensorrelay_workers.engine.op import Job, Op, Run, Step
 from tensorrelay_workers.engine.outcomes import Outcomes
 from tensorrelay_workers.engine.session import Reply
 from tensorrelay_workers.loading.loader import Loader
+from tensorrelay_workers.memory.store import Store, shifting
 from tensorrelay_workers.protocol.collective import Channels
 from tensorrelay_workers.protocol.failure import Failure
 from tensorrelay_workers.protocol.host import Host
@@ -28,7 +29,6 @@ from tensorrelay_workers.runtime.paths import Paths, Seat
 from tensorrelay_workers.runtime.player import Player
 from tensorrelay_workers.runtime.ranks import Prepared, Ranks
 from tensorrelay_workers.runtime.reporter import Reporter
-from tensorrelay_workers.memory.store import Store, shifting
 from tensorrelay_workers.runtime.tracer import Tracer
 
 SLOW = 20_000
@@ -305,7 +305,9 @@ class Worker:
         if engine.admission.parked and not self._timing:
             self._timing = True
             spilled = sum(copy.nbytes for copy in self.store.copies.copy().values())
-            self._host.later(PATIENCE + spilled / SLOWEST_DISK, partial(self._check_parked, engine.admission.progress))
+            self._host.later(
+                PATIENCE + spilled / SLOWEST_DISK, partial(self._check_parked, engine.admission.progress)
+            )
         if engine.lookahead.is_pausing and not self._ticking:
             self._ticking = True
             self._host.later(TICK_SECONDS * self._player.pace, self._tick)

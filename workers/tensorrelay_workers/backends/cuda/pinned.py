@@ -1,7 +1,7 @@
 """Pinned host memory for the buffers that leave a full GPU.
 
-A copy goes straight between its block and this memory, on a stream of its direction, so both directions and the
-kernels run at once. The compute stream waits for a copy only when it next needs the block.
+A copy goes straight between its block and this memory, on a stream of its direction, so both directions and
+the kernels run at once. The compute stream waits for a copy only when it next needs the block.
 """
 
 from collections.abc import Callable
@@ -25,7 +25,9 @@ class Pinned(HostMemory):
         if (memory := self._take(block.nbytes, share)) is None:
             return None
         copy = _InPinned(self, memory)
-        copy.event = self.move(memory.ptr, block.address, block.nbytes, self.device.runtime.memcpyDeviceToHost)
+        copy.event = self.move(
+            memory.ptr, block.address, block.nbytes, self.device.runtime.memcpyDeviceToHost
+        )
         return copy
 
     def move(self, target: int, origin: int, nbytes: int, kind: int) -> Any:
