@@ -97,7 +97,9 @@ def check_nothing_is_left(stream, network):
             assert process.backend.used == 0, "memory is left"
             assert not (worker.store.blocks)
             assert not (worker.store.recordings)
-            assert not (worker.store.copies or worker.store.pins or engine.admission._pinning)
+            assert not (worker.store.copies)
+            assert not (worker.store.pins)
+            assert not (engine.admission._pinning)
             assert not (engine._tracker.queues)
             assert not (engine._held)
             assert not (engine._queue)

@@ -359,6 +359,7 @@ class Network:
     def crash(self, process, cause):
         process.alive = False
         process.end()
+        process.backend.make_room = None  # It leads to all that the worker held.
         calls, process.calls = process.calls, []
         for call in calls:
             self.host.at(self.delay() * 10, "death", partial(call, cause))

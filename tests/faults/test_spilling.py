@@ -15,7 +15,7 @@ from tests.support.interpreter import interpreted
 SIZE = 1024
 BYTES = 8 * SIZE
 ON_CPU, AS_A_GPU = 0, 2
-"""Seeds of the simulation. The second gives workers a share of host memory, which they fill in the background."""
+"""Seeds of the simulation. The second gives each worker a share of host memory."""
 
 
 def fill(ex, count):

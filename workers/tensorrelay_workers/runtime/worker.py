@@ -36,7 +36,7 @@ SLOW = 20_000
 PATIENCE = 10.0
 """Seconds for which an op waits for memory while no earlier op ends, before it takes what there is."""
 SLOWEST_DISK = 50e6
-"""Bytes a second. The wait is longer by what spilled data would take, since a peer may be fetching as much."""
+"""Bytes a second. The wait grows with what is spilled, since a peer may be fetching as much."""
 TICK_SECONDS = 0.005
 IDLE_SECONDS = 0.5
 """After this long with nothing to do, or at most twice that, freed memory goes back to the device."""
