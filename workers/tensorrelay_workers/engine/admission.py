@@ -80,7 +80,7 @@ class MemoryAdmission:
     def _is_crowded(self, op: Op, need: int, *, is_patient: bool) -> bool:
         """Whether pinned memory would leave too little for the op, or with its own pin for an earlier one."""
         pins = op.step.is_collective or op.step.metered
-        wanted, has_spilled = self._total + need, self._has_spilled()
+        wanted, has_spilled = self._total + need + op.step.arena, self._has_spilled()
         if not (pins or (need and self._pinning)) or not (wanted or has_spilled):
             return False
         used, free = self._memory(sys.maxsize if has_spilled else wanted)
