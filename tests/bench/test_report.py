@@ -110,7 +110,7 @@ def test_what_would_waste_a_run_is_refused_before_it(asked, monkeypatch, tmp_pat
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     assert "matplotlib, which is not installed" in bench("devices", "--out=here").stderr
     monkeypatch.setitem(sys.modules, "faiss", None)
-    assert "pip install 'tensorrelay[bench]'" in bench().stderr
+    assert "pip install '.[bench]' in a clone" in bench().stderr
     assert not asked
 
 

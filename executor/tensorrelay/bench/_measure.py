@@ -6,7 +6,7 @@ import os
 import statistics
 import threading
 import time
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal, TypeVar
@@ -108,7 +108,7 @@ def require_peers(command: str, *modules: str) -> None:
             importlib.import_module(module)
         except ImportError as error:
             raise tr.UsageError(
-                f"{command} compares with {module}, which is not installed: pip install 'tensorrelay[bench]'"
+                f"{command} compares with {module}, which is not installed: pip install '.[bench]' in a clone"
             ) from error
 
 
@@ -146,6 +146,11 @@ def each(op: Callable[[], Any], count: int, finish: Callable[[Any], object] = id
         finish(op())
 
     return seconds(run) / count
+
+
+def resident_in(pids: Iterable[int]) -> Callable[[], int]:
+    processes = [*map(psutil.Process, pids)]
+    return lambda: sum(process.memory_info().rss for process in processes)
 
 
 @contextlib.contextmanager

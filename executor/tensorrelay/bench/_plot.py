@@ -37,7 +37,7 @@ _STYLE = {
 def require_matplotlib() -> None:
     if find_spec("matplotlib") is None:
         raise tr.UsageError(
-            "bench draws its plots with matplotlib, which is not installed: pip install 'tensorrelay[bench]'"
+            "bench draws its plots with matplotlib, which is not installed: pip install '.[bench]' in a clone"
         )
 
 

@@ -7,7 +7,6 @@ from statistics import geometric_mean
 from typing import Any
 
 import numpy as np
-import psutil
 
 import tensorrelay as tr
 from tensorrelay.bench import _programs_dask
@@ -20,6 +19,7 @@ from tensorrelay.bench._measure import (
     peak,
     placement,
     require_peers,
+    resident_in,
     seconds,
     within,
 )
@@ -88,7 +88,7 @@ def _growth(ex: tr.Executor, name: str, program: dict[str, Any], size: int, repe
     """Time and the workers' peak memory for each element, against those at a tenth of the size."""
     times, peaks = [], []
     _answer(program, program["make"](size // _GROWTH**2))
-    resident = _resident(ex)
+    resident = resident_in([worker.pid for worker in ex.workers])
     idle = resident()
     for own in size // _GROWTH, size:
         with peak(resident) as most:
@@ -118,8 +118,3 @@ def _growth(ex: tr.Executor, name: str, program: dict[str, Any], size: int, repe
 
 def _answer(program: dict[str, Any], inputs: Sequence[Any]) -> Any:
     return np.asarray(program["run"](*inputs))
-
-
-def _resident(ex: tr.Executor) -> Callable[[], int]:
-    processes = [psutil.Process(worker.pid) for worker in ex.workers]
-    return lambda: sum(process.memory_info().rss for process in processes)

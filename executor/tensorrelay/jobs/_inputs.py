@@ -124,7 +124,7 @@ def scipy(module: str) -> Any:
     try:
         return importlib.import_module(f"scipy.{module}")
     except ImportError as error:
-        raise tr.UsageError("sparse matrices need SciPy: pip install 'tensorrelay[sparse]'") from error
+        raise tr.UsageError('sparse matrices need SciPy: pip install ".[sparse]" in a clone') from error
 
 
 def sparse_matrix(source: Any) -> Any:

@@ -16,11 +16,30 @@ HERE = Path(__file__).parent
 
 # Zig's clang and linker are called by themselves, as `zig cc` would add as much time again to a small kernel.
 _KERNEL_FLAGS = (
-    *("clang", "-c", "-fPIC", "-fno-stack-protector", "-w", "-std=c++17", "-O1", "-fno-exceptions", "-fno-rtti"),
+    *(
+        "clang",
+        "-c",
+        "-fPIC",
+        "-fno-stack-protector",
+        "-w",
+        "-std=c++17",
+        "-O1",
+        "-fno-exceptions",
+        "-fno-rtti",
+    ),
     *("-fno-strict-aliasing", "-ffp-contract=off", "-fno-threadsafe-statics"),
     *("-fsanitize=alignment", "-fsanitize-trap=alignment"),
 )
-_RUNTIME_FLAGS = ("cc", "-target", f"{platform.machine()}-linux-gnu", "-c", "-g0", "-fPIC", "-O2", "-U_FORTIFY_SOURCE")
+_RUNTIME_FLAGS = (
+    "cc",
+    "-target",
+    f"{platform.machine()}-linux-gnu",
+    "-c",
+    "-g0",
+    "-fPIC",
+    "-O2",
+    "-U_FORTIFY_SOURCE",
+)
 _LINK_FLAGS = ("ld.lld", "-shared", "-Bsymbolic")
 
 

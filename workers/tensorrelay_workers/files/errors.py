@@ -24,7 +24,7 @@ def library(module: str, extra: str, label: str) -> Any:
     except ImportError as error:
         raise UsageError(
             f"{label}: needs {module.partition('.')[0]}, which {socket.gethostname()} lacks: "
-            f"pip install 'tensorrelay[{extra}]'"
+            f"pip install '.[{extra}]' in a clone"
         ) from error
 
 

@@ -10,6 +10,7 @@ from tensorrelay_workers.backends.base import Block, Launch, Plan
 from tensorrelay_workers.backends.staging import joined
 from tensorrelay_workers.engine.op import Job, Op, Run, Step
 from tensorrelay_workers.kernels.source import KernelSource
+from tensorrelay_workers.memory.store import Store
 from tensorrelay_workers.protocol.failure import Failure
 from tensorrelay_workers.protocol.host import Host
 from tensorrelay_workers.protocol.payload import Plain
@@ -26,7 +27,6 @@ from tensorrelay_workers.runtime.recording import Recording, Script
 from tensorrelay_workers.runtime.replay import Replay
 from tensorrelay_workers.runtime.schedule import Action, Routine, Schedule
 from tensorrelay_workers.runtime.scheduler import Scheduler
-from tensorrelay_workers.runtime.store import Store
 
 
 @dataclass(slots=True)
@@ -73,6 +73,7 @@ class Ranks:
         """A kernel that costs more than `slow` runs off the loop thread."""
         if signature.params["pattern"] == "replay":
             script = Script(self._backend, signature)
+            step.arena = script.scratch
             named: Any = lambda programs: dict(zip(script.kernels, programs, strict=True))  # noqa: E731
             return Prepared(
                 Plan(script.kernels, named),
@@ -106,8 +107,11 @@ class Ranks:
 
     def proceed(self, op: Op) -> Job | None:
         rank = self._ranks[op.collective]
+        # A slow stretch goes on even if the rank is broken off, which takes its pin away.
+        self._store.using = op.buffers
         if rank.coroutine is None:
             assert op.step.run is not None
+            self._store.pins[op.id] = op.buffers
             self._scheduler.ranks.add(op.collective)
             rank.coroutine = op.step.run(op.buffers, op.args, ())
         if (tracer := self._mailbox.tracer) is None:
@@ -118,6 +122,7 @@ class Ranks:
     def end(self, op: Op, *, failed: bool) -> list[int]:
         rank = self._ranks.pop(op.collective)
         rank.coroutine = None
+        self._store.pins.pop(op.id, None)
         if self.pinned is op:
             self.pinned = None
         self._mailbox.close(op.collective)
@@ -148,7 +153,7 @@ class Ranks:
 
     @contextmanager
     def _holding(self, signature: Signature, rank: _Rank, buffers: Sequence[int]) -> Iterator[list[Block]]:
-        fresh = [buffer for buffer in buffers if buffer not in self._store.blocks]
+        fresh = [buffer for buffer in buffers if buffer not in self._store]
         with self._store.holding(signature.operands, buffers) as blocks:
             yield blocks
         rank.fresh = fresh
