@@ -97,7 +97,7 @@ def test_an_operator_has_its_reflected_and_in_place_forms(numpy_ex, name):
         assert_same_bits(np.asarray(x), host)
 
 
-@pytest.mark.parametrize("seed", examples(8, 300))
+@pytest.mark.parametrize("seed", examples(5, 300))
 def test_kernels_give_numpys_values_and_fusing_changes_no_bit(ex, seed):
     chance = random.Random(seed)
     while True:

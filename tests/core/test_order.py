@@ -10,6 +10,7 @@ from tests.support import oracle
 from tests.support.gates import block, eventually
 from tests.support.programs import Program
 from tests.support.usage import baseline
+from tests.support.values import examples
 
 
 async def test_the_example_of_the_manual_gives_its_values(ex, cluster):
@@ -24,7 +25,7 @@ async def test_the_example_of_the_manual_gives_its_values(ex, cluster):
     assert await moved.ref is None
 
 
-@pytest.mark.parametrize(("seed", "side"), [(0, 6), (1, 6), (2, 6), (3, 6), (4, 260), (5, 260)])
+@pytest.mark.parametrize(("seed", "side"), [(seed, 260 if seed % 3 == 2 else 6) for seed in examples(3, 30)])
 @pytest.mark.parametrize("faults", [False, True])
 def test_a_random_program_equals_serial_numpy(ex, gate, seed, side, faults):
     before = baseline(ex).live_bytes

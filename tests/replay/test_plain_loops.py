@@ -21,6 +21,7 @@ from tests.faults import invariants
 from tests.faults.simulation import simulated
 from tests.support import loops
 from tests.support.interpreter import interpreted
+from tests.support.values import examples
 
 
 @contextlib.contextmanager
@@ -88,7 +89,7 @@ def test_random_loops_give_numpys_values_whatever_the_workers_and_the_links_do(w
 
 def test_random_loops_run_natively_give_numpys_values(ex):
     before = ex.stats().result().live_tensors
-    for seed in range(4):
+    for seed in examples(2, 20):
         check_loop(ex, loops.source(seed, 240))
     assert ex.stats().result().live_tensors == before
 

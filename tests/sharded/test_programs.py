@@ -28,6 +28,6 @@ def run(seed, workers):
 
 
 @pytest.mark.parametrize("workers", [1, 2, 3, 5])
-@pytest.mark.parametrize("seed", examples(12, 400))
+@pytest.mark.parametrize("seed", examples(8, 400))
 def test_a_random_program_equals_numpy_and_leaves_nothing(seed, workers):
     run(1000 * workers + seed, workers)

@@ -27,6 +27,8 @@ from tensorrelay.bench._measure import (
 
 OVERHEAD_MIB = 64
 """What a worker may grow by beyond `memory_limit`."""
+_IDLE_SECONDS = 2
+"""After this long a worker keeps no freed memory for the next op."""
 _TENSORS = 32
 _PASSES = 3
 _PERIOD = 1024
@@ -73,6 +75,7 @@ def _against_dask(ex: tr.Executor, limit: int, folder: str, repeats: int) -> lis
     expected = np.multiply(_loop([_make(np, 1, at) for at in range(_TENSORS)]), rows)
     _loop([_make(tr.numpy, rows, 0)])  # It loads the kernels, whose compiler would count as memory.
     ex.synchronize().result()
+    time.sleep(_IDLE_SECONDS)
     residents = [resident_in([worker.pid]) for worker in ex.workers]
     idle, growth = [resident() for resident in residents], []
 

@@ -79,7 +79,7 @@ def asarray(
         a = np.asarray(a)
     if copy is False:
         raise UsageError("asarray: copy is False, but the values have to be copied to the workers")
-    if (stored := sources.adopt(obj)) is not None:
+    if (stored := sources.adopt(a)) is not None:
         return asarray(placing.loaded(stream_of(like, device=device), here("asarray"), stored), dtype)
     try:
         host = checks.host_array("asarray", a, None if dtype is None else checks.dtype("asarray", dtype))

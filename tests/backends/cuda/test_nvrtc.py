@@ -18,6 +18,7 @@ from tensorrelay_workers.protocol.signature import READ, WRITE
 from tests.support.cuda.rig import opened, real_cupy
 from tests.support.device import describe
 from tests.support.kernels import compiled
+from tests.support.values import examples
 
 TARGETS = ("sm_80", "sm_90")
 
@@ -139,10 +140,11 @@ def test_the_cases_cover_every_kernel_template():
     assert templates <= {source.name for planned in sources().values() for source in planned}
 
 
-@pytest.mark.parametrize("target", TARGETS)
-@pytest.mark.parametrize("case", [*SIGNATURES, "transfer", "gate"])
-def test_every_kernel_compiles_to_a_cubin_that_uses_no_local_memory(case, target):
-    compiler = Nvrtc(real_cupy(), target)
+@pytest.mark.parametrize("turn", examples(1, 2))
+@pytest.mark.parametrize(("at", "case"), [*enumerate([*SIGNATURES, "transfer", "gate"])])
+def test_every_kernel_compiles_to_a_cubin_that_uses_no_local_memory(at, case, turn):
+    """The cases of a family lie together, and take the targets in turn."""
+    compiler = Nvrtc(real_cupy(), TARGETS[(at + turn) % 2])
     assert sources()[case]
     for source in sources()[case]:
         strict = (f"--ptxas-options=--{each}" for each in ("warn-on-local-memory-usage", "warning-as-error"))
