@@ -196,3 +196,13 @@ def test_the_jobs_take_every_source_and_search_its_own_fields_too(two):
         np.testing.assert_array_equal(rows(open_corpus(source), 7), DATA[7:])
     np.testing.assert_array_equal(rows(open_queries("ann.hdf5", open_corpus(DATA))), DATA[:2])
     assert rows(open_corpus(np.int32([[2**24 + 1]]))).item() == 2**24 + 1
+
+
+def test_a_glob_takes_each_part_once_and_skips_markers_and_empty_parts(two):
+    os.makedirs("parts/rest")
+    parquet("parts/_metadata", x=LISTS)
+    parquet("parts/0.parquet", x=LISTS[:3])
+    parquet("parts/1.parquet", x=pa.nulls(0))
+    parquet("parts/rest/2.parquet", x=LISTS[3:])
+    for pattern in "parts/*", "parts/**", "parts/**/*", "parts/_m*":
+        assert_holds(two, two.shard(pattern), DATA)

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from tensorrelay_workers.files import naming, tensors
@@ -61,6 +62,10 @@ def find(file: File, path: str, name: str | None) -> Table:
 
         asked = [] if name is None else [name] if name in schema.names else name.split(",")
         names = [naming.choose(schema.names, each, path, "column") for each in asked]
+        # In a part with no rows, pandas cannot tell the type of a column of lists.
+        if not table.metadata.num_rows and any(str(kind) == "null" for kind in schema.types):
+            nothing = Columns(file.label, (), (), np.dtype(float))
+            return Table(file.label, (0,), nothing.dtype, (file,), nothing)
         remedy = f"pick one as {path}:NAME, or several as {path}:NAME,NAME"
         chosen = Columns.of(file.label, schema, names, first_row, remedy)
         shape = (table.metadata.num_rows, *chosen.row_shape)

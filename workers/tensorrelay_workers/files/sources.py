@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+from pathlib import PurePath
 from typing import Any, cast
 
 from tensorrelay_workers.files import hdf5, headers, locations, naming, parquet, vectors, zarr_arrays
@@ -13,6 +14,8 @@ from tensorrelay_workers.files.stored import StoredArray, joined
 from tensorrelay_workers.protocol.errors import UsageError
 
 _FORMATS = "a .npy, .npz, .safetensors, HDF5, Parquet, .fvecs or .fbin file"
+_HIDDEN = ("_", ".")
+"""Spark, Dask and this package keep their own files under names that start so."""
 
 
 def is_path(value: Any) -> bool:
@@ -95,11 +98,22 @@ def _split(text: str) -> tuple[list[Location], str | None]:
             return [location], name
     patterns = [(path, name) for path, name in starts if re.search(r"[*?[]", path)]
     for path, name in patterns:
-        if found := locations.of(path).matches():
+        if found := _matches(path):
             return found, name
     if patterns:
         raise UsageError(f"{text}: No such file, and none matches it as a pattern")
     return [locations.of(text)], None
+
+
+def _matches(pattern: str) -> list[Location]:
+    """Without markers such as _SUCCESS, and with each part once, where `**` also matches its folder."""
+    is_hidden_wanted = os.path.basename(pattern.rstrip("/")).startswith(_HIDDEN)
+    found = {
+        path: each
+        for each in locations.of(pattern).matches()
+        if not (path := PurePath(each.text)).name.startswith(_HIDDEN) or is_hidden_wanted
+    }
+    return [each for path, each in found.items() if found.keys().isdisjoint(path.parents)]
 
 
 def _natural(location: Location) -> tuple[list[Any], str]:
@@ -121,8 +135,7 @@ def _open(
         if location.is_folder():
             if any(location.child(marker).exists() for marker in zarr_arrays.MARKERS):
                 return zarr_arrays.find(label, location, name)
-            # Spark, Dask and this package keep their own files under such names.
-            found = [location.child(each) for each in location.names() if not each.startswith(("_", "."))]
+            found = [location.child(each) for each in location.names() if not each.startswith(_HIDDEN)]
             if not found:
                 raise UsageError(f"{label}: the folder holds no parts")
             return _parts(label, [*found], name, default)
