@@ -1,4 +1,5 @@
 import os
+import pathlib
 
 import numpy as np
 import pytest
@@ -62,6 +63,33 @@ def test_a_write_that_is_stopped_or_killed_leaves_the_old_values(two, name, monk
     assert len(os.listdir()) == 2
     two.write(name, x).result()
     assert os.listdir() == [name]
+
+
+def test_order_holds_however_the_path_is_reached(two):
+    x, name = two.shard(DATA), "parts/in/a::b.zarr"
+    os.makedirs("parts/in")
+    two.write(name, x)
+    first, opened = two.shard("parts"), zarr.open_array(pathlib.Path(name), mode="r")
+    two.write(name, x + 1)
+    second = two.shard(opened)
+    two.write("a.npy", x + 2)
+    third = two.shard("a.npy")
+    two.write("a.npy", x)
+    tr.numpy.save("a", DATA + 3)
+    for at, each in enumerate([first, second, third, two.shard("a.npy")]):
+        np.testing.assert_array_equal(two.read(each).result(), DATA + at)
+
+
+def test_a_draft_that_another_executor_has_removed_replaces_nothing(two):
+    slow = drafts.ZarrDraft(os.path.abspath("a.zarr"), "0" * 32, "float32", DATA.shape, (5, 5))
+    slow.create()
+    opened = zarr.open_array(slow.path, mode="r+")
+    two.write("a.zarr", two.shard(DATA)).result()
+    opened[:5] = 1
+    with pytest.raises(FileNotFoundError):
+        slow.commit(set)
+    np.testing.assert_array_equal(stored("a.zarr"), DATA)
+    assert os.listdir() == ["a.zarr"]
 
 
 def test_what_cannot_be_written_is_refused_at_the_call_and_nothing_else_is_replaced(two):

@@ -4,6 +4,7 @@ import fnmatch
 import os
 from collections.abc import Callable, Sequence
 from functools import partial
+from pathlib import PurePath
 from typing import Any
 
 from tensorrelay._client.client import Client
@@ -78,13 +79,34 @@ class Ticket:
             _QUEUES.pop((self._client, self.folder), None)
 
 
-def finish_writes(client: Client, paths: Sequence[str | os.PathLike[str]]) -> None:
-    """Blocks until whatever this executor is writing at these paths is there, as a load needs its shape."""
+def pending_writes(client: Client) -> dict[str, Commit]:
+    """The latest write under way at each path."""
+    if not _QUEUES:
+        return {}
     with client.lock:
         queues = [queue for (owner, _), queue in [*_QUEUES.items()] if owner is client and queue]
-        pending = [(queue[0].folder, commit) for queue in queues if (commit := queue[0].pending())]
-    for target, commit in pending:
-        for path in paths:
-            given = os.path.realpath(os.path.expanduser(os.fsdecode(path).replace("\0", "")))
-            if given in (target, os.path.dirname(target)) or fnmatch.fnmatch(target, given):
+        return {queue[0].folder: commit for queue in queues if (commit := queue[0].pending())}
+
+
+def finish_writes(client: Client, paths: Sequence[str | os.PathLike[str]]) -> None:
+    """Blocks until what this executor is writing at or under these paths is there, for a load's shape."""
+    for target, commit in pending_writes(client).items():
+        holders = [target, *map(str, PurePath(target).parents)]
+        for given in map(_resolved, paths):
+            if given in holders or any(fnmatch.fnmatch(each, given) for each in holders):
                 commit.result()
+
+
+def finish_uses(path: str) -> None:
+    """Blocks until no executor reads or writes a path, so that this process may write it."""
+    target = _resolved(path)
+    for (client, folder), queue in [*_QUEUES.items()]:
+        if folder == target:
+            with client.lock:
+                last = queue[-1:]
+            for ticket in last:
+                ticket._over.result()
+
+
+def _resolved(path: str | os.PathLike[str]) -> str:
+    return os.path.realpath(os.path.expanduser(os.fsdecode(path).replace("\0", "")))

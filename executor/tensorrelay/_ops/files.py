@@ -10,7 +10,7 @@ from tensorrelay._client.token import Token
 from tensorrelay._ir.primitive import Kernel
 from tensorrelay._ir.site import op_of
 from tensorrelay._ops.bind import bind
-from tensorrelay._ops.checkpoint_order import finish_writes
+from tensorrelay._ops.checkpoint_order import finish_writes, pending_writes
 from tensorrelay._ops.handle import Tensor
 from tensorrelay._passes.reshard.builder import Local
 from tensorrelay._passes.stream import Stream
@@ -49,6 +49,14 @@ def find(stream: Stream, op: str, source: Any) -> StoredArray | None:
     listed = source if isinstance(source, list | tuple) else [source]
     if listed and all(map(sources.is_path, listed)):
         finish_writes(stream.client, listed)
+    # Only the stored array can tell where an open Zarr array or a link in a folder leads.
+    pending = pending_writes(stream.client)
+    with prefixed(op):
+        stored = sources.find(source)
+    if stored is None or not (late := [pending[path] for path in stored.paths if path in pending]):
+        return stored
+    for commit in late:
+        commit.result()
     with prefixed(op):
         return sources.find(source)
 

@@ -10,7 +10,7 @@ from tensorrelay._api import conversion
 from tensorrelay._api.devices import Device
 from tensorrelay._ir.site import here
 from tensorrelay._ops import files, placing, writing
-from tensorrelay._ops.checkpoint_order import finish_writes
+from tensorrelay._ops.checkpoint_order import finish_uses, finish_writes
 from tensorrelay._ops.handle import Tensor
 from tensorrelay._passes.stream import Stream
 from tensorrelay.numpy._base import asarray, stream_of
@@ -86,7 +86,10 @@ def save(file: Any, arr: Any, allow_pickle: bool = True) -> None:
     """It blocks until the file is there. A name that ends in .zarr gives a Zarr array."""
     is_zarr = sources.is_path(file) and os.fsdecode(file).rstrip("/").endswith(".zarr")
     if not (is_zarr or (sources.is_path(file) and isinstance(arr, Tensor))):
-        np.save(file, np.asanyarray(arr), allow_pickle)
+        values = np.asanyarray(arr)
+        if sources.is_path(file):
+            finish_uses(f"{os.fsdecode(file).removesuffix('.npy')}.npy")
+        np.save(file, values, allow_pickle)
         return
     x, path = asarray(arr), os.fsdecode(file)
     conversion.warn_of_blocking(x._stream, "np.save()", "ex.write()", 3)

@@ -8,6 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
@@ -68,7 +69,11 @@ class Draft(ABC):
                     and found[1] == _short(name)
                     and (found[2] == self.save_id or found[2] not in under_way())
                 ):
-                    _remove(os.path.join(folder, each))
+                    # It may be another executor's, which must not be able to commit a half-removed draft.
+                    doomed = os.path.join(folder, f"{each.removesuffix('.old')}.old")
+                    with suppress(OSError):
+                        os.rename(os.path.join(folder, each), doomed)
+                    _remove(doomed)
 
     def discard(self) -> None:
         _remove(self.path)
@@ -127,7 +132,8 @@ class ZarrDraft(Draft):
         with writing(self.target):
             self._require_replaceable()
             os.mkdir(self.path)
-            zarr.create_array(self.path, shape=self.shape, dtype=DTYPES[self.dtype], chunks=self.chunks)
+            # Zarr would take a string with `::` in it for a chain of addresses.
+            zarr.create_array(Path(self.path), shape=self.shape, dtype=DTYPES[self.dtype], chunks=self.chunks)
             _sync_file(os.path.join(self.path, MARKERS[0]))
 
     def write(self, corner: Shape, tensor: Tensor) -> None:
@@ -136,7 +142,7 @@ class ZarrDraft(Draft):
         # Without this a chunk of -0.0 could be left out, as being all the fill value.
         with writing(self.target), zarr.config.set({"array.write_empty_chunks": True}):
             os.stat(self.path)
-            array, folders = zarr.open_array(self.path, mode="r+"), {self.path}
+            array, folders = zarr.open_array(Path(self.path), mode="r+"), {self.path}
             for start, chunk in tensor.tiles(corner, self.chunks):
                 array[tensors.key(start, chunk.layout.shape)] = chunk.values()
                 name = array.metadata.encode_chunk_key(tuple(map(int.__floordiv__, start, self.chunks)))
@@ -150,12 +156,14 @@ class ZarrDraft(Draft):
         if not os.path.exists(self.target) or (os.path.isdir(self.target) and not os.listdir(self.target)):
             return
         try:
-            library("zarr", "zarr", self.target).open_array(self.target, mode="r")
+            library("zarr", "zarr", self.target).open_array(Path(self.target), mode="r")
         except (OSError, ValueError, KeyError, TypeError):
             raise UsageError(f"{self.target} exists and is not a Zarr array, so it is not replaced") from None
 
     def _rename(self) -> None:
         self._require_replaceable()
+        # If another executor's write has removed the draft, zarr has made its folder again for later chunks.
+        os.stat(os.path.join(self.path, MARKERS[0]))
         # No folder can be renamed over another, so for a moment the array is absent.
         with suppress(FileNotFoundError):
             os.rename(self.target, f"{self.path}.old")
