@@ -12,6 +12,7 @@ from tensorrelay_workers.protocol.dtypes import DTYPES, FLOATS
 from tensorrelay_workers.protocol.errors import OutOfMemoryError
 from tensorrelay_workers.protocol.signature import READ, WRITE, Operand, Signature
 from tests.support import device
+from tests.support.cuda.rig import DEVICES
 from tests.support.device import assert_same_bits, sample
 
 
@@ -205,10 +206,9 @@ def test_rows_move_whole_in_wide_units_and_the_last_duplicate_wins_across_batche
         assert_same_bits(x, expected)
 
 
+@pytest.mark.parametrize("backend", DEVICES, indirect=True)
 @pytest.mark.parametrize("function", ["gather", "scatter", "scatter_add"])
 def test_a_gpu_skips_a_trusted_index_that_an_aborted_transfer_has_garbled(backend, function):
-    if backend.name != "cuda":
-        pytest.skip("Only transfers between GPUs are aborted under the kernels that follow them.")
     x, rows, index = np.array([0, 0, 7], "int32"), np.array([1, 7, 3], "int32"), np.array([1 << 40, 1, -4])
     uses = [("x", x, READ | WRITE), ("rows", rows, READ | WRITE), ("index", index, READ)]
     run(backend, function, uses, axis=0, labels=(None,))

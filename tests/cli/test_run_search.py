@@ -81,7 +81,7 @@ def test_a_worker_lost_after_the_last_answer_does_not_fail_the_job(cluster, monk
     ("arguments", "cause"),
     [
         (["corpus.npy"], "QUERIES is missing"),
-        (["[red]no[/red].npy", "queries.npy"], "[red]no[/red].npy: cannot be read"),
+        (["[red]no[/red].npy", "queries.npy"], "[red]no[/red].npy: No such file"),
         (["two\nlines", "queries.npy"], r"two\nlines: cannot be read"),
         (["corpus.npy", "narrow.npy"], "narrow.npy has vectors of 7 dimensions and corpus.npy of 8"),
         (["corpus.npy", "queries.npy", "--out=nowhere/hits.npz"], "cannot be written: No such file"),

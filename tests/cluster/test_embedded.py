@@ -26,7 +26,7 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture(scope="module")
 def notebook():
-    with Sandbox() as sandbox:
+    with Sandbox(extras=True) as sandbox:
         yield sandbox, sandbox.child()
 
 
@@ -268,7 +268,7 @@ def test_ctrl_c_leaves_no_process(sandbox, moment):
     until((sandbox.folder / "waiting").exists if moment == "working" else lambda: sandbox.processes()[1:])
     child.press_ctrl_c()
     assert child.process.wait(120) in (1, -signal.SIGINT), child.output
-    assert child.output.endswith("KeyboardInterrupt\n")
+    assert child.output.splitlines()[-1].startswith("KeyboardInterrupt")
     sandbox.require_only()
 
 

@@ -69,7 +69,7 @@ def environment():
 
 @pytest.fixture(scope="module")
 def sandbox():
-    with Sandbox() as sandbox:
+    with Sandbox(extras=True) as sandbox:
         sandbox.bystander = sandbox.child()
         sandbox.environment = sandbox.bystander.run(environment)
         (sandbox.folder / "cupy.py").write_text(NO_CUPY)

@@ -91,7 +91,7 @@ def test_it_runs_the_search_job_beside_a_users_own_workers_and_executor(run, tmp
 
 
 def test_it_runs_on_the_oldest_ray_quietly_and_leaves_no_process(venv):
-    with Sandbox() as sandbox:
+    with Sandbox(extras=True) as sandbox:
         environment = sandbox.environment()
         offline = ROOT / "tests" / "support" / "offline"
         environment["PYTHONPATH"] = os.pathsep.join(map(str, [venv.parent / "oldest-ray", offline]))

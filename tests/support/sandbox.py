@@ -19,9 +19,13 @@ ROOT = Path(__file__).parents[2]
 
 
 class Sandbox:
-    """Its processes are known by their working folder, which an orphan keeps too."""
+    """Its processes are known by their working folder, which an orphan keeps too.
 
-    def __init__(self):
+    Its Ray runs as after a plain install, unless `extras` gives it the dashboard and the metrics agent.
+    """
+
+    def __init__(self, *, extras=False):
+        self._extras = extras
         # Not under pytest's folder: the paths of Ray's sockets have to fit 107 bytes.
         self.folder = Path(tempfile.mkdtemp(prefix="tr-", dir="/tmp")).resolve()
         self._children = []
@@ -45,6 +49,7 @@ class Sandbox:
         environment |= dict.fromkeys(["HOME", "RAY_TMPDIR", "TENSORRELAY_TEST_SANDBOX"], str(self.folder))
         environment["PYTHONPATH"] = os.pathsep.join(map(str, filter(None, [self.folder, *path])))
         environment["CUDA_VISIBLE_DEVICES"] = ""
+        environment["TENSORRELAY_TEST_RAY"] = "default" if self._extras else "minimal"
         return environment
 
     def child(self, *launcher):

@@ -42,5 +42,8 @@ def _audit(event, args):
         raise PermissionError(f"the sandbox refuses {event} to {host}")
 
 
+if os.environ["TENSORRELAY_TEST_RAY"] == "minimal":
+    # Ray imports this to learn whether its extras are installed.
+    sys.modules["ray.dashboard.optional_deps"] = None
 sys.addaudithook(_audit)
 _record("guarded", os.getpid())

@@ -74,6 +74,7 @@ _cluster_mode = _Variable("ray._private.ray_constants", "ENABLE_RAY_CLUSTER")
 _uv_hook = _Variable("ray._private.ray_constants", "RAY_ENABLE_UV_RUN_RUNTIME_ENV")
 _join_attempts = _Variable("ray._private.ray_constants", "NUM_REDIS_GET_RETRIES")
 _start_api_server = _Variable("ray._private.node:Node", "start_api_server")
+_start_monitor = _Variable("ray._private.node:Node", "start_monitor")
 _node = _Variable("ray._private.worker", "_global_node")
 _find("ray._private.node:Node.__init__", using="all_processes")
 
@@ -92,6 +93,8 @@ def on_loopback() -> Iterator[None]:
         # Without a dashboard the API server only gathers usage statistics, and it asks cloud metadata
         # addresses even when those are off.
         _start_api_server.patched(lambda *args, **options: None),
+        # On one machine the autoscaler has nothing to do, and its process is a seventh of a start's CPU time.
+        _start_monitor.patched(lambda node: None),
         # Under `uv run` Ray would copy the project and install it again for the workers.
         _uv_hook.patched(False),
     ):
