@@ -41,6 +41,19 @@ def test_transfers_of_a_view_touch_only_its_elements(backend):
         np.testing.assert_array_equal(read(backend, block, device.layout_of(window)), window)
 
 
+def test_a_copy_with_no_plan_packs_and_unpacks_a_view(backend):
+    source, expected = sample("uint16", (6, 8)), np.zeros((6, 8), np.uint16)
+    whole, packed = device.layout_of(source), Layout("uint16", (4,), (1,), 3, 48)
+    expected[0, 3:7] = expected[2, 1:5] = expected[5:1:-1, 7] = source[1:5, 2]
+    with backend.scratch(whole.nbytes) as src, backend.scratch(whole.nbytes) as dst:
+        backend.upload(src, whole, source)
+        backend.clear(dst)
+        backend.copy(dst, packed, src, device.layout_of(source[1:5, 2]))
+        for view in expected[2, 1:5], expected[5:1:-1, 7]:
+            backend.copy(dst, device.layout_of(view), dst, packed)
+        np.testing.assert_array_equal(read(backend, dst, whole), expected)
+
+
 @pytest.mark.parametrize("nbytes", [0, 1, 1000, (1 << 20) + 1, 5 << 20])
 def test_blocks_are_aligned_and_counted(backend, nbytes):
     before = backend.used

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import tensorrelay as tr
-from tensorrelay._passes.reshard import builder
+from tensorrelay._passes.reshard import builder, tiles
 from tests.support import gpu_paths
 from tests.support.gates import block, eventually
 
@@ -59,6 +59,30 @@ def test_copies_and_collectives_give_numpys_values_in_any_layout(ex, small):
     expected[:, ::2] = expected[:, 1::2]
     for each in x:
         np.testing.assert_array_equal(ex.read(each).result(60), expected)
+
+
+def test_rows_that_go_by_index_stay_on_the_devices(gpus, path):
+    def counts():
+        by_path = gpu_paths.paths(gpus).get((0, 1), (path, "", 0))
+        return by_path[0], by_path[2], gpus.stats().result(60).sent_bytes
+
+    host, picks = ramp(64, 512), np.random.default_rng(0).integers(64, size=64)
+    written, added = host.copy(), host.copy()
+    written[picks] = host
+    np.add.at(added, picks, host)
+    # Half of a shard is a round, so a later rank's rows come before some of an earlier one's.
+    with mock.patch.object(tiles, "LEAST_TILE_BYTES", host.nbytes // 4 + 128):
+        (x, y, z), at, (_, direct, total) = [gpus.shard(host) for _ in range(3)], gpus.shard(picks), counts()
+        y[at] = x
+        for result, expected in (x[at], host[picks]), (y, written), (tr.scatter_add(z, at, x), added):
+            np.testing.assert_array_equal(np.asarray(result), expected)
+    strangers = np.count_nonzero(picks // 32 != np.arange(64) // 32)
+    assert counts() == (path, direct + 3 * strangers * 2048, total + 3 * strangers * (2048 + 4))
+
+    (_, direct, total), keys = counts(), -ramp(5000, 2).astype(float)
+    np.testing.assert_array_equal(np.asarray(tr.sort(gpus.shard(keys), 0)), np.sort(keys, 0))
+    _, direct_after, total_after = counts()
+    assert direct_after - direct > 0.8 * (total_after - total) > 0
 
 
 def test_a_captured_step_with_edge_rows_and_a_sum_is_one_launch_and_stops_at_until(ex, request):

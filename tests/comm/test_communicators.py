@@ -82,6 +82,19 @@ def test_every_pair_exchanges_in_order_and_no_rank_waits_for_the_whole_device(pa
 
 
 @both
+def test_one_group_takes_uneven_pieces_to_and_from_every_peer_and_a_rank_may_have_none(path):
+    def work(each):
+        rank, peers = each.rank, sorted({0, 1, 2} - {each.rank}) if each.rank < 3 else []
+        group = [each.send(peer, rank, 4 * (1 + rank)) for peer in peers]
+        group += (Transfer(False, peer, each.into.address + 40 * peer, 4 * (1 + peer)) for peer in peers)
+        each.issue(*[group] * bool(group), join=False)
+        each.communicator.await_transfers(0)
+        return each.received() - {-1}
+
+    assert together(work, connected(made(path, 4))) == [{1, 2}, {0, 2}, {0, 1}, set()]
+
+
+@both
 def test_kernels_pass_a_transfer_that_they_have_not_joined(path):
     first, second = connected(made(path, 2))
     second.issue([second.receive(0)], join=False)

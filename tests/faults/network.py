@@ -29,6 +29,7 @@ from tensorrelay_workers.memory.store import Store
 from tensorrelay_workers.protocol.host import Unreachable
 from tensorrelay_workers.runtime.paths import Seat
 from tensorrelay_workers.runtime.worker import Worker
+from tests.faults.gpus import Gpu
 from tests.faults.wires import Reactor, Wires
 from tests.support import kernels
 
@@ -55,10 +56,13 @@ class Process:
         self.network, self.name, self.alive = network, name, True
         self.calls = []
         self.reactor, self.gateway, self.shared = Reactor(self), None, None
+        self.gpu, self.asleep_until = None, 0
         self._free_at = {}
 
     def end(self):
         """Closes its files and sockets, as the system would."""
+        if self.gpu is not None:
+            self.gpu.switch_off()
         if self.gateway is not None:
             self.gateway.close()
             self.uplink.link.drop()
@@ -83,7 +87,9 @@ class Process:
     def at(self, delay, label, callback):
         def run():
             try:
-                if self.alive:
+                if self.alive and self.now() < self.asleep_until:
+                    self.at(self.asleep_until - self.now(), label, callback)
+                elif self.alive:
                     callback()
             except DeviceLostError as error:
                 self.network.crash(self, str(error.with_traceback(None)))
@@ -101,6 +107,9 @@ class Process:
 
     def background(self, pool, work, then):
         def run():
+            if self.gpu is not None and pool in ("op", "transfers"):
+                self.gpu.run(work, then)
+                return
             try:
                 self.post(partial(then, work(), None))
             except Exception as error:
@@ -241,8 +250,8 @@ def _backend_class():
 class Network:
     """A simulated `Transport`, and the clock."""
 
-    def __init__(self, seed, *, memory_limit, spill_dir, after_each_event, channels):
-        """`channels` is one of CHANNELS."""
+    def __init__(self, seed, *, memory_limit, spill_dir, after_each_event, channels, cards=None):
+        """`channels` is one of CHANNELS. With `cards`, each worker is a GPU on the card of its letter."""
         self.random = random.Random(seed)
         self.now, self.trace = 0.0, []
         self.stored = weakref.WeakSet()
@@ -252,7 +261,8 @@ class Network:
         self.on_message = lambda sender, addressee, message: None
         self.on_batch = self.on_report = lambda process, message: None
         self.flakiness = self.random.choice([0, 0.05, 0.25])
-        self._asynchronous = self.random.random() < 0.4
+        self._asynchronous = self.random.random() < 0.4 or cards is not None
+        self._cards, self.communicators = cards, []
         self._memory_limit = memory_limit
         self._spill_dir = spill_dir
         self._after_each_event = after_each_event
@@ -299,6 +309,8 @@ class Network:
         process.backend.scribbles = self._spill_dir is not None
         if self._asynchronous and self._spill_dir is not None:
             process.backend.host = _Host(self._memory_limit // 2)
+        if self._cards is not None:
+            process.gpu = Gpu(process, self._cards[index])
         store = Store(process.backend, self._spill_dir)
         loader = Loader(process, process.backend, Tiers(_BINARIES, _BINARIES, Counters()))
         lost = loss(incarnation, process.name, "in transit")
@@ -306,7 +318,7 @@ class Network:
         process.worker = Worker(process, channels, store, loader, index, lost, Seat())
         self._watch_patience(process.worker.engine.admission)
         self.workers.append(process)
-        info = WorkerInfo(index, "cpu", "node", len(self.workers))
+        info = WorkerInfo(index, "cuda" if self._cards else "cpu", "node", len(self.workers))
         return Peer(
             process,
             info,

@@ -11,6 +11,7 @@ import random
 import numpy as np
 
 import tensorrelay as tr
+from tensorrelay._passes.reshard import builder
 from tests.faults import invariants, simulation
 from tests.support import array_programs
 from tests.support.interpreter import interpreted
@@ -45,14 +46,16 @@ class _Program(array_programs.ArrayProgram):
             self.causes.add(tr.OpCancelledError)
 
 
-def run_schedule(seed, spill_dir=None):
+def run_schedule(seed, spill_dir=None, cards=None):
     """Raises AssertionError if a rule is broken. Gives the trace, and every read's error or None."""
     chance = random.Random(f"resharding {seed}")
     limits = simulation.small_limits(chance.choice) | array_programs.small_limits(chance)
     workers, memory_limit = chance.randint(2, 5), chance.choice([None, None, None, 3000])
     if spill_dir is not None:
         memory_limit = chance.choice([600, 1500, 3000])
-    options = {"memory_limit": memory_limit, "spill_dir": spill_dir, "limits": limits}
+    options = {"memory_limit": memory_limit, "spill_dir": spill_dir, "limits": limits, "cards": cards}
+    if cards is not None:
+        limits[builder] |= {"HOST_BYTES": 0}
     logging.disable(logging.ERROR)
     try:
         with interpreted(seed, workers, **options) as (ex, network):
@@ -71,7 +74,7 @@ def run_schedule(seed, spill_dir=None):
             invariants.check_nothing_is_left(ex._stream, network)
             return trace, errors
     except Exception as error:
-        error.add_note(f"seed {seed}: resharding.run_schedule({seed}, {spill_dir!r}) repeats it")
+        error.add_note(f"seed {seed}: resharding.run_schedule({seed}, {spill_dir!r}, {cards!r}) repeats it")
         raise
     finally:
         logging.disable(logging.NOTSET)

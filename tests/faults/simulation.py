@@ -55,7 +55,9 @@ def small_limits(choose):
 
 
 @contextlib.contextmanager
-def simulated(seed, workers, *, memory_limit=None, spill_dir=None, limits=None, channels="ray", checked=True):
+def simulated(
+    seed, workers, *, memory_limit=None, spill_dir=None, limits=None, channels="ray", checked=True, cards=None
+):
     """An executor on a `Network`. A call that would wait runs the network instead.
 
     Unless it is `checked`, no invariant is looked at and no message is lost.
@@ -89,6 +91,7 @@ def simulated(seed, workers, *, memory_limit=None, spill_dir=None, limits=None, 
             spill_dir=spill_dir,
             after_each_event=check if checked else len,
             channels=channels,
+            cards=cards,
         )
         network.flakiness *= checked
         peers = [network.spawn(index, FIRST_LOSS + index) for index in range(workers)]

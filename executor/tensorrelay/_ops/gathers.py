@@ -25,6 +25,13 @@ from tensorrelay_workers.protocol.signature import READ, WRITE
 
 MOST_ROUND_BYTES = 4 << 20
 """Of the rows that a worker asks for or sends in one round."""
+_GPU_ROUNDS = 8
+"""GPUs take that many rounds at once, since they have to meet for each."""
+
+
+def round_bytes(plan: Builder, workers: Sequence[int]) -> int:
+    on_gpus = all(plan.machines[worker].device == "cuda" for worker in workers)
+    return MOST_ROUND_BYTES * (_GPU_ROUNDS if on_gpus else 1)
 
 
 class _Indexed(Composite):
@@ -101,9 +108,16 @@ class _Indexed(Composite):
                 [Region(at, x.layouts[worker]) for at, x in indices], own_picks[-1]
             )
 
-        pick_bytes = math.prod(self._rows_shape(spec.shape, ())) * spec.dtype.itemsize + 8 * count
-        budget = min(tiles.budget(spec.shard_bytes), MOST_ROUND_BYTES)
-        batch = max(min(budget // pick_bytes, max(map(math.prod, own_picks))), 1)
+        row_bytes, sizes = (
+            math.prod(self._rows_shape(spec.shape, ())) * spec.dtype.itemsize,
+            [*map(math.prod, own_picks)],
+        )
+        budget = min(tiles.budget(spec.shard_bytes), round_bytes(plan, members))
+        # The host works through a round's indices without a break, on any device.
+        most = max(min(budget // (row_bytes + 8 * count), MOST_ROUND_BYTES // 8 // count), 1)
+        batch = max(min(most, max(sizes)), 1)
+        # An owner's share of random picks varies a little about a batch.
+        room = max(min(most + most // 4, batch * len(sizes), sum(sizes)), 1)
         indexed, split = spec.shape[self.axis : self.axis + count], spec.placement
         route = Route(
             function,
@@ -114,10 +128,11 @@ class _Indexed(Composite):
             [*map(members.index, split.workers)],
             [*map(members.index, placement.workers)],
             batch,
+            room,
             max(sum(1 for _ in batches(picks, batch)) for picks in own_picks),
         )
         ranks = {worker: (uses[worker], dict[str, object]()) for worker in members}
-        plan.collective("route", ranks, 0, route=route, small=False)
+        plan.collective("route", ranks, max(sizes) * row_bytes, route=route, small=False)
 
 
 def _is_small(table: Spec, rows_bytes: int, rows: Placement) -> bool:

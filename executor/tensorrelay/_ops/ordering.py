@@ -16,7 +16,7 @@ from tensorrelay._ops import checks, library, manipulation
 from tensorrelay._ops.bind import bind
 from tensorrelay._ops.elementwise import apply
 from tensorrelay._ops.folds import map_own
-from tensorrelay._ops.gathers import MOST_ROUND_BYTES, TakeAlong
+from tensorrelay._ops.gathers import TakeAlong, round_bytes
 from tensorrelay._ops.handle import Tensor
 from tensorrelay._passes.reshard.builder import Builder, Composite
 from tensorrelay_workers.protocol.collective import Partition
@@ -108,9 +108,10 @@ class Sort(Composite):
             )
             for worker in placement.workers
         }
-        batch = max(MOST_ROUND_BYTES // 8 // len(ranks), 1)
+        batch = max(round_bytes(plan, placement.workers) // 8 // len(ranks), 1)
         partition = Partition(tuple(placement.lengths), self.descending, batch)
-        plan.collective("partition", ranks, 0, partition=partition, small=False)
+        line_bytes = max(placement.lengths) * max(ref.spec.dtype.itemsize for ref in refs)
+        plan.collective("partition", ranks, line_bytes, partition=partition, small=False)
 
 
 def sort(x: Any, /, axis: int | None = -1, *, descending: bool = False, stable: bool = True) -> Any:

@@ -256,6 +256,11 @@ class Backend(ABC):
         passed. Otherwise it may be a view of the block, to be copied before the next op.
         """
 
+    def copy(self, dst: Block, dst_layout: Layout, src: Block, src_layout: Layout) -> None:
+        """For layouts that no plan can foresee. They are alike in shape and dtype and do not overlap, and at
+        least one is contiguous."""
+        self.array(dst, dst_layout, writable=True)[...] = self.array(src, src_layout, writable=False)
+
     @abstractmethod
     def array(self, block: Block, layout: Layout, *, writable: bool) -> Any:
         """The tensor, without a copy, as the NumPy or CuPy array that a user's function gets."""

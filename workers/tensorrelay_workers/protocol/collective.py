@@ -75,7 +75,9 @@ class Route(NamedTuple):
     senders: Sequence[int]
     """The ranks that have picks, in the order of those."""
     batch: int
-    """The most picks that a rank handles in a round."""
+    """The most picks that a sender handles in a round."""
+    room: int
+    """The most rows that an owner stages at once."""
     rounds: int
 
 

@@ -49,6 +49,19 @@ def stages_of(schedule: Schedule) -> list[Stage]:
     return stages
 
 
+def groups_of(outgoing: Mapping[int, Region], incoming: Mapping[int, Region]) -> list[Group]:
+    """For contiguous regions, by worker. Each group has the next piece of every one of them."""
+    pieces = (
+        [
+            Span(sends, worker, slot, layout.byte_offset + done, min(layout.nbytes - done, MESSAGE_BYTES))
+            for done in range(0, layout.nbytes, MESSAGE_BYTES)
+        ]
+        for sends, regions in ((True, outgoing), (False, incoming))
+        for worker, (slot, layout) in regions.items()
+    )
+    return [[*filter(None, group)] for group in itertools.zip_longest(*pieces)]
+
+
 def _spans(stages: Sequence[Stage]) -> Iterator[Span]:
     return (span for stage in stages if isinstance(stage, list) for span in stage)
 
@@ -67,10 +80,10 @@ def run(
     path: Path,
     stages: Sequence[Stage],
     blocks: Mapping[int, Block],
-    kernels: Sequence[Kernel],
-    scalars: Sequence[Any],
+    kernels: Sequence[Kernel] = (),
+    scalars: Sequence[Any] = (),
 ) -> Generator[Job | None, None, None]:
-    """A rank's share of a collective, once all have committed to the path."""
+    """A rank's share of a collective, or of one of its exchanges, once all have committed to the path."""
     communicator = path.communicator
     assert communicator is not None
 

@@ -78,8 +78,10 @@ class Mailbox:
         """Copies the payloads, which are flat bytes, unless a channel takes the loan."""
         if self.tracer is not None:
             self.tracer.messaged((collective, self.index, worker, step), sent=True)
-        if step[0] >= 0:  # A negative tag is a replay's agreement, which holds no tensor data.
-            self.count(collective, sum(map(len, payloads)))
+        # A negative tag is an agreement, and a negative first item is a routine's counts. Neither is tensor
+        # data.
+        if step[0] >= 0 and items:
+            self.count(collective, sum(map(len, payloads[1:] if items[0] < 0 else payloads)))
         self._channels.send(worker, Message(collective, self.index, step, items, payloads), loan)
 
     def resolve(self, external: Sequence[int]) -> None:

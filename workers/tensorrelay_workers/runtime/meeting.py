@@ -29,15 +29,23 @@ class Meeting:
     """Every rank makes the same calls. Each is a coroutine that steps aside whenever it has to wait."""
 
     def __init__(
-        self, host: Host, mailbox: Mailbox, mover: Mover, members: Sequence[int], pin: Callable[[bool], None]
+        self,
+        host: Host,
+        mailbox: Mailbox,
+        mover: Mover,
+        members: Sequence[int],
+        pin: Callable[[bool], None],
+        number: int,
     ) -> None:
-        """`pin` hears whether the engine must now go on with this rank alone."""
+        """`pin` hears whether the engine must now go on with this rank alone. `number` tells the meeting from
+        the rank's others."""
         self.workers = tuple(sorted(members))
         self.rank = self.workers.index(mailbox.index)
         self.mover = mover
         self._host = host
         self._mailbox = mailbox
         self._pin = pin
+        self._tag = _TAG - number
         self._step = 0
 
     def gather(self, value: Any) -> Generator[None, None, list[Any]]:
@@ -100,7 +108,7 @@ class Meeting:
 
     def _next(self) -> tuple[int, int]:
         self._step += 1
-        return _TAG, self._step
+        return self._tag, self._step
 
     def _send(self, worker: int, step: tuple[int, int], value: Any) -> Generator[None, None, None]:
         while self._mailbox.addresses.get(worker) is None:

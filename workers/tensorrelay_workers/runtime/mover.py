@@ -14,9 +14,8 @@ from tensorrelay_workers.protocol.dtypes import DTYPES
 from tensorrelay_workers.protocol.host import Host
 from tensorrelay_workers.protocol.layout import Layout
 from tensorrelay_workers.protocol.payload import bytes_of
-from tensorrelay_workers.protocol.region import Region
 from tensorrelay_workers.runtime.mailbox import Mailbox
-from tensorrelay_workers.runtime.schedule import Action, Compute, Land, Pack, Receive, Routine, Send
+from tensorrelay_workers.runtime.schedule import Action, Compute, Land, Pack, Peers, Receive, Routine, Send
 
 BREATH = 8 << 20
 """Bytes that a rank moves before it lets the worker look at the outside."""
@@ -44,6 +43,7 @@ class Mover:
         collective: int,
         wake: Callable[[], None],
         patience: Callable[[], float],
+        peers: "PeersOf",
     ) -> None:
         """`patience` gives the seconds for which it blocks for a message before it steps aside."""
         self.items: dict[int, NDArray[Any]] = {}
@@ -54,6 +54,7 @@ class Mover:
         self.collective = collective
         self.wake = wake
         self._patience = patience
+        self._peers = peers
         self._downloading = False
         self._moved = self._received = 0
         self._loans: dict[Loan, list[NDArray[np.uint8]]] = {}
@@ -115,10 +116,11 @@ class Mover:
                 elif type(action) is Compute:
                     if loans:
                         yield from self._await_loans(None)
-                    yield from _launch(kernels, action, blocks, scalars if action.is_own else ())
+                    yield from run_kernel(kernels, action, blocks, scalars if action.is_own else ())
                 elif type(action) is Routine:
                     yield from self._await_loans(None)
-                    yield from action.run(_Peers(self, members, blocks, kernels, tag))
+                    yield from action.run(self._peers(self, action, members, blocks, kernels, tag))
+                    self._windows.clear()  # Its regions depend on the data, and so do not come again.
                 if self._moved > BREATH:
                     yield from self.breathe()
             if loans:
@@ -236,7 +238,11 @@ class Mover:
             return window
 
 
-def _launch(
+PeersOf = Callable[[Mover, Routine, Sequence[int], Mapping[int, Block], Sequence[Kernel], int], Peers]
+"""Gives what a routine works with. The last four arguments are those of `Mover.run`."""
+
+
+def run_kernel(
     kernels: Sequence[Kernel], action: Compute, blocks: Mapping[int, Block], scalars: Sequence[Any]
 ) -> Iterator[Job]:
     launch, is_slow = kernels[action.kernel]
@@ -245,50 +251,3 @@ def _launch(
         yield job
     else:
         job()
-
-
-class _Peers:
-    """Carries out what a routine asks for."""
-
-    def __init__(
-        self,
-        mover: Mover,
-        members: Sequence[int],
-        blocks: Mapping[int, Block],
-        kernels: Sequence[Kernel],
-        tag: int,
-    ) -> None:
-        self.rank, self.size = members.index(mover.worker), len(members)
-        self._mover = mover
-        self._members = members
-        self._blocks = blocks
-        self._kernels = kernels
-        self._tag = tag
-        self._step = 0
-        """Step 0 is that of the round along the tree."""
-
-    def download(self, regions: Sequence[Region]) -> Generator[Any, None, list[NDArray[Any]]]:
-        backend = self._mover.backend
-        arrays = [backend.download(self._blocks[slot], layout) for slot, layout in regions]
-        if backend.asynchronous:
-            yield from self._mover.fence()
-        return arrays
-
-    def upload(self, region: Region, values: NDArray[Any]) -> None:
-        self._mover.backend.upload(self._blocks[region.slot], region.layout, values)
-
-    def launch(self, kernel: Compute, *scalars: Any) -> Iterator[Any]:
-        return _launch(self._kernels, kernel, self._blocks, scalars)
-
-    def swap(self, outgoing: Sequence[NDArray[Any]]) -> Generator[Any, None, list[NDArray[Any]]]:
-        mover, rank = self._mover, self.rank
-        self._step += 1
-        others = [(rank + shift) % self.size for shift in range(1, self.size)]
-        for peer in others:
-            mover.items[rank] = outgoing[peer]
-            send = Send(peer, self._step, (rank,) if outgoing[peer].size else ())
-            yield from mover.run([send], self._members, {}, (), self._tag)
-        mover.items.clear()
-        mover.items[rank] = bytes_of(outgoing[rank])
-        yield from mover.run([Receive(peer, self._step) for peer in others], self._members, {}, (), self._tag)
-        return [mover.items.pop(peer, np.empty(0, _BYTE)) for peer in range(self.size)]

@@ -18,13 +18,16 @@ from tensorrelay_workers.protocol.collective import Move, Round
 from tensorrelay_workers.protocol.layout import Layout
 from tensorrelay_workers.protocol.region import SCRATCH, Region
 from tensorrelay_workers.protocol.signature import Signature
-from tensorrelay_workers.runtime.routing import Partitioner, Router
+from tensorrelay_workers.runtime.partition import Partitioner
+from tensorrelay_workers.runtime.routing import Router
 from tensorrelay_workers.runtime.schedule import Compute, Routine, Schedule
 
 CHUNK_BYTES = 16 << 20
 """A hop through the object store costs milliseconds at any size, but smaller chunks overlap more."""
 NEAR_CHUNK_BYTES = 1 << 20
 """Through shared memory: those in flight stay in the processor's cache."""
+ROUTED = ("route", "partition")
+"""The patterns whose traffic depends on the data."""
 
 Chunks = Sequence[Sequence[Region]]
 """For each rank, the chunks of the piece that is its own."""
@@ -357,12 +360,12 @@ def _route(plan: Schedule) -> None:
     router = Router(plan)
     plan.actions.append(Routine(router.check))
     with _streaming(plan):
-        plan.actions.append(Routine(router.run))
+        plan.actions.append(Routine(router.run, plan.params["direct"]))
 
 
 def _partition(plan: Schedule) -> None:
     with _streaming(plan):
-        plan.actions.append(Routine(Partitioner(plan).run))
+        plan.actions.append(Routine(Partitioner(plan).run, plan.params["direct"]))
 
 
 _PATTERNS = {

@@ -22,10 +22,11 @@ from tensorrelay_workers.runtime.mailbox import EAGER_SECONDS, Mailbox
 from tensorrelay_workers.runtime.meeting import Meeting
 from tensorrelay_workers.runtime.mover import Kernel, Mover
 from tensorrelay_workers.runtime.paths import Paths
-from tensorrelay_workers.runtime.patterns import schedule_of
+from tensorrelay_workers.runtime.patterns import ROUTED, schedule_of
 from tensorrelay_workers.runtime.recording import Recording, Script
 from tensorrelay_workers.runtime.replay import Replay
-from tensorrelay_workers.runtime.schedule import Action, Routine, Schedule
+from tensorrelay_workers.runtime.routines import RoutinePeers
+from tensorrelay_workers.runtime.schedule import Action, Peers, Routine, Schedule
 from tensorrelay_workers.runtime.scheduler import Scheduler
 
 
@@ -80,8 +81,8 @@ class Ranks:
                 lambda programs: partial(self._replay, signature, script, programs),
                 None,
             )
-        # A meeting comes first, and shows that all have started.
-        is_direct = signature.params.get("direct", False)
+        # A meeting comes first, and shows that all have started. A routine meets for each exchange instead.
+        is_direct = signature.params.get("direct", False) and signature.params["pattern"] not in ROUTED
         schedule = schedule_of(signature, agreed=is_direct)
         stages = direct.stages_of(schedule) if is_direct else None
         step.scratch = schedule.scratch
@@ -140,16 +141,27 @@ class Ranks:
         self._paths.forget(worker)
         return [rank.op for rank in self._ranks.values()]
 
-    def _mover(self, collective: int, patience: Callable[[], float]) -> Mover:
-        wake = partial(self.wake, collective)
-        return Mover(self._host, self._backend, self._mailbox, collective, wake, patience)
+    def _mover(self, op: Op, patience: Callable[[], float]) -> Mover:
+        def peers(
+            mover: Mover,
+            routine: Routine,
+            members: Sequence[int],
+            blocks: Mapping[int, Block],
+            kernels: Sequence[Kernel],
+            tag: int,
+        ) -> Peers:
+            meeting = self._meeting(op, mover, members, 1 + tag) if routine.is_direct else None
+            return RoutinePeers(mover, members, blocks, kernels, tag, self._paths, meeting)
 
-    def _meeting(self, op: Op, mover: Mover, members: Sequence[int]) -> Meeting:
+        wake = partial(self.wake, op.collective)
+        return Mover(self._host, self._backend, self._mailbox, op.collective, wake, patience, peers)
+
+    def _meeting(self, op: Op, mover: Mover, members: Sequence[int], number: int = 0) -> Meeting:
         def pin(is_pinned: bool) -> None:
             if is_pinned or self.pinned is op:
                 self.pinned = op if is_pinned else None
 
-        return Meeting(self._host, self._mailbox, mover, members, pin)
+        return Meeting(self._host, self._mailbox, mover, members, pin, number)
 
     @contextmanager
     def _holding(self, signature: Signature, rank: _Rank, buffers: Sequence[int]) -> Iterator[list[Block]]:
@@ -180,7 +192,7 @@ class Ranks:
         rank.fresh += fresh
         # Once a large one is under way, each chunk follows the last at once.
         patience = 0 if schedule.params["small"] else EAGER_SECONDS
-        mover = self._mover(args[0], lambda: patience)
+        mover = self._mover(rank.op, lambda: patience)
         if computes and self._mailbox.tracer is not None:
             kernels = [
                 each._replace(launch=partial(self._timed, rank.op.site, each.launch)) for each in kernels
@@ -210,7 +222,7 @@ class Ranks:
                 store.recordings[key] = Recording(self._backend, script, programs, blocks)
         self._scheduler.replays.add(args[0])
         share = partial(self._scheduler.share, args[0])
-        mover = self._mover(args[0], lambda: share().patience)
+        mover = self._mover(rank.op, lambda: share().patience)
         meeting = self._meeting(rank.op, mover, script.members)
         replay = Replay(
             self._host,

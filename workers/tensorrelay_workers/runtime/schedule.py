@@ -53,6 +53,13 @@ class Compute(NamedTuple):
     """Whether it is the op's own kernel, which takes the op's scalars, rather than a step of moving data."""
 
 
+class Swapped(NamedTuple):
+    vectors: list[NDArray[Any]]
+    """What each rank sent here."""
+    counts: NDArray[Any]
+    """The length of every vector in the swap, by sender and receiver."""
+
+
 class Peers(Protocol):
     """What a `Routine` works with. The generators step aside whenever they have to wait."""
 
@@ -64,16 +71,27 @@ class Peers(Protocol):
 
     def upload(self, region: Region, values: NDArray[Any]) -> None: ...
 
+    def copy(self, dst: Region, src: Region) -> None:
+        """As `Backend.copy`."""
+
     def launch(self, kernel: Compute, *scalars: Any) -> Iterator[Any]: ...
 
-    def swap(self, outgoing: Sequence[NDArray[Any]]) -> Generator[Any, None, list[NDArray[Any]]]:
-        """Sends each rank its array, and gives the bytes that each rank sent here."""
+    def swap(self, outgoing: Sequence[NDArray[Any]]) -> Generator[Any, None, Swapped]:
+        """Sends each rank its vector, through the host. All ranks use one dtype."""
+
+    def exchange(self, outgoing: Sequence[Region], incoming: Sequence[Region]) -> Iterator[Any]:
+        """Sends each other rank its region, and fills that rank's with what it sends.
+
+        The regions are contiguous, and the two ends of each agree on its size. All ranks call it together.
+        """
 
 
 class Routine(NamedTuple):
     """Actions that depend on the data, and so cannot be listed ahead."""
 
     run: Callable[[Peers], Iterator[Any]]
+    is_direct: bool = False
+    """Whether its exchanges may go from GPU to GPU."""
 
 
 Action = Pack | Land | Send | Receive | Compute | Routine

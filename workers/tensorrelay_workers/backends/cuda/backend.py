@@ -100,6 +100,9 @@ class CudaBackend(Backend):
     def download(self, block: Block, layout: Layout) -> NDArray[Any]:
         return self._transfers.download(block, layout)
 
+    def copy(self, dst: Block, dst_layout: Layout, src: Block, src_layout: Layout) -> None:
+        self._transfers.copy(dst, dst_layout, src, src_layout)
+
     def array(self, block: Block, layout: Layout, *, writable: bool) -> Any:
         """CuPy has no read-only arrays. It holds float8 but cannot compute with it: `.view("uint8")` can.
 

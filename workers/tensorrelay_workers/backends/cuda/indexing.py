@@ -66,7 +66,8 @@ class _Walk:
             words(index.itemsize, DTYPES[index.dtype].kind == "i", extent, step // self.unit)
             for index, extent, step in zip(indices, table.shape[axis:stop], steps, strict=True)
         ]
-        self.has_rivals = function == "scatter" and any(rows.strides[before : len(rows.shape) - behind])
+        may_repeat = function == "scatter" and not signature.params.get("distinct")
+        self.has_rivals = may_repeat and any(rows.strides[before : len(rows.shape) - behind])
         """Whether two picks of one place may bring different rows."""
 
 

@@ -56,7 +56,7 @@ class Transfers:
                 runtime.memcpyAsync(slot.twin, slot.host, nbytes, runtime.memcpyHostToDevice, ring.stream.ptr)
                 slot.event = device.mark(ring.stream)
                 device.stream.wait_event(slot.event)
-                self._hop(block, layout, first, piece.size, slot, inward=True)
+                self._hop(block, layout, first, piece.size, slot.twin, inward=True)
             slot.event = device.mark(device.stream)
             first += piece.size
 
@@ -74,7 +74,7 @@ class Transfers:
             if direct:
                 origin, stream = block.address + layout.byte_offset, device.stream
             else:
-                self._hop(block, layout, first, piece.size, slot, inward=False)
+                self._hop(block, layout, first, piece.size, slot.twin, inward=False)
                 origin, stream = slot.twin, ring.stream
                 stream.wait_event(device.mark(device.stream))
             runtime.memcpyAsync(slot.host, origin, piece.nbytes, runtime.memcpyDeviceToHost, stream.ptr)
@@ -82,22 +82,33 @@ class Transfers:
             slot.event = device.mark(stream)
         return result
 
+    def copy(self, dst: Block, dst_layout: Layout, src: Block, src_layout: Layout) -> None:
+        """Within the device, where a contiguous tensor stands in for the twin."""
+        if (size := dst_layout.size) == 0:
+            return
+        self._device.activate()
+        if src_layout.is_contiguous:
+            self._hop(dst, dst_layout, 0, size, src.address + src_layout.byte_offset, inward=True)
+        else:
+            assert dst_layout.is_contiguous
+            self._hop(src, src_layout, 0, size, dst.address + dst_layout.byte_offset, inward=False)
+
     def unfinished(self) -> tuple[Slot, ...]:
         """What a fence must wait for beyond the compute stream, which every upload ends on."""
         return self._down.unfinished()
 
-    def _hop(self, block: Block, layout: Layout, first: int, count: int, slot: Slot, *, inward: bool) -> None:
-        """Moves `count` elements, from the `first` in C order, between a tensor and a slot's twin."""
+    def _hop(self, block: Block, layout: Layout, first: int, count: int, dense: int, *, inward: bool) -> None:
+        """Moves `count` elements, from the `first` in C order, between a tensor and a dense address."""
         device, itemsize = self._device, layout.itemsize
         origin = block.address + layout.byte_offset
         if layout.is_contiguous:
             there = origin + first * itemsize
-            dst, src = (there, slot.twin) if inward else (slot.twin, there)
+            dst, src = (there, dense) if inward else (dense, there)
             kind = device.runtime.memcpyDeviceToDevice
             device.runtime.memcpyAsync(dst, src, count * itemsize, kind, device.stream.ptr)
         else:
             axes = Axes.of(layout.shape, layout.strides)
-            arguments = words(origin, slot.twin, first, count, itemsize, inward) + axes.pack()
+            arguments = words(origin, dense, first, count, itemsize, inward) + axes.pack()
             device.launch(self._strided, -(-count // THREADS), THREADS, arguments)
 
     @cached_property

@@ -53,11 +53,24 @@ def scatter_add(
 
 
 def batch(
-    function: Callable[..., None], library: OnNumpy, x: Array, rows: Array, index: Array, count: int
+    function: Callable[..., None],
+    library: OnNumpy,
+    x: Array,
+    rows: Array,
+    index: Array,
+    count: int,
+    *,
+    distinct: bool = False,
 ) -> None:
-    """A gather or a scatter of the first `count` rows. `index` has a row in range for each leading axis."""
-    indices = [index[at, :count] for at in range(index.shape[0])]
-    function(library, x, rows[:count], *indices, axis=0, labels=[None] * len(indices))
+    """A gather or a scatter of the first `count` rows. `index` has a row in range for each leading axis.
+
+    A scatter leaves out the rows whose first index is the length of `x`. `distinct` promises that no two
+    rows have one place, which spares a GPU the search for them.
+    """
+    rows, index = rows[:count], index[:, :count]
+    if function is scatter and not distinct and not (kept := index[0] < len(x)).all():
+        rows, index = rows[kept], index[:, kept]
+    function(library, x, rows, *index, axis=0, labels=[None] * len(index))
 
 
 def bincount(library: Library, out: Array, x: Array, weights: Array = None) -> None:

@@ -55,6 +55,7 @@ KERNEL indexing(const Args a) {
             place = place * own.extent + position;
         }
         // An aborted transfer leaves any bits in an index. Its op fails, but other tensors must not suffer.
+        // A routed scatter also marks the rows that it leaves out in this way.
         if (is_stray) continue;
 #if SCATTER
         if ((u64)(at.of[PICK] - a.first_pick) >= (u64)a.picks) continue;
