@@ -60,7 +60,7 @@ def reduce(ex, length=50):
 
 
 def compute(path):
-    gpu_paths.steer(ex := executor(), CARDS[path])
+    gpu_paths.steer(ex := executor(), {**CARDS, "ipc": "aab"}[path])  # IPC both within a card and across two.
     before, host = ex.stats().result(60).sent_bytes, np.arange(77.0).reshape(7, 11)
     for small in 1 << 20, 0:
         with mock.patch.object(builder, "SMALL_BYTES", small):
@@ -80,11 +80,7 @@ def test_trees_rings_and_exchanges_of_three_stay_on_the_devices(child, path):
 
 
 def fall_back():
-    gpu_paths.steer(ex := executor(), "aab")
-    reduce(ex)
-    assert gpu_paths.paths(ex) == {EVERYONE: ("host", mock.ANY, 0)}
-
-    gpu_paths.steer(ex, CARDS["ipc"])
+    gpu_paths.steer(ex := executor(), CARDS["ipc"])
     with gpu_paths.always_late(ex) as communicators:
         reduce(ex)
     assert communicators == [0] * WORKERS

@@ -81,8 +81,8 @@ def test_every_pair_exchanges_in_order_and_no_rank_waits_for_the_whole_device(pa
     assert [each.gpu.device_synchronisations for each in ranks] == before
 
 
-@both
-def test_one_group_takes_uneven_pieces_to_and_from_every_peer_and_a_rank_may_have_none(path):
+@pytest.mark.parametrize(("path", "cards"), [(NCCL, "abcd"), (IPC, "aabb")])
+def test_one_group_takes_uneven_pieces_to_and_from_every_peer_and_a_rank_may_have_none(path, cards):
     def work(each):
         rank, peers = each.rank, sorted({0, 1, 2} - {each.rank}) if each.rank < 3 else []
         group = [each.send(peer, rank, 4 * (1 + rank)) for peer in peers]
@@ -91,7 +91,8 @@ def test_one_group_takes_uneven_pieces_to_and_from_every_peer_and_a_rank_may_hav
         each.communicator.await_transfers(0)
         return each.received() - {-1}
 
-    assert together(work, connected(made(path, 4))) == [{1, 2}, {0, 2}, {0, 1}, set()]
+    ranks = connected([Rank(path, rank, 4, card) for rank, card in enumerate(cards)])
+    assert together(work, ranks) == [{1, 2}, {0, 2}, {0, 1}, set()]
 
 
 @both
@@ -148,8 +149,11 @@ def test_a_path_that_brings_wrong_data_fails_its_proof(path):
 
 @pytest.mark.parametrize(("path", "cards"), [(NCCL, "aa"), (IPC, "ab")])
 def test_a_path_that_does_not_suit_the_cards_is_refused(path, cards):
+    ranks = [Rank(path, rank, 2, card) for rank, card in enumerate(cards)]
+    for each in ranks:
+        each.gpu.has_peer_access = False
     with pytest.raises(PathError):
-        connected([Rank(path, rank, 2, card) for rank, card in enumerate(cards)])
+        connected(ranks)
 
 
 def test_the_double_fails_ranks_that_issue_in_different_orders():

@@ -38,9 +38,9 @@ each_op = pytest.mark.parametrize("name", ROUTED)
 
 
 @contextlib.contextmanager
-def on_gpus(seed, limits=None, **options):
+def on_gpus(seed, limits=None, cards="abc", **options):
     """With the path open. Nothing may be left behind at the end."""
-    with interpreted(seed, WORKERS, limits=LIMITS | (limits or {}), cards="abc", **options) as (ex, network):
+    with interpreted(seed, WORKERS, limits=LIMITS | (limits or {}), cards=cards, **options) as (ex, network):
         np.asarray(ex.shard(HOST[:3, :3]).reshard(1))
         yield ex, network
         ex.stats()
@@ -105,6 +105,17 @@ def test_a_bad_index_in_the_last_round_fails_before_any_row_has_moved():
         ex.recover(y)
         np.testing.assert_array_equal(np.asarray(y), -HOST)
         assert not (sent(network) - before).any()
+
+
+@pytest.mark.parametrize(
+    ("channels", "path", "why"), [("one node", "ipc", "only some"), ("many nodes", "host", "several nodes")]
+)
+def test_workers_of_which_only_some_share_a_card_use_ipc_if_they_are_on_one_node(channels, path, why):
+    with on_gpus(0, PATIENT, "aab", channels=channels, checked=False) as (ex, network):
+        x, _, at = operands(ex)
+        np.testing.assert_array_equal(np.asarray(x[at]), HOST[SHUFFLE])
+        (found,) = network.workers[0].worker.figures()["gpu_paths"]
+        assert (found["path"], why in found["why"], found["sent_bytes"] > 0) == (path, True, path != "host")
 
 
 def _kill(ex, network, chance, name, result, y):

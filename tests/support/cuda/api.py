@@ -22,6 +22,7 @@ from tests.support.cuda.gpu import (
 
 INVALID_VALUE = 1
 INVALID_CONTEXT = 201
+PEER_ACCESS_UNSUPPORTED = 217
 ILLEGAL_STATE = 401
 NOT_READY = 600
 CAPTURE_WRONG_THREAD = 908
@@ -122,6 +123,8 @@ class Runtime:
         return handle
 
     def ipcOpenMemHandle(self, handle, flags=1):
+        if ipc.is_on_another_card(self._gpu, handle):
+            self._check(PEER_ACCESS_UNSUPPORTED * (not (self._gpu.has_peer_access and flags & 1)))
         address = ipc.open_handle(self._gpu, handle)
         self._check(INVALID_CONTEXT * (address is None))
         return address

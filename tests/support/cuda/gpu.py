@@ -102,7 +102,7 @@ class Gpu:
     def __init__(self, capacity: int = 8 << 30) -> None:
         self.lock = _running
         self.capacity = capacity
-        self.has_pools = True
+        self.has_pools = self.has_peer_access = True
         self.freed: deque[tuple[int, int]] = deque()
         """Plain allocations that have ended. Finalisers add to it, and so take no lock."""
         self._taken = 0

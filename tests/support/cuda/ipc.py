@@ -33,10 +33,14 @@ def export(gpu, address):
     return _HANDLE.pack(os.getpid(), id(gpu), descriptor, nbytes, gpu.uuid())
 
 
+def is_on_another_card(gpu, handle):
+    return _HANDLE.unpack(handle)[-1].rstrip(b"\0") != gpu.uuid()
+
+
 def open_handle(gpu, handle):
-    """None if it is this GPU's own, or of another card."""
-    pid, owner, theirs, nbytes, uuid = _HANDLE.unpack(handle)
-    if (pid, owner) == (os.getpid(), id(gpu)) or uuid.rstrip(b"\0") != gpu.uuid():
+    """None if it is this GPU's own."""
+    pid, owner, theirs, nbytes, _ = _HANDLE.unpack(handle)
+    if (pid, owner) == (os.getpid(), id(gpu)):
         return None
     try:
         descriptor = os.open(f"/proc/{pid}/fd/{theirs}", os.O_RDWR)

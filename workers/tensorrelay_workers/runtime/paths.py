@@ -160,7 +160,10 @@ def _choose(seats: Sequence[Sequence[Any]]) -> tuple[str, str]:
     if len({*cards}) == 1:
         return IPC, "they share a card"
     if len({*cards}) < len(cards):
-        return HOST, "only some of them share a card, and NCCL takes one rank of each"
+        # NCCL would need a communicator for each pair, and several that run at once can deadlock.
+        if len({*nodes}) == 1:
+            return IPC, "only some of them share a card, and all are on one node"
+        return HOST, "they are on several nodes, and NCCL takes only one worker of each card"
     if len({*nodes}) > 1 and any(refusals):
         return HOST, max(refusals)
     return NCCL, "each has its own card"

@@ -1,4 +1,4 @@
-"""GPU to GPU: NCCL between cards, and CUDA IPC between the workers on one."""
+"""GPU to GPU: NCCL between cards, and CUDA IPC where workers share one."""
 
 import os
 

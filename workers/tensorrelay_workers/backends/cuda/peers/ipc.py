@@ -1,4 +1,6 @@
-"""Between the workers on one card: each sender has a slot for each peer, which that peer has mapped.
+"""Among workers of one node: each sender has a slot for each peer, which that peer has mapped.
+
+A slot on another card is mapped by peer access. Where the cards have none, opening it fails.
 
 Tensors cannot be mapped, since a pool that exports its memory never gives it back to the card. The streams
 hand a slot to and fro by waiting for flags and writing them. Unlike an event between processes, that needs no
