@@ -100,6 +100,7 @@ def check_nothing_is_left(stream, network):
             assert not (worker.store.copies)
             assert not (worker.store.pins)
             assert not (engine.admission._pinning)
+            assert not (engine.admission._crowded)
             assert not (engine._tracker.queues)
             assert not (engine._held)
             assert not (engine._queue)

@@ -356,7 +356,11 @@ class Network:
         lose_patience = admission.lose_patience
 
         def checked():
-            assert self.is_gated(), "an op waited for memory that no gate of the user's held up"
+            admissions = (each.worker.engine.admission for each in self.workers if each.alive)
+            is_passed = any(
+                op < max(pins, default=0) for each in admissions for op, pins in each._crowded.items()
+            )
+            assert self.is_gated() or is_passed, "an op waited for memory that no gate or later rank held up"
             lose_patience()
 
         admission.lose_patience = checked

@@ -1,5 +1,6 @@
 """Tensors that together are larger than `memory_limit`."""
 
+import contextlib
 import errno
 import os
 from unittest import mock
@@ -100,22 +101,116 @@ def test_a_graph_is_replayed_on_tensors_that_were_spilled_in_between(tmp_path):
         np.testing.assert_array_equal(np.asarray(x), np.arange(SIZE) + 6)
 
 
-def test_an_op_waits_for_a_collective_that_pins_the_memory_it_needs(tmp_path):
-    with interpreted(0, 2, memory_limit=4 * BYTES, spill_dir=str(tmp_path)) as (ex, network):
-        pair, other = (
-            [ex.zeros(SIZE, dtype="float64", on=at) for at in (0, 1)],
-            ex.zeros(SIZE, dtype="float64"),
-        )
-        gate, open_gate = network.gate()
+def test_a_graph_whose_tensors_do_not_fit_together_says_so_and_loses_nothing(tmp_path):
+    with interpreted(0, 2, memory_limit=2 * BYTES, spill_dir=str(tmp_path)) as (ex, _):
+        tensors = fill(ex, 6)
+        with ex.capture() as graph:
+            for each in tensors:
+                each += 1
+        with pytest.raises(
+            tr.OutOfMemoryError, match=r"graph needs all of its tensors at once: 24,576 bytes"
+        ):
+            graph.replay().result()
+        for each in tensors:
+            ex.recover(each)
+        assert_intact(tensors)
+
+
+NEEDS_ROOM = {
+    "a result": lambda ex, x: (x + 1, np.arange(SIZE) + 1),
+    "a temporary": lambda ex, x: (ex.memcpy(x, x[::-1]) and x, np.arange(SIZE)[::-1]),
+    "a collective": lambda ex, x: (x.to(1), np.arange(SIZE)),
+}
+needs_room = pytest.mark.parametrize("name", NEEDS_ROOM)
+on_either = pytest.mark.parametrize("seed", [ON_CPU, AS_A_GPU])
+
+
+@contextlib.contextmanager
+def beside_a_collective(seed, folder):
+    """Gives a tensor on worker 0, and one on each worker. Their all-reduce pins 3 / 4 of the memory."""
+    with interpreted(seed, 2, memory_limit=4 * BYTES - 64, spill_dir=str(folder)) as (ex, network):
+        x = ex.create_dn_tensor(np.arange(SIZE, dtype=float))
+        pair = [ex.create_dn_tensor(np.ones(SIZE), on=at) for at in (0, 1)]
         network.is_gated = lambda: True
-        late = ex.call(int, on=1, after=[gate])
-        ex.call(np.ndarray.fill, pair[1], 2, writes=[pair[1]], after=[late])
-        reduced, read = ex.all_reduce(pair), ex.read(other + 1)
+        ex.synchronize().result()
+        yield ex, network, x, pair
+
+
+def start(ex, network, pair):
+    reduced = ex.all_reduce(pair)
+    while not network.workers[0].worker.store.pins:
+        assert network.step()
+    return reduced
+
+
+@on_either
+@needs_room
+def test_an_op_waits_for_the_memory_that_a_collective_pins_however_slow_its_peer_is(name, seed, tmp_path):
+    with beside_a_collective(seed, tmp_path) as (ex, network, x, pair):
+        network.workers[1].asleep_until = network.now + 100
+        ex.call(len, pair[1], writes=[pair[1]])
+        start(ex, network, pair)
+        result, expected = NEEDS_ROOM[name](ex, x)
+        np.testing.assert_array_equal(np.asarray(result), expected)
+        assert np.asarray(pair[0])[0] == 2
+
+
+@needs_room
+def test_an_op_does_not_wait_for_ever_on_a_collective_that_the_user_holds_up(name, tmp_path):
+    with beside_a_collective(ON_CPU, tmp_path) as (ex, network, x, pair):
+        gate, open_gate = network.gate()
+        ex.call(len, pair[1], writes=[pair[1]], after=[gate])
+        start(ex, network, pair)
+        with pytest.raises(tr.OutOfMemoryError, match="that are under way"):
+            np.asarray(NEEDS_ROOM[name](ex, x)[0])
+        open_gate(None)
+        ex.recover(x)
+        assert (np.asarray(pair[0])[0], np.asarray(x)[1]) == (2, 1)
+
+
+def test_an_op_does_not_wait_for_ever_on_an_endless_replay(tmp_path):
+    with beside_a_collective(ON_CPU, tmp_path) as (ex, network, x, pair):
+        with ex.capture() as graph:
+            ex.all_reduce(pair, "max")
+        network.workers[1].asleep_until = network.now + 100
+        endless = graph.replay(1 << 40)
+        while not network.workers[0].worker.store.pins:
+            assert network.step()
+        with pytest.raises(tr.OutOfMemoryError, match="that are under way"):
+            np.asarray(x + 1)
+        endless.cancel()
+
+
+def test_an_op_that_waits_for_memory_can_be_cancelled_and_one_that_can_never_fit_fails(tmp_path):
+    with beside_a_collective(ON_CPU, tmp_path) as (ex, network, x, pair):
+        network.workers[1].asleep_until = network.now + 100
+        reduced, copied = start(ex, network, pair), ex.memcpy(x, x[::-1])
         while not network.workers[0].worker.engine.admission.parked:
             assert network.step()
+        copied.cancel()
+        with pytest.raises(tr.OpCancelledError):
+            copied.result()
+        with pytest.raises(tr.OutOfMemoryError, match="must fit together"):
+            np.asarray(ex.zeros(5 * SIZE, dtype="float64"))
+        assert not reduced.done()
+
+
+@pytest.mark.parametrize("is_cycle", [False, True])
+def test_an_op_waits_for_a_later_collective_only_for_a_while_as_its_peer_may_need_that_op(is_cycle, tmp_path):
+    with beside_a_collective(ON_CPU, tmp_path) as (ex, network, _, pair):
+        # This fits beside the collective, and its temporary does not.
+        x, halves = ex.create_dn_tensor(np.arange(SIZE * 1.5)), [each[: SIZE // 2].copy() for each in pair]
+        ex.synchronize().result()
+        gate, open_gate = network.gate()
+        network.workers[1].asleep_until = network.now + 5
+        copied = ex.memcpy(x, x[::-1], after=[gate])
+        ex.call(len, halves[1], writes=[halves[1]], after=[copied] * is_cycle)
+        reduced = start(ex, network, halves)
         open_gate(None)
-        reduced.result()
-        assert (read.result()[0], np.asarray(pair[0])[0]) == (1, 2)
+        network.run()
+        for token in copied, reduced:
+            with pytest.raises(tr.OutOfMemoryError) if is_cycle else contextlib.nullcontext():
+                token.result()
 
 
 KEPT = []

@@ -100,8 +100,8 @@ class WorkerPool:
                 continue
             session, was_full = link.session, queue.submitted - queue.admitted >= command_queue.WINDOW
             while (message := session.peek()) is not None:
-                admitted, done, results, failed, asking, stalled = messages.decode(Report, message)
-                if failed or asking or stalled or not self._table.skim(queue, done, results):
+                admitted, done, results, *news = messages.decode(Report, message)
+                if any(news) or not self._table.skim(queue, done, results):
                     return False
                 queue.admit(admitted)
                 session.advance()
@@ -132,6 +132,9 @@ class WorkerPool:
         for op_id, reason in report.stalled:
             if collective := table.collectives.get(op_id):
                 table.hear(collective, queue, reason)
+        for op_id in report.starved:
+            if (token := table.find(op_id, queue)) is not None and table.is_behind_user(token):
+                table.control(token, Control.GIVE_UP, 0, None)
 
     def _note_new_address(self, index: int) -> None:
         self._changes += 1

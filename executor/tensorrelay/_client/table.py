@@ -15,6 +15,7 @@ from tensorrelay._client import unseen
 from tensorrelay._client.loop import Loop
 from tensorrelay._client.queue import CommandQueue
 from tensorrelay._client.token import GlobalToken, Listener, Token
+from tensorrelay._ir.site import op_of
 from tensorrelay_workers.protocol.failure import Failure, earliest
 from tensorrelay_workers.protocol.messages import Control
 from tensorrelay_workers.protocol.payload import ArrayPayload, Payload, Stored
@@ -50,6 +51,12 @@ class TokenTable:
     def waits_outside(self, token: Token[Any], *, on_ref: bool) -> None:
         if not token._done:
             self.outside[token] = on_ref or self.outside.get(token, False)
+
+    def is_behind_user(self, token: Token[Any]) -> bool:
+        """Whether an earlier op may end only by the user's doing: it takes an ObjectRef, or is a replay."""
+        on_refs = (each for each, on_ref in self.outside.items() if on_ref)
+        replays = (each for each in self.collectives.values() if op_of(each._site) == "replay")
+        return any(each._id < token._id for each in chain(on_refs, replays))
 
     # Controls
 

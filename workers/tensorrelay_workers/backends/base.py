@@ -156,6 +156,10 @@ def one_by_one(steps: Sequence[Step]) -> CommandBuffer:
     return command_buffer
 
 
+def _refuse(lacking: int, complaint: str) -> None:
+    raise OutOfMemoryError(complaint)
+
+
 class Backend(ABC):
     name: str
     """What `ex.workers` shows: `cpu` or `cuda`."""
@@ -168,8 +172,8 @@ class Backend(ABC):
     def __init__(self, memory_limit: int | None) -> None:
         self.memory_limit = memory_limit
         self.used = 0
-        self.make_room: Callable[[int], str | None] = lambda lacking: ""
-        """The store's. Gives None if it has freed memory, and otherwise what the error should add."""
+        self.make_room: Callable[[int, str], None] = _refuse
+        """The store's. It takes the bytes that lack and the start of an error, and frees some or raises."""
 
     def allocate(self, nbytes: int) -> Block:
         """Uninitialised memory, counted against the limit. `nbytes` may be 0."""
@@ -181,11 +185,10 @@ class Backend(ABC):
                     self.used += nbytes
                     return block
                 limit, whose = self.used + self._available(), "what the device has room for"
-            if (advice := self.make_room(max(self.used + nbytes - limit, 1))) is not None:
-                raise OutOfMemoryError(
-                    f"requested {nbytes:,} bytes with {self.used:,} in use; "
-                    f"the limit is {limit:,} ({whose}){advice}"
-                )
+            self.make_room(
+                max(self.used + nbytes - limit, 1),
+                f"requested {nbytes:,} bytes with {self.used:,} in use; the limit is {limit:,} ({whose})",
+            )
 
     def available(self, wanted: int) -> float:
         """Bytes that could still be allocated. For a small `wanted`, asking the device is not worth it."""

@@ -4,7 +4,9 @@ Without this a loop that fits its worker one iteration at a time could run out o
 iterations allocate while the first waits for a kernel or a peer and so frees nothing.
 
 Where buffers can be spilled, what an op cannot have is only the memory that waiting ranks have pinned. It
-waits for earlier ranks, and later ones leave it enough.
+waits for earlier ranks, and later ones leave it enough. Such waits lead only to earlier ops, and so end,
+unless one of those waits on the user. A wait that lasts first loses its margins, and is given up only if the
+driver says that this may be so.
 """
 
 import heapq
@@ -14,6 +16,11 @@ from itertools import takewhile
 
 from tensorrelay_workers.engine.op import Op
 from tensorrelay_workers.engine.roles import Actions
+from tensorrelay_workers.protocol.errors import OutOfMemoryError
+
+
+class CrowdedError(OutOfMemoryError):
+    """An op has found no room, and would have but for what other ops have pinned. It has written nothing."""
 
 
 class MemoryAdmission:
@@ -36,6 +43,10 @@ class MemoryAdmission:
         self._total = 0
         self._ignored = 0
         """Ops up to this one have kept others waiting too long."""
+        self._abandoned = 0
+        """Ops up to this one may be waiting on the user."""
+        self._crowded: dict[int, set[int]] = {}
+        """Ops whose temporaries have not fitted, with the pins that were in their way."""
 
     def reserve(self, op: Op) -> None:
         for buffer, nbytes in self._lacking(op).items():
@@ -50,6 +61,7 @@ class MemoryAdmission:
 
     def release(self, op: Op) -> None:
         self._pinning.pop(op.id, None)
+        self._crowded.pop(op.id, None)
         self.progress += self.is_awaited(op)
         for buffer in (*op.buffers, -op.id):
             if buffer in self._needs and self._needs[buffer][0] == op.id:
@@ -59,6 +71,8 @@ class MemoryAdmission:
         return bool(self.parked) and op.id < self.parked[0]
 
     def must_wait(self, op: Op, *, frees_pending: bool) -> bool:
+        if self._crowded and self._awaits_pins(op):
+            return True
         if (oldest := next(iter(self._held))) == op.id:
             return False
         is_patient = oldest > self._ignored
@@ -80,20 +94,47 @@ class MemoryAdmission:
     def _is_crowded(self, op: Op, need: int, *, is_patient: bool) -> bool:
         """Whether pinned memory would leave too little for the op, or with its own pin for an earlier one."""
         pins = op.step.is_collective or op.step.metered
+        # A stream of ranks would keep an op that waits for pins from ever finding none.
+        if pins and any(op.id > max({other, *own}) for other, own in self._crowded.items()):
+            return True
         wanted, has_spilled = self._total + need + op.step.arena, self._has_spilled()
         if not (pins or (need and self._pinning)) or not (wanted or has_spilled):
             return False
         used, free = self._memory(sys.maxsize if has_spilled else wanted)
         if not has_spilled and wanted <= free * 7 / 8 - used / 8:
             return False
-        room, together = (used + free) * 7 / 8, _footprint(op)
+        capacity, together = used + free, _footprint(op)
+        # What could never fit is going to fail.
+        could_fit = sum(together.values()) <= capacity
         for other in self._pinning.values():
             together |= _footprint(other)
-        if sum(together.values()) > room and min(self._pinning.keys() - self._overdue, default=op.id) < op.id:
+
+        def yields_to(other: int, nbytes: int, *, is_overdue: bool) -> bool:
+            if not is_overdue:  # An eighth is left for temporaries.
+                return nbytes > capacity * 7 / 8
+            return nbytes > capacity and could_fit and other > self._abandoned
+
+        nbytes, earlier_pins = sum(together.values()), (each for each in self._pinning if each < op.id)
+        if any(yields_to(each, nbytes, is_overdue=each in self._overdue) for each in earlier_pins):
             return True
         earlier = takewhile(lambda other: other.id < op.id, self._held.values())
-        waiting = (_footprint(other) for other in earlier if other.id not in self._pinning)
-        return pins and is_patient and any(sum((together | each).values()) > room for each in waiting)
+        return pins and any(
+            yields_to(other.id, sum((together | _footprint(other)).values()), is_overdue=not is_patient)
+            for other in earlier
+            if other.id not in self._pinning
+        )
+
+    def crowd_out(self, op: Op) -> bool:
+        """The op has raised CrowdedError. Says whether it is to wait, and try again once a pin has gone."""
+        self._crowded[op.id] = set(self._pinning)
+        return self._awaits_pins(op)
+
+    def _awaits_pins(self, op: Op) -> bool:
+        pins = self._crowded.get(op.id, set())
+        # A later rank's peers may be waiting for this very op.
+        return pins <= self._pinning.keys() and any(
+            each not in self._overdue or self._abandoned < each < op.id for each in pins
+        )
 
     def park(self, op: Op) -> None:
         heapq.heappush(self.parked, op.id)
@@ -107,8 +148,12 @@ class MemoryAdmission:
         return None
 
     def lose_patience(self) -> None:
-        """What is held may be waiting for the user, who may be waiting for a parked op."""
+        """From here on, a parked op waits for what is held now only if it cannot fit otherwise."""
         self._ignored, self._overdue = next(iter(self._held), 0), set(self._pinning)
+
+    def give_up(self) -> None:
+        """What is held may be waiting on the user, who may be waiting for a parked op."""
+        self._abandoned = max(self._held, default=0)
 
     def _lacking(self, op: Op) -> dict[int, int]:
         sizes = zip(op.buffers, op.step.sizes, strict=True)

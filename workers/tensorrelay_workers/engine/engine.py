@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
+from tensorrelay_workers.engine.admission import CrowdedError
 from tensorrelay_workers.engine.held import Held
 from tensorrelay_workers.engine.op import Op, Run, Step
 from tensorrelay_workers.engine.roles import Actions, Ranks
@@ -95,7 +96,9 @@ class Engine(Held):
         self._queue.extend(instructions)
 
     def control(self, kind: int, op_id: int, external: int, value: Any) -> None:
-        if op_id in self._held:
+        if kind == Control.GIVE_UP:
+            self.admission.give_up()
+        elif op_id in self._held:
             self._apply(self._held[op_id], kind, external, value)
             self._unwind()
         elif op_id <= self._last:
@@ -122,8 +125,9 @@ class Engine(Held):
             else:
                 self._announce(op.id, result)
         elif not op.step.is_collective:
-            self._end(op, result, failure)
-            self._unwind()
+            if not self._try_later(op, error):
+                self._end(op, result, failure)
+                self._unwind()
         elif failure is None:
             self.wake(op)
         elif op.id in self._held:
@@ -219,6 +223,9 @@ class Engine(Held):
                 return budget
             try:
                 result = run(buffers, args, ())
+            except CrowdedError:  # It tries again as a tracked op, which can wait.
+                self._admit(op_id, instruction, step)
+                return budget
             except Exception as error:
                 self._admit(op_id, instruction, step, self._actions.explain(error, op_id, names[site]))
                 return budget

@@ -5,7 +5,7 @@ from collections import deque
 from functools import partial
 from typing import Any
 
-from tensorrelay_workers.engine.admission import MemoryAdmission
+from tensorrelay_workers.engine.admission import CrowdedError, MemoryAdmission
 from tensorrelay_workers.engine.lookahead import Lookahead
 from tensorrelay_workers.engine.op import Job, Op, Run, Step
 from tensorrelay_workers.engine.outcomes import Outcomes
@@ -140,10 +140,23 @@ class Held:
             try:
                 result = op.step.run(op.buffers, op.args, op.values)
             except Exception as error:
+                if self._try_later(op, error):
+                    return op.step.cost
                 failure = self._actions.explain(error, op.id, op.site)
         self._end(op, result, failure)
         self._unwind()
         return op.step.cost
+
+    def _try_later(self, op: Op, error: BaseException | None) -> bool:
+        """Parks an op that other ops' pins have left no room. One that holds credit may not wait."""
+        if not isinstance(error, CrowdedError) or op.step.metered or not self.admission.crowd_out(op):
+            return False
+        op.started = False
+        self.admission.park(op)
+        if op.cancellation is not None:
+            self._aborting.append((op, op.cancellation))
+            self._unwind()
+        return True
 
     def _screen(self, op: Op, screen: Run) -> None:
         """The op keeps its place at its buffers, so only what depends on it waits for the verdict."""

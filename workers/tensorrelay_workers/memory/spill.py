@@ -9,6 +9,7 @@ from typing import Protocol
 
 from tensorrelay_workers.backends.base import Backend, Block, Copy
 from tensorrelay_workers.backends.cpu import memory as host_memory
+from tensorrelay_workers.engine.admission import CrowdedError
 from tensorrelay_workers.memory.disk import SpillFile
 from tensorrelay_workers.protocol.errors import OutOfMemoryError
 
@@ -27,6 +28,9 @@ class Users(Protocol):
 
     def pinned(self) -> Collection[int]:
         """The buffers of the ops that are under way."""
+
+    def pinned_by_others(self) -> int:
+        """The bytes that ranks hold which are not those of the op that has the back end."""
 
     def is_lent(self, buffer: int, block: Block) -> bool:
         """Whether the user's code has kept an array over it."""
@@ -102,14 +106,21 @@ class Spiller:
         finally:
             self._horizon = -1
 
-    def _make_room(self, lacking: int) -> str | None:
-        """None if it has freed something. Otherwise what the error should add."""
+    def _make_room(self, lacking: int, complaint: str) -> None:
         # A recording holds its tensors' addresses, and memory of its own.
         if self.is_enabled and self._users.unrecord_idle():
-            return None
+            return
         victims = self._victims(lacking, self._distances())
-        if sum(self._block(each).nbytes for each in victims) < lacking:
-            return ". Spilling cannot make room, as an op's own tensors must fit together" * self.is_enabled
+        if (short := lacking - sum(self._block(each).nbytes for each in victims)) > 0:
+            if not self.is_enabled:
+                raise OutOfMemoryError(complaint)
+            if (pinned := self._users.pinned_by_others()) >= short:
+                raise CrowdedError(
+                    f"{complaint}. Collectives that are under way keep {pinned:,} on the device"
+                )
+            raise OutOfMemoryError(
+                f"{complaint}. Spilling cannot make room, as an op's own tensors must fit together"
+            )
         refusal, freed = "", 0
         for buffer in victims:
             # Once a write has been refused, only those that need none are worth trying.
@@ -118,7 +129,8 @@ class Spiller:
             freed += self._evict(buffer)
             if freed >= lacking:
                 break
-        return None if freed else refusal
+        if not freed:
+            raise OutOfMemoryError(complaint + refusal)
 
     def _distances(self) -> dict[int, int]:
         """The position of each buffer's next use, nearest first."""

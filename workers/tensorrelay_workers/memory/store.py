@@ -99,6 +99,14 @@ class Store:
         # A rank may be broken off on the loop thread meanwhile.
         return set(self.using).union(*self.pins.copy().values())
 
+    def pinned_by_others(self) -> int:
+        others = {op_id: own for op_id, own in self.pins.copy().items() if own is not self.using}
+        # A rank's scratch memory is under its id, negated.
+        buffers = {-op_id for op_id in others}.union(*others.values()).difference(self.using)
+        blocks = (self.blocks.get(each) or self.spiller.clean.get(each) for each in buffers)
+        arenas = (self.recordings[each].nbytes for each in buffers & self.recordings.keys())
+        return sum(block.nbytes for block in blocks if block is not None) + sum(arenas)
+
     def unrecord_idle(self) -> bool:
         idle = self.recordings.keys() - self.pinned()
         for buffer in idle:

@@ -62,6 +62,8 @@ class Control(enum.IntEnum):
     """For no op: the value is the address of the worker whose index is in the external's place, or None."""
     ASK = 6
     """For no op: a `Question` is in the external's place, and its answer is the result for that id."""
+    GIVE_UP = 7
+    """Answers `Report.starved`: an earlier op may be waiting on the user."""
 
 
 class Batch(NamedTuple):
@@ -84,6 +86,8 @@ class Report(NamedTuple):
     """Metered ops that lack only credit."""
     stalled: Sequence[tuple[int, Failure | None]] = ()
     """Collectives that cannot go on here, and why. None answers a poll."""
+    starved: Sequence[int] = ()
+    """Ops that have long been waiting for memory."""
 
 
 class Message(NamedTuple):
@@ -98,7 +102,7 @@ class Message(NamedTuple):
 _Kind = TypeVar("_Kind", Batch, Report, Message)
 _FIELDS: dict[type, tuple[str, list[type]]] = {
     Batch: ("batch", [bool, tuple, tuple, tuple]),
-    Report: ("report", [int, tuple, tuple, tuple, tuple, tuple]),
+    Report: ("report", [int, tuple, tuple, tuple, tuple, tuple, tuple]),
     Message: ("message", [int, int, tuple, tuple, tuple]),
 }
 

@@ -11,6 +11,7 @@ from tensorrelay_workers.backends.staging import joined
 from tensorrelay_workers.engine.op import Job, Op, Run, Step
 from tensorrelay_workers.kernels.source import KernelSource
 from tensorrelay_workers.memory.store import Store
+from tensorrelay_workers.protocol.errors import OutOfMemoryError
 from tensorrelay_workers.protocol.failure import Failure
 from tensorrelay_workers.protocol.host import Host
 from tensorrelay_workers.protocol.payload import Plain
@@ -44,6 +45,18 @@ class Prepared(NamedTuple):
     runner: Callable[[Any], Run]
     """Takes what that plan gives when it is bound."""
     lower: Callable[[Mapping[KernelSource, Any]], legs.Legs] | None
+
+
+@contextmanager
+def _as_a_graph(op: Op) -> Iterator[None]:
+    try:
+        yield
+    except OutOfMemoryError as error:
+        nbytes = sum(op.step.sizes) + op.step.arena
+        raise OutOfMemoryError(
+            f"{error}. A captured graph needs all of its tensors at once: {nbytes:,} bytes on this worker. "
+            "A plain loop needs only one op's"
+        ) from None
 
 
 class Ranks:
@@ -216,7 +229,7 @@ class Ranks:
         self, signature: Signature, script: Script, programs: Any, buffers: Sequence[int], args: Any, _: Any
     ) -> Generator[Job | None, None, Plain]:
         store, rank, key = self._store, self._ranks[args[0]], buffers[-1]
-        with self._holding(signature, rank, buffers) as blocks:
+        with _as_a_graph(rank.op), self._holding(signature, rank, buffers) as blocks:
             if key not in store.recordings or store.recordings[key].blocks != blocks:
                 store.unrecord(key)
                 store.recordings[key] = Recording(self._backend, script, programs, blocks)

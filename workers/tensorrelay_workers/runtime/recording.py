@@ -221,6 +221,7 @@ class Recording:
         self._backend = backend
         self._recorder = backend.recorder()
         self._scratch = backend.allocate(script.scratch)
+        self.nbytes = script.scratch
         self.express: Express | None = None
         self.on_device: OnDevice | None = None
         try:

@@ -36,7 +36,9 @@ class Reporter:
         is_due = overdue or not (engine.running is not None or engine.runnable or engine.expecting)
         if news.pressing or (news and is_due) or (self._wants_progress and self._has_progressed(is_due)):
             self._reported = engine.admitted
-            report = Report(engine.admitted, news.done, news.results, news.failed, news.asking, news.stalled)
+            report = Report(
+                engine.admitted, news.done, news.results, news.failed, news.asking, news.stalled, news.starved
+            )
             message = messages.encode(report)
             news.clear()
             self._reply(message)

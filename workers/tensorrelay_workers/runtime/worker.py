@@ -9,6 +9,7 @@ from typing import Any
 
 from tensorrelay_workers.backends import index_check
 from tensorrelay_workers.backends.base import DeviceLostError
+from tensorrelay_workers.engine.admission import CrowdedError
 from tensorrelay_workers.engine.engine import Engine
 from tensorrelay_workers.engine.op import Job, Op, Run, Step
 from tensorrelay_workers.engine.outcomes import Outcomes
@@ -16,6 +17,7 @@ from tensorrelay_workers.engine.session import Reply
 from tensorrelay_workers.loading.loader import Loader
 from tensorrelay_workers.memory.store import Store, shifting
 from tensorrelay_workers.protocol.collective import Channels
+from tensorrelay_workers.protocol.errors import OutOfMemoryError
 from tensorrelay_workers.protocol.failure import Failure
 from tensorrelay_workers.protocol.host import Host
 from tensorrelay_workers.protocol.messages import Control, Encoded
@@ -34,7 +36,7 @@ from tensorrelay_workers.runtime.tracer import Tracer
 SLOW = 20_000
 """Microseconds, by a step's guess, past which it runs off the loop thread."""
 PATIENCE = 10.0
-"""Seconds for which an op waits for memory while no earlier op ends, before it takes what there is."""
+"""Seconds for which an op waits for memory while no earlier op ends, before it does without a margin."""
 SLOWEST_DISK = 50e6
 """Bytes a second. The wait grows with what is spilled, since a peer may be fetching as much."""
 TICK_SECONDS = 0.005
@@ -272,6 +274,8 @@ class Worker:
         if isinstance(error, DeviceLostError):
             raise error
         self._backend.check()
+        if isinstance(error, CrowdedError):  # The user gets the public class.
+            error = OutOfMemoryError(*error.args)
         return Failure.of(error, op_id, self._where(site))
 
     def _wake(self, op: Op) -> None:
@@ -342,6 +346,7 @@ class Worker:
             and not (running and admission.is_awaited(running))
         ):
             admission.lose_patience()
+            self._news.starved += admission.parked[:1] if self.can_spill else []
         self._advance()
 
     def _resume(self) -> None:
