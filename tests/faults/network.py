@@ -257,7 +257,7 @@ class Network:
         self.stored = weakref.WeakSet()
         self.host = Process(self, "driver")
         self.workers = []
-        self.is_gated = lambda: False
+        self.is_gated, self._excused_until = lambda: False, 0
         self.on_message = lambda sender, addressee, message: None
         self.on_batch = self.on_report = lambda process, message: None
         self.flakiness = self.random.choice([0, 0.05, 0.25])
@@ -356,11 +356,14 @@ class Network:
         lose_patience = admission.lose_patience
 
         def checked():
+            # An op that waits for a later rank holds up other workers' too, whose time may run out just
+            # after.
             admissions = (each.worker.engine.admission for each in self.workers if each.alive)
-            is_passed = any(
-                op < max(pins, default=0) for each in admissions for op, pins in each._crowded.items()
+            if any(op < max(pins, default=0) for each in admissions for op, pins in each._crowded.items()):
+                self._excused_until = self.now + 5
+            assert self.is_gated() or self.now < self._excused_until, (
+                "an op waited for memory that nothing held up"
             )
-            assert self.is_gated() or is_passed, "an op waited for memory that no gate or later rank held up"
             lose_patience()
 
         admission.lose_patience = checked
