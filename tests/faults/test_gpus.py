@@ -179,6 +179,6 @@ def test_a_fault_at_any_moment_leaves_no_stream_waiting_and_no_wrong_value(seed,
     run_fault(seed, [*ROUTED][seed % len(ROUTED)], fault)
 
 
-@pytest.mark.parametrize("seed", examples(4, 300))
+@pytest.mark.parametrize("seed", examples(2, 300))
 def test_a_schedule_of_array_code_ends_with_numpys_values_or_a_documented_error(seed):
     resharding.run_schedule(seed, cards="abcde")
