@@ -82,7 +82,6 @@ def test_numpy_describes_a_tensor_without_reading_it(x, monkeypatch):
 def test_handles_are_still_keys_and_records_of_them_still_compare(cpu_ex, x):
     y = x.copy()
     assert {x: 1, y: 2}[y] == 2
-    assert (x == None, x != "a") == (False, True)  # noqa: E711
     assert (
         tr.TensorOpArgs("add", x, x, y) == tr.TensorOpArgs("add", x, x, y) != tr.TensorOpArgs("add", y, x, y)
     )

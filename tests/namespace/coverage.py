@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy
 
 import tensorrelay.numpy as np
-from tensorrelay.numpy import _base, _dtypes
+from tensorrelay.numpy import _base, _dtypes, _scalar_types
 
 PAGE = Path(__file__).parents[2] / "docs/numpy.md"
 DISTRIBUTED, ONE_WORKER, DESCRIBES = "Distributed", "On one worker", "No values"
@@ -22,7 +22,7 @@ def marks():
             value = getattr(module, name)
             if name.startswith("_") or (isinstance(value, types.ModuleType) and name != "exceptions"):
                 continue
-            if name in _dtypes.__all__ or (
+            if name in _dtypes.__all__ + _scalar_types.__all__ or (
                 isinstance(value, type) and issubclass(value, Exception | np.ufunc | np.random.SeedSequence)
             ):
                 found[prefix + name] = DESCRIBES

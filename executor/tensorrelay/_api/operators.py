@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
+from tensorrelay._api import equality
 from tensorrelay._ir.site import here
 from tensorrelay._ops import elementwise, indexing, linalg, manipulation
 from tensorrelay._ops.handle import Tensor
@@ -23,6 +24,17 @@ def _forward(op: str) -> Binary:
         if type(other) is list or type(other) is tuple:
             if _repeats(op, self):
                 return NotImplemented
+            other = manipulation.tensor_or_host(op, other)
+        return elementwise.operator(here(op), op, self, other)
+
+    return method
+
+
+def _equality(op: str) -> Binary:
+    def method(self: Any, other: Any) -> Any:
+        if equality.is_foreign(other):
+            return equality.compare(here(op), op, self, other)
+        if type(other) is list or type(other) is tuple:
             other = manipulation.tensor_or_host(op, other)
         return elementwise.operator(here(op), op, self, other)
 
@@ -73,7 +85,7 @@ class Operators(Tensor):
     __rshift__, __rrshift__, __irshift__ = _binary("bitwise_right_shift")
     __lt__, __le__ = _forward("less"), _forward("less_equal")
     __gt__, __ge__ = _forward("greater"), _forward("greater_equal")
-    __eq__, __ne__ = _forward("equal"), _forward("not_equal")
+    __eq__, __ne__ = _equality("equal"), _equality("not_equal")
     __neg__, __pos__ = _unary("negative"), _unary("positive")
     __abs__, __invert__ = _unary("abs"), _unary("bitwise_invert")
     __hash__ = object.__hash__

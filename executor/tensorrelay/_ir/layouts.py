@@ -53,6 +53,19 @@ def broadcast_shapes(op: str, shapes: Sequence[Shape]) -> Shape:
 def require_writable(op: str, role: str, layout: Layout) -> None:
     if any(extent > 1 and not stride for extent, stride in zip(layout.shape, layout.strides, strict=True)):
         raise UsageError(f"{op}: {role} is a broadcast view, whose elements repeat. Write to its .copy()")
+    if overlaps_itself(layout):
+        raise UsageError(f"{op}: {role} is a view of sliding windows, which overlap. Write to its .copy()")
+
+
+def overlaps_itself(layout: Layout) -> bool:
+    """Whether a step along some axis stays within the memory that the axes of shorter steps cover."""
+    reach = 0
+    for stride, extent in sorted(zip(map(abs, layout.strides), layout.shape, strict=True)):
+        if extent > 1:
+            if stride <= reach:
+                return layout.size > 0
+            reach += stride * (extent - 1)
+    return False
 
 
 def spelt_out(shape: Shape, key: Any) -> list[Any]:

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from tensorrelay._ir import layouts
-from tensorrelay._ir.placement import Kind, Placement
+from tensorrelay._ir.placement import Kind, Placement, whole
 from tensorrelay._ir.spec import CACHED, Spec
 from tensorrelay._ir.windows import Window, window
 from tensorrelay_workers.protocol.errors import UsageError
-from tensorrelay_workers.protocol.layout import Shape, resized
+from tensorrelay_workers.protocol.layout import Layout, Shape, resized
 
 ALL = slice(None)
 _BOUNDS = frozenset((int, type(None)))
@@ -107,6 +107,44 @@ def broadcast(spec: Spec, shape: Shape) -> Spec:
     pairs = zip(spec.layouts.values(), placement.lengths, strict=True)
     parts = (layout.broadcast_to(resized(shape, axis, length)) for layout, length in pairs)
     return Spec.of(placement.along(axis), parts, spec.view.broadcast_to(shape))
+
+
+@functools.lru_cache(CACHED)
+def diagonal(spec: Spec) -> Spec:
+    """Of the last two axes, which have one size. Each worker has the part that crosses its own shard."""
+    if isinstance(spec, Window):
+        return spec.then(diagonal(spec.kin))
+
+    def crossed(layout: Layout) -> Layout:
+        *outer, down, across = layout.strides
+        return layout._replace(shape=layout.shape[:-1], strides=(*outer, down + across))
+
+    placement, last = spec.placement, len(spec.shape) - 2
+    if placement.axis is None or placement.axis < last:
+        return spec.mapped(crossed, placement.axis)
+    squares = []
+    for worker, (start, stop) in placement.spans.items():
+        box = [*whole(spec.shape[:last]), (start, stop), (start, stop)]
+        box[placement.axis] = 0, stop - start
+        squares.append(spec.layouts[worker].cut(tuple(box)))
+    return Spec.of(placement.along(last), map(crossed, squares), crossed(spec.view))
+
+
+def slid(layout: Layout, axes: Shape, widths: Shape) -> Layout:
+    """With a new last axis for each width, which runs through a sliding window along that axis."""
+    shape = [*layout.shape]
+    for axis, width in zip(axes, widths, strict=True):
+        shape[axis] = max(shape[axis] - width + 1, 0)
+    strides = (*layout.strides, *(layout.strides[axis] for axis in axes))
+    return layout._replace(shape=(*shape, *widths), strides=strides)
+
+
+@functools.lru_cache(CACHED)
+def sliding(spec: Spec, axes: Shape, widths: Shape) -> Spec:
+    """No window may span two workers."""
+    if isinstance(spec, Window):
+        return spec.then(sliding(spec.kin, axes, widths))
+    return spec.mapped(lambda layout: slid(layout, axes, widths), spec.placement.axis)
 
 
 @functools.lru_cache(CACHED)

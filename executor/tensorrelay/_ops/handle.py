@@ -1,5 +1,6 @@
 """What tensors and objects have in common: a counted reference to a buffer, and a spec of it."""
 
+import weakref
 from typing import Any, NoReturn
 
 import numpy as np
@@ -18,7 +19,7 @@ _new = object.__new__
 
 
 class Handle:
-    __slots__ = ("__weakref__", "_buffer", "_ended", "_spec", "_stream")
+    __slots__ = ("__weakref__", "_base", "_buffer", "_ended", "_spec", "_stream")
 
     def __init__(self, stream: Stream, buffer: Buffer, spec: Spec) -> None:
         """Internal. The caller holds the lock, unless the buffer is new."""
@@ -26,6 +27,8 @@ class Handle:
         self._buffer = buffer
         self._spec = spec
         self._ended = ""
+        self._base: weakref.ref[Handle] | None = None
+        """For a view, the handle that it came from. A strong reference would hold back that one's end."""
         buffer.handles += 1
 
     @property
@@ -61,6 +64,11 @@ class Handle:
 
     def _refuse_if_element(self, op: str) -> None:
         if self._buffer.is_element and self._spec.size:
+            if self._spec.shard_bytes > 16:  # No element is that large.
+                raise UsageError(
+                    f"{op}: sliding windows along a split axis are read-only. Write to the tensor that they "
+                    "view, or to their .copy()"
+                )
             raise UsageError(
                 f"{op}: cannot write to an element such as x[3], or a number computed from one: that is a "
                 "value, and writing it would not change x. Write to the view x[3, ...], assign x[3] = value, "
@@ -138,6 +146,8 @@ class Tensor(Handle):
 
     def _view(self, op: str, spec: Spec) -> "Tensor":
         view: Tensor = _new(self._stream.tensor_types[spec.is_sharded])
+        base = self._base
+        view._base = weakref.ref(self) if base is None or base() is None else base
         if self._ended:
             self._require_alive(op)
         # With no call in between, no other thread can end this handle.

@@ -11,6 +11,7 @@ from tensorrelay._ir import layouts, retyping, views
 from tensorrelay._ir.basics import Copy
 from tensorrelay._ir.errors import NoSuchAxis
 from tensorrelay._ir.placement import Placement, extents, whole, within
+from tensorrelay._ir.primitive import Primitive
 from tensorrelay._ir.program import Ref
 from tensorrelay._ir.site import here, op_of
 from tensorrelay._ir.spec import Spec
@@ -104,13 +105,19 @@ def reinterpret(site: str, x: Tensor, dtype: Any) -> Tensor:
 def _aligned(site: str, x: Tensor, placement: Placement) -> Tensor:
     """A copy that stays in step with `x`."""
 
-    def link() -> Tensor:
-        out = memory.copied(site, x, placement)
-        if out.size:
-            mirrors.link(x._stream, Mirror(x._value, out._value, Copy(), Copy()))
-        return out
+    return x._stream.atomically(
+        x._spec.layouts, lambda: as_view(x, memory.copied(site, x, placement), Copy(), Copy())
+    )
 
-    return x._stream.atomically(x._spec.layouts, link)
+
+def as_view(x: Tensor, copy: Tensor, forwards: Primitive, backwards: Primitive | None) -> Tensor:
+    """Under the lock: keeps a new copy in step with `x`. It is read-only if no write can be carried back."""
+    if copy.size:
+        copy._buffer.is_element = backwards is None or x._buffer.is_element
+        backwards = None if copy._buffer.is_element else backwards
+        mirrors.link(x._stream, Mirror(x._value, copy._value, forwards, backwards))
+    copy._base = x._view("view", x._spec)._base
+    return copy
 
 
 def part(site: str, x: Tensor, imaginary: bool) -> Tensor:
@@ -217,13 +224,9 @@ def _moved(site: str, x: Tensor, shape: Shape) -> Tensor:
 
 
 def _mirrored(site: str, x: Tensor, shape: Shape) -> Tensor:
-    def link() -> Tensor:
-        out = _moved(site, x, shape)
-        if out.size:
-            mirrors.link(x._stream, Mirror(x._value, out._value, Reshape(), Reshape(True)))
-        return out
-
-    return x._stream.atomically(x._spec.layouts, link)
+    return x._stream.atomically(
+        x._spec.layouts, lambda: as_view(x, _moved(site, x, shape), Reshape(), Reshape(True))
+    )
 
 
 # Joining

@@ -81,7 +81,8 @@ class Buffer:
         """Holds the integers that it was made with. Any call that may write it sets this to None, at once
         rather than when it is launched, as kernels trust an index that this shows to be in range."""
         self.is_element = False
-        """Whether it holds the value of `x[i]`, or one computed from that. Nothing may write it."""
+        """Whether it holds the value of `x[i]`, one computed from that, or the copy behind sliding windows
+        that span workers. Nothing may write it."""
         self.is_number = False
         """Whether it is a 0-d result, such as a sum, for which NumPy would give a scalar."""
         self.is_special = capture is not None
@@ -211,7 +212,8 @@ class Mirror:
     base: Value
     copy: Value
     forwards: Primitive
-    backwards: Primitive
+    backwards: Primitive | None
+    """None if the copy is read-only."""
 
     @property
     def is_needed(self) -> bool:

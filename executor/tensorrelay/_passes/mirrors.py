@@ -32,7 +32,9 @@ def write_through(stream: Stream, site: str, written: Sequence[Buffer]) -> None:
             done.add(mirror)
             forwards = leaf.id != mirror.copy[0].id
             source, target = (mirror.base, mirror.copy) if forwards else (mirror.copy, mirror.base)
+            if (primitive := mirror.forwards if forwards else mirror.backwards) is None:
+                continue
             # A graph that writes both has copied for itself. What it makes has no values until a replay.
             if not any(each in first or each.capture not in (None, capture) for each in target[0].leaves):
-                stream.submit(site, mirror.forwards if forwards else mirror.backwards, [source], target)
+                stream.submit(site, primitive, [source], target)
                 leaves += target[0].leaves

@@ -20,6 +20,7 @@ from tensorrelay.numpy._polynomials import *
 from tensorrelay.numpy._products import *
 from tensorrelay.numpy._quantiles import *
 from tensorrelay.numpy._reductions import *
+from tensorrelay.numpy._scalar_types import *
 from tensorrelay.numpy._scans import *
 from tensorrelay.numpy._sets import *
 from tensorrelay.numpy._shapes import *

@@ -1,56 +1,33 @@
 """Dtypes, constants and what else tells of arrays without touching their values. Most are NumPy's own."""
 
-import builtins
 from collections.abc import Callable
 from typing import Any
 
 import ml_dtypes
 import numpy as np
-from ml_dtypes import bfloat16, float8_e4m3fn
 from numpy import (
     False_,
     True_,
-    bool,
-    bool_,
     broadcast_shapes,
-    byte,
-    cdouble,
-    complex64,
-    complex128,
     complexfloating,
-    csingle,
-    double,
     dtype,
     e,
     errstate,
     euler_gamma,
     exceptions,
-    float16,
-    float32,
-    float64,
     floating,
     format_float_positional,
     format_float_scientific,
     generic,
     get_printoptions,
     geterr,
-    half,
     index_exp,
     inexact,
     inf,
-    int8,
-    int16,
-    int32,
-    int64,
-    int_,
-    intc,
     integer,
-    intp,
     isdtype,
     issubdtype,
     iterable,
-    long,
-    longlong,
     nan,
     ndindex,
     newaxis,
@@ -61,21 +38,8 @@ from numpy import (
     s_,
     set_printoptions,
     seterr,
-    short,
     signedinteger,
-    single,
-    ubyte,
-    uint,
-    uint8,
-    uint16,
-    uint32,
-    uint64,
-    uintc,
-    uintp,
-    ulong,
-    ulonglong,
     unsignedinteger,
-    ushort,
 )
 
 from tensorrelay._api.devices import Device
@@ -84,16 +48,16 @@ from tensorrelay.numpy._base import stream_of
 from tensorrelay_workers.protocol.layout import MAX_RANK
 
 __all__ = [
-    "False_", "True_", "bfloat16", "bool", "bool_", "broadcast_shapes", "byte", "can_cast", "cdouble",
-    "common_type", "complex64", "complex128", "complexfloating", "csingle", "double", "dtype", "e",
-    "errstate", "euler_gamma", "exceptions", "finfo", "float8_e4m3fn", "float16", "float32", "float64",
+    "False_", "True_",    "broadcast_shapes",  "can_cast", 
+    "common_type",   "complexfloating",   "dtype", "e",
+    "errstate", "euler_gamma", "exceptions", "finfo",    
     "floating", "format_float_positional", "format_float_scientific", "generic", "get_printoptions", "geterr",
-    "half", "iinfo", "index_exp", "inexact", "inf", "int8", "int16", "int32", "int64", "int_", "intc",
-    "integer", "intp", "iscomplexobj", "isdtype", "isrealobj", "isscalar", "issubdtype", "iterable", "long",
-    "longlong", "nan", "ndim", "ndindex", "newaxis", "number", "pi", "printoptions", "promote_types",
-    "result_type", "s_", "set_printoptions", "seterr", "shape", "short", "signedinteger", "single", "size",
-    "ubyte", "uint", "uint8", "uint16", "uint32", "uint64", "uintc", "uintp", "ulong", "ulonglong",
-    "unsignedinteger", "ushort",
+     "iinfo", "index_exp", "inexact", "inf",      
+    "integer",  "iscomplexobj", "isdtype", "isrealobj", "isscalar", "issubdtype", "iterable", 
+     "nan", "ndim", "ndindex", "newaxis", "number", "pi", "printoptions", "promote_types",
+    "result_type", "s_", "set_printoptions", "seterr", "shape",  "signedinteger",  "size",
+             
+    "unsignedinteger", 
 ]  # fmt: skip
 
 
@@ -131,12 +95,12 @@ result_type = _of_outlines(np.result_type)
 iscomplexobj, isrealobj, common_type = map(_of_outlines, (np.iscomplexobj, np.isrealobj, np.common_type))
 
 
-def isscalar(element: Any) -> builtins.bool:
+def isscalar(element: Any) -> bool:
     """Also true of a 0-d tensor, which is what an element or a reduction gives here."""
     return not element.shape if isinstance(element, Tensor) else np.isscalar(element)
 
 
-def can_cast(from_: Any, to: Any, /, casting: Any = "safe") -> builtins.bool:
+def can_cast(from_: Any, to: Any, /, casting: Any = "safe") -> bool:
     return np.can_cast(outline(from_), to, casting)
 
 
@@ -148,7 +112,7 @@ class finfo:
 
     def __getattr__(self, name: str) -> Any:
         value = getattr(object.__getattribute__(self, "_own"), name)
-        is_narrow = isinstance(value, np.float32 | np.float16 | bfloat16 | float8_e4m3fn)
+        is_narrow = isinstance(value, np.float32 | np.float16 | ml_dtypes.bfloat16 | ml_dtypes.float8_e4m3fn)
         return float(value) if is_narrow else value
 
     def __repr__(self) -> str:

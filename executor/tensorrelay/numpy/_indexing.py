@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from tensorrelay._ir import views
 from tensorrelay._ir.errors import Unsupported
 from tensorrelay._ir.site import here
 from tensorrelay._ops import checks, elementwise, functions, indexing
@@ -155,16 +156,15 @@ def flat_positions(x: Any, key: Any) -> Any:
 # Diagonals and triangles
 
 
-def _diagonal_key(x: Any, offset: int) -> tuple[Any, ...]:
-    row, column = max(-offset, 0), max(offset, 0)
-    steps = _creation.arange(max(min(x.shape[-2] - row, x.shape[-1] - column), 0), like=x)
-    return ..., steps + row, steps + column
-
-
 def diagonal(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Any:
-    """A copy."""
-    x = moveaxis(a, (axis1, axis2), (-2, -1))
-    return x[_diagonal_key(x, offset)]
+    """A view. As in CuPy, it can be written."""
+    if (x := asarray(a)).ndim < 2:
+        raise UsageError(f"diagonal: needs two dimensions or more, got shape {x.shape}")
+    x, offset = moveaxis(x, (axis1, axis2), (-2, -1)), checks.integer("diagonal", "offset", offset)
+    row, column = max(-offset, 0), max(offset, 0)
+    size = max(min(x.shape[-2] - row, x.shape[-1] - column), 0)
+    square = x[..., row : row + size, column : column + size]
+    return square._view("diagonal", views.diagonal(square._spec))
 
 
 def diag(v: Any, k: int = 0) -> Any:
@@ -173,7 +173,7 @@ def diag(v: Any, k: int = 0) -> Any:
     if x.ndim != 1:
         raise UsageError(f"diag: needs one dimension or two, got shape {x.shape}")
     matrix = _creation.zeros((len(x) + abs(k),) * 2, x.dtype, like=x)
-    matrix[_diagonal_key(matrix, k)] = x
+    diagonal(matrix, k)[...] = x
     return matrix
 
 
@@ -181,12 +181,16 @@ def diagflat(v: Any, k: int = 0) -> Any:
     return diag(asarray(v).reshape(-1), k)
 
 
-def fill_diagonal(a: Any, val: Any) -> None:
+def fill_diagonal(a: Any, val: Any, wrap: bool = False) -> None:
     x: Any = checks.tensor("fill_diagonal", "a", a)
     if x.ndim < 2 or (x.ndim > 2 and len({*x.shape}) > 1):
         raise UsageError(f"fill_diagonal: needs a matrix, or more axes of one size; got shape {x.shape}")
-    steps = _creation.arange(min(x.shape), like=x)
-    x[(steps,) * x.ndim] = val if is_number(val) else resize(asarray(val, like=x), len(steps))
+    if wrap and len(x) > x.shape[1]:
+        x.flat[:: x.shape[1] + 1] = val
+        return
+    while x.ndim > 1:
+        x = diagonal(x)
+    x[...] = val if is_number(val) else resize(asarray(val, like=x), len(x))
 
 
 def diag_indices(n: int, ndim: int = 2) -> tuple[Any, ...]:

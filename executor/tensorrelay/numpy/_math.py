@@ -13,7 +13,7 @@ from tensorrelay._ops.handle import Tensor
 from tensorrelay.numpy import _creation
 from tensorrelay.numpy._base import arrays, asarray, in_common, inexact, into, is_number, operand
 from tensorrelay.numpy._indexing import where
-from tensorrelay.numpy._ufunc import ufunc
+from tensorrelay.numpy._ufunc import Equality, ufunc
 from tensorrelay_workers.protocol.errors import UsageError
 
 __all__ = [
@@ -49,7 +49,8 @@ sinh, cosh, tanh, asinh, acosh, atanh = map(ufunc, ("sinh", "cosh", "tanh", "asi
 floor, ceil, trunc, signbit, copysign = map(ufunc, ("floor", "ceil", "trunc", "signbit", "copysign"))
 nextafter, spacing, ldexp = map(ufunc, ("nextafter", "spacing", "ldexp"))
 minimum, maximum, fmin, fmax = map(ufunc, ("minimum", "maximum", "fmin", "fmax"))
-equal, not_equal, less, less_equal = map(ufunc, ("equal", "not_equal", "less", "less_equal"))
+less, less_equal = map(ufunc, ("less", "less_equal"))
+equal, not_equal = map(Equality, ("equal", "not_equal"))
 greater, greater_equal, isnan, isinf, isfinite = map(
     ufunc, ("greater", "greater_equal", "isnan", "isinf", "isfinite")
 )

@@ -61,6 +61,6 @@ def roots(p: Any) -> Any:
     companion = eye(len(trimmed) - 1, k=-1, dtype=given.dtype, device=given.device)
     companion[:1] = -trimmed[1:] / trimmed[0]
     found = linalg.eigvals(companion)
-    if given.dtype.kind != "c" and not found.imag.any():
+    if given.dtype.kind != "c" and found.dtype.kind == "c" and not found.imag.any():
         found = found.real
     return concatenate([found, zeros(at_zero, found.dtype, like=given)])

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from tensorrelay._api import equality
 from tensorrelay._ir.errors import Unsupported
 from tensorrelay._ir.site import here
 from tensorrelay._ops import checks, elementwise, indexing, manipulation, ordering, reductions, scans
@@ -210,6 +211,20 @@ class ufunc:
             later = values[shift:]
             self(values[:-shift], later, out=later, where=flat[shift:] == flat[:-shift])
         _indexing.put(x, flat, self(x.take(flat), values))
+
+
+class Equality(ufunc):
+    """`equal` and `not_equal`, which also take None and other objects."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if len(args) > 1 and equality.is_foreign(args[0]) != equality.is_foreign(args[1]):
+            own, other = sorted(args[:2], key=equality.is_foreign)
+            if is_number(own) and np.ndim(other) == 0 and len(args) == 2 and not kwargs:
+                return self._like(*args)
+            answer = equality.compare(here(self.__name__), self._op, asarray(own), other)
+            if answer is not NotImplemented:
+                args = (answer, self._op == "equal", *args[2:])
+        return super().__call__(*args, **kwargs)
 
 
 def is_plain(value: Any) -> bool:

@@ -1,11 +1,12 @@
 """Factorisations, eigenvalues and determinants."""
 
+import functools
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tensorrelay._ir.site import here
-from tensorrelay._ops import routines, tall, triangular
+from tensorrelay._ops import blocking, routines, tall, triangular
 from tensorrelay.numpy._base import on_one_worker, scalar_if_0d
 from tensorrelay.numpy._indexing import triu
 from tensorrelay.numpy.linalg._operands import adjoint, floating, matrices, squares
@@ -89,18 +90,28 @@ def eigvalsh(a: Any, UPLO: str = "L") -> Any:
 def _general(op: str, a: Any, count: int) -> list[Any]:
     (x,) = floating(op, squares(op, a))
     dtype = np.result_type(x.dtype, "complex64").name
-    return routines.linalg(here(op), op, [x], [(dtype, x.shape[:-1]), (dtype, x.shape)][:count])
+    results: list[Any] = routines.linalg(here(op), op, [x], [(dtype, x.shape[:-1]), (dtype, x.shape)][:count])
+    if x.dtype.kind == "c" or not _numpy_gives_real() or x._stream.capture() is not None:
+        return results
+    is_complex = blocking.read(here(op), results[0].imag.any())
+    return results if is_complex else [each.real.copy() for each in results]
+
+
+@functools.cache
+def _numpy_gives_real() -> bool:
+    """NumPy 2.4 does, where the array API standard has complex results only."""
+    return bool(np.linalg.eigvals([[1.0]]).dtype.kind == "f")
 
 
 @on_one_worker
 def eig(a: Any) -> EigResult:
-    """The results are complex even where all eigenvalues are real, as the array API standard asks."""
+    """It blocks, as a real matrix's results are real if all eigenvalues are, except in a capture."""
     return EigResult(*_general("eig", a, 2))
 
 
 @on_one_worker
 def eigvals(a: Any) -> Any:
-    """They are complex, as those of `eig` are."""
+    """It blocks, and gives real or complex values, as `eig` does."""
     return _general("eigvals", a, 1)[0]
 
 
