@@ -62,7 +62,7 @@ def test_numpy_leaves_the_result_on_the_worker(x, name, monkeypatch):
 
 REFUSED = {
     "ufunc": scipy.special.gamma,
-    "function": np.i0,
+    "function": np.is_busday,
     "into the host": lambda x: operator.iadd(HOST.copy(), x),
 }
 

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorrelay._api import conversion, dispatch
+from tensorrelay._api.attributes import Flags, Flat
 from tensorrelay._api.devices import Device
 from tensorrelay._api.dispatch import method
 from tensorrelay._api.operators import Operators
@@ -20,31 +21,6 @@ from tensorrelay_workers.protocol.errors import UsageError
 _STANDARDS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
 _HOST = (1, 0)
 """DLPack's name for the CPU, where an export goes."""
-
-
-class Flat:
-    """`x.flat`: the elements in C order, to read or to assign."""
-
-    def __init__(self, base: Any) -> None:
-        self.base = base
-
-    def __len__(self) -> int:
-        return int(self.base.size)
-
-    def __iter__(self) -> Iterator[Any]:
-        yield from self.base.ravel()
-
-    def __getitem__(self, key: Any) -> Any:
-        return self.base.take(self._positions(key))
-
-    def __setitem__(self, key: Any, value: Any) -> None:
-        self.base.put(self._positions(key), value)
-
-    def _positions(self, key: Any) -> Any:
-        if isinstance(key, slice) or key is ...:
-            bounds = (slice(None) if key is ... else key).indices(self.base.size)
-            return dispatch.namespace.arange(*bounds, device=self.base.device)
-        return key
 
 
 class Array(Operators):
@@ -64,6 +40,31 @@ class Array(Operators):
 
     def __rdivmod__(self, other: Any) -> Any:
         return dispatch.namespace.divmod(other, self)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._spec.shape
+
+    @shape.setter
+    def shape(self, shape: Any) -> None:
+        view = self.reshape(shape, copy=False)
+        with self._stream.lock:
+            if type(view) is not type(self) or hasattr(self, "_shards") or self._stream.captures:
+                raise Unsupported("shape: cannot be set in a capture, or on this split tensor. Use reshape")
+            self._buffer, self._spec, view._buffer, view._spec = *view._value, *self._value
+
+    @property
+    def base(self) -> Any:
+        """The tensor of which it is a view, for as long as that is held, and otherwise None."""
+        return self._base and self._base()
+
+    @property
+    def flags(self) -> Flags:
+        return Flags(self)
+
+    def setflags(self, write: bool | None = None) -> None:
+        if write is not None:
+            self.flags.writeable = write
 
     @property
     def itemsize(self) -> int:
@@ -169,17 +170,29 @@ class Array(Operators):
     def fill(self, value: Any) -> None:
         self[...] = value
 
+    def set(self, arr: Any, stream: Any = None) -> None:
+        """Uploads a NumPy array of its shape and dtype, as in CuPy."""
+        _require_alike("set", "arr", arr, self)
+        self[...] = arr
+
     def sort(self, axis: int = -1, kind: str | None = None, *, stable: bool | None = None) -> None:
         self[...] = dispatch.namespace.sort(self, axis)
 
-    def partition(self, kth: Any, axis: int = -1) -> None:
+    def partition(self, kth: Any, axis: int = -1, kind: str = "introselect") -> None:
         self[...] = dispatch.namespace.partition(self, kth, axis)
 
     # These download, and block.
 
-    def get(self) -> NDArray[Any]:
+    def get(self, stream: Any = None, order: Any = "C", out: Any = None, blocking: bool = True) -> NDArray[Any]:
         """A NumPy array of its values, as in CuPy."""
-        return conversion.array(here("get"), self, None, None)
+        if out is None:
+            return np.asarray(conversion.array(here("get"), self, None, None), order=order)
+        _require_alike("get", "out", out, self)
+        out[...] = conversion.array(here("get"), self, None, None)
+        return cast(NDArray[Any], out)
+
+    def tofile(self, fid: Any, sep: str = "", format: str = "%s") -> None:
+        conversion.array(here("tofile"), self, None, None).tofile(fid, sep, format)
 
     def item(self, *index: Any) -> Any:
         key = index[0] if len(index) == 1 else index
@@ -267,3 +280,11 @@ class Array(Operators):
 
     def __array_function__(self, function: Any, _: Any, args: Any, kwargs: Any) -> Any:
         return dispatch.function(function, args, kwargs)
+
+
+def _require_alike(op: str, role: str, host: Any, x: Array) -> None:
+    if not isinstance(host, np.ndarray):
+        raise Unsupported(f"{op}: {role} must be a NumPy array, got {type(host).__name__}")
+    if (host.dtype, host.shape) != (x.dtype, x.shape):
+        error = UsageError if host.dtype == x.dtype else Unsupported
+        raise error(f"{op}: the tensor is {x.dtype} {x.shape} and {role} {host.dtype} {host.shape}; they must agree")

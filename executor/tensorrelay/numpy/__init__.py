@@ -3,16 +3,20 @@
 import sys
 import typing
 
+from numpy import __version__
+
 from tensorrelay._api import dispatch
-from tensorrelay.numpy import fft, lib, linalg, random, testing
+from tensorrelay.numpy import _missing, cuda, fft, lib, linalg, random, testing
 from tensorrelay.numpy._bits import *
 from tensorrelay.numpy._calculus import *
 from tensorrelay.numpy._creation import *
+from tensorrelay.numpy._cupy import *
 from tensorrelay.numpy._dtypes import *
 from tensorrelay.numpy._dtypes import __array_namespace_info__
 from tensorrelay.numpy._files import *
 from tensorrelay.numpy._histograms import *
 from tensorrelay.numpy._indexing import *
+from tensorrelay.numpy._iteration import *
 from tensorrelay.numpy._joining import *
 from tensorrelay.numpy._masks import *
 from tensorrelay.numpy._math import *
@@ -26,6 +30,7 @@ from tensorrelay.numpy._sets import *
 from tensorrelay.numpy._shapes import *
 from tensorrelay.numpy._sorting import *
 from tensorrelay.numpy._statistics import *
+from tensorrelay.numpy._windows import *
 
 __array_api_version__ = "2025.12"
 
@@ -33,4 +38,4 @@ dispatch.namespace = sys.modules[__name__]
 
 
 def __getattr__(name: str) -> typing.NoReturn:
-    raise AttributeError(f"tensorrelay.numpy has no {name}. {dispatch.INSTEAD}")
+    raise _missing.missing("", name)

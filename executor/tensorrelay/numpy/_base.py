@@ -17,6 +17,7 @@ from tensorrelay._ops.handle import Tensor
 from tensorrelay._passes.stream import Stream
 from tensorrelay_workers.files import sources
 from tensorrelay_workers.protocol.errors import UsageError
+from tensorrelay_workers.protocol.parts import IN_A_CALL
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -46,6 +47,11 @@ def stream_of(*values: Any, device: Any = None) -> Stream:
 
 
 def _default_stream() -> Stream:
+    if IN_A_CALL.get():
+        raise UsageError(
+            "a function on a worker made an array with tensorrelay.numpy, which would start an executor there. "
+            "Use plain NumPy in the module that defines the function"
+        )
     with _starting:
         if not (_default and _default[0]._lifetime.running):
             executor = Executor()

@@ -1,4 +1,4 @@
-"""Differences, integrals, convolutions and polynomials. On a split axis only edge rows move."""
+"""Differences, integrals and convolutions. On a split axis only edge rows move."""
 
 import functools
 import math
@@ -16,8 +16,8 @@ from tensorrelay_workers.protocol.errors import UsageError
 from tensorrelay_workers.protocol.layout import resized
 
 __all__ = [
-    "convolve", "correlate", "diff", "ediff1d", "gradient", "polyadd", "polyder", "polyint", "polymul",
-    "polysub", "polyval", "trapezoid", "unwrap",
+    "convolve", "correlate", "diff", "ediff1d", "gradient", 
+    "trapezoid", "unwrap",
 ]  # fmt: skip
 
 
@@ -144,37 +144,3 @@ def correlate(a: Any, v: Any, mode: str = "valid") -> Any:
     return (
         _convolved(x, y, mode, (len(y) - 1) // 2) if len(x) >= len(y) else _convolved(y, x, mode, len(x) // 2)
     )
-
-
-def polyval(p: Any, x: Any) -> Any:
-    coefficients, x = arrays(p, x)
-    return functools.reduce(lambda total, each: total * x + each, coefficients, _creation.zeros_like(x))
-
-
-def polyadd(a1: Any, a2: Any) -> Any:
-    shorter, longer = sorted(atleast_1d(a1, a2), key=len)
-    return longer + pad(shorter, (len(longer) - len(shorter), 0))
-
-
-def polysub(a1: Any, a2: Any) -> Any:
-    first, second = arrays(a1, a2)
-    return polyadd(first, -second)
-
-
-def polymul(a1: Any, a2: Any) -> Any:
-    """Leading zeros are kept."""
-    return convolve(a1, a2)
-
-
-def polyder(p: Any, m: int = 1) -> Any:
-    x = asarray(p)
-    for _ in range(m):
-        x = x[:-1] * _creation.arange(len(x) - 1, 0, -1, like=x)
-    return x
-
-
-def polyint(p: Any, m: int = 1, k: Any = 0) -> Any:
-    x = asarray(p)
-    for constant in np.broadcast_to(k, m):
-        x = concatenate([x / _creation.arange(len(x), 0, -1, like=x), [constant]])
-    return x

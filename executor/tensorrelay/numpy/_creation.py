@@ -17,11 +17,7 @@ from tensorrelay_workers.files import dlpack
 from tensorrelay_workers.protocol.errors import UsageError
 
 __all__ = [
-    "arange", "array", "asanyarray", "asarray", "asarray_chkfinite", "ascontiguousarray", "asfortranarray",
-    "asnumpy", "astype", "bartlett", "blackman", "copy", "empty", "empty_like", "eye", "from_dlpack",
-    "frombuffer", "fromfunction", "fromiter", "full", "full_like", "genfromtxt", "geomspace", "hamming",
-    "hanning", "identity", "indices", "linspace", "loadtxt", "logspace", "meshgrid", "mgrid", "ndarray",
-    "ogrid", "ones", "ones_like", "require", "tri", "vander", "zeros", "zeros_like",
+    "arange", "array", "asanyarray", "asarray", "asarray_chkfinite", "ascontiguousarray", "asfortranarray",  "astype",   "copy", "empty", "empty_like", "eye", "from_dlpack", "frombuffer", "fromfile", "fromfunction", "fromiter", "fromstring", "full", "full_like", "genfromtxt", "geomspace",   "identity", "indices", "linspace", "loadtxt", "logspace", "meshgrid", "mgrid", "ndarray", "ogrid", "ones", "ones_like", "require", "tri", "vander", "zeros", "zeros_like",
 ]  # fmt: skip
 
 
@@ -88,11 +84,6 @@ def astype(x: Any, dtype: Any, /, *, copy: bool = True, device: Any = None) -> A
     return asarray(x, dtype, device=device, copy=copy or None)
 
 
-def asnumpy(a: Any, stream: None = None, order: Any = "C") -> NDArray[Any]:
-    """Downloads it, as in CuPy."""
-    return np.asarray(a, order=order)
-
-
 def from_dlpack(x: Any, /, *, device: Any = None, copy: bool | None = None) -> Any:
     return asarray(x if isinstance(x, Tensor) else dlpack.imported(x), device=device, copy=copy)
 
@@ -106,9 +97,8 @@ def _parsed_here(function: Any) -> Callable[..., Any]:
     return parse
 
 
-loadtxt, genfromtxt, fromiter, frombuffer = map(
-    _parsed_here, (np.loadtxt, np.genfromtxt, np.fromiter, np.frombuffer)
-)
+loadtxt, genfromtxt, fromfile = map(_parsed_here, (np.loadtxt, np.genfromtxt, np.fromfile))
+fromiter, frombuffer, fromstring = map(_parsed_here, (np.fromiter, np.frombuffer, np.fromstring))
 
 
 # Constants
@@ -353,21 +343,3 @@ class _Grid:
 
 
 mgrid, ogrid = _Grid(sparse=False), _Grid(sparse=True)
-
-
-def _window(name: str, shape: Callable[[Any, Callable[[Any], Any]], Any]) -> Callable[[int], Any]:
-    def window(M: int) -> Any:
-        if M < 2:
-            return ones(max(M, 0))
-        return shape(
-            arange(1 - M, M, 2) / (M - 1), lambda x: elementwise.apply(here(name), "cos", math.pi * x)
-        )
-
-    window.__name__ = name
-    return window
-
-
-hanning = _window("hanning", lambda t, cos: 0.5 + 0.5 * cos(t))
-hamming = _window("hamming", lambda t, cos: 0.54 + 0.46 * cos(t))
-blackman = _window("blackman", lambda t, cos: 0.42 + 0.5 * cos(t) + 0.08 * cos(2 * t))
-bartlett = _window("bartlett", lambda t, _: 1 - abs(t))

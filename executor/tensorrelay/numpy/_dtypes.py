@@ -1,5 +1,6 @@
 """Dtypes, constants and what else tells of arrays without touching their values. Most are NumPy's own."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +9,12 @@ import numpy as np
 from numpy import (
     False_,
     True_,
+    base_repr,
+    binary_repr,
     broadcast_shapes,
+    dtypes,
+    little_endian,
+    typecodes,
     complexfloating,
     dtype,
     e,
@@ -48,16 +54,7 @@ from tensorrelay.numpy._base import stream_of
 from tensorrelay_workers.protocol.layout import MAX_RANK
 
 __all__ = [
-    "False_", "True_",    "broadcast_shapes",  "can_cast", 
-    "common_type",   "complexfloating",   "dtype", "e",
-    "errstate", "euler_gamma", "exceptions", "finfo",    
-    "floating", "format_float_positional", "format_float_scientific", "generic", "get_printoptions", "geterr",
-     "iinfo", "index_exp", "inexact", "inf",      
-    "integer",  "iscomplexobj", "isdtype", "isrealobj", "isscalar", "issubdtype", "iterable", 
-     "nan", "ndim", "ndindex", "newaxis", "number", "pi", "printoptions", "promote_types",
-    "result_type", "s_", "set_printoptions", "seterr", "shape",  "signedinteger",  "size",
-             
-    "unsignedinteger", 
+    "False_", "True_", "base_repr", "binary_repr", "broadcast", "broadcast_shapes", "can_cast", "common_type", "complexfloating", "dtype", "dtypes", "e", "errstate", "euler_gamma", "exceptions", "finfo", "floating", "format_float_positional", "format_float_scientific", "generic", "get_printoptions", "geterr", "iinfo", "index_exp", "inexact", "inf", "integer", "iscomplexobj", "isdtype", "isfortran", "isrealobj", "isscalar", "issubdtype", "iterable", "little_endian", "min_scalar_type", "nan", "ndim", "ndindex", "newaxis", "number", "pi", "printoptions", "promote_types", "result_type", "s_", "set_printoptions", "seterr", "shape", "signedinteger", "size", "typecodes", "unsignedinteger",
 ]  # fmt: skip
 
 
@@ -93,6 +90,24 @@ def size(a: Any, axis: Any = None) -> int:
 
 result_type = _of_outlines(np.result_type)
 iscomplexobj, isrealobj, common_type = map(_of_outlines, (np.iscomplexobj, np.isrealobj, np.common_type))
+
+
+def isfortran(a: Any) -> bool:
+    return bool(a.flags.f_contiguous and not a.flags.c_contiguous)
+
+
+def min_scalar_type(a: Any, /) -> Any:
+    """That of a 0-d tensor depends on its value, so it blocks."""
+    return np.min_scalar_type(np.asarray(a) if isinstance(a, Tensor) and not a.shape else outline(a))
+
+
+class broadcast:
+    """The shape that its operands broadcast to. To go through their elements, use `nditer`."""
+
+    def __init__(self, *operands: Any) -> None:
+        self.shape = broadcast_shapes(*map(shape, operands))
+        self.ndim = self.nd = len(self.shape)
+        self.size, self.numiter = math.prod(self.shape), len(operands)
 
 
 def isscalar(element: Any) -> bool:

@@ -1,7 +1,7 @@
-"""`load` and `save`, in which each worker reads or writes its own part."""
+"""Files and text. In `load` and `save` each worker reads or writes its own part; the others download."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
 
 import numpy as np
@@ -17,7 +17,9 @@ from tensorrelay.numpy._base import asarray, stream_of
 from tensorrelay_workers.files import sources
 from tensorrelay_workers.protocol.errors import UsageError
 
-__all__ = ["load", "save"]
+__all__ = [
+    "array2string", "array_repr", "array_str", "load", "save", "savetxt", "savez", "savez_compressed",
+]  # fmt: skip
 
 
 class NpzFile(Mapping[str, Any]):
@@ -96,3 +98,24 @@ def save(file: Any, arr: Any, allow_pickle: bool = True) -> None:
     writing.write(
         x._stream, here("save"), path if is_zarr or path.endswith(".npy") else f"{path}.npy", x, ()
     ).result()
+
+
+def _downloading(function: Any, suffix: str | None = None) -> Callable[..., Any]:
+    """One with a suffix writes the file that is its first argument, and adds that to the name."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if suffix is not None and args and sources.is_path(args[0]):
+            finish_uses(os.fsdecode(args[0]).removesuffix(suffix) + suffix)
+        return function(*map(_on_host, args), **{name: _on_host(each) for name, each in kwargs.items()})
+
+    call.__name__, call.__doc__ = function.__name__, f"It downloads, for `numpy.{function.__name__}`."
+    return call
+
+
+def _on_host(value: Any) -> Any:
+    return np.asarray(value) if isinstance(value, Tensor) else value
+
+
+savez, savez_compressed = _downloading(np.savez, ".npz"), _downloading(np.savez_compressed, ".npz")
+savetxt = _downloading(np.savetxt, "")
+array2string, array_repr, array_str = map(_downloading, (np.array2string, np.array_repr, np.array_str))

@@ -7,13 +7,13 @@ import numpy as np
 from tensorrelay._ir.site import here
 from tensorrelay._ops import checks, manipulation
 from tensorrelay._ops.handle import Tensor
+from tensorrelay._passes.buffers import Buffer
 from tensorrelay.numpy._base import ALL, along, arrays, asarray
 from tensorrelay_workers.protocol.errors import UsageError
+from tensorrelay_workers.protocol.region import Region
 
 __all__ = [
-    "atleast_1d", "atleast_2d", "atleast_3d", "broadcast_arrays", "broadcast_to", "expand_dims", "flip",
-    "fliplr", "flipud", "matrix_transpose", "may_share_memory", "moveaxis", "permute_dims", "ravel",
-    "reshape", "rollaxis", "rot90", "squeeze", "swapaxes", "transpose", "unstack",
+    "atleast_1d", "atleast_2d", "atleast_3d", "broadcast_arrays", "broadcast_to", "expand_dims", "flip", "fliplr", "flipud", "matrix_transpose", "may_share_memory", "moveaxis", "permute_dims", "ravel", "reshape", "rollaxis", "rot90", "shares_memory", "squeeze", "swapaxes", "transpose", "unstack",
 ]  # fmt: skip
 
 
@@ -143,6 +143,25 @@ def unstack(x: Any, /, *, axis: int = 0) -> tuple[Any, ...]:
 
 def may_share_memory(a: Any, b: Any, /, max_work: Any = None) -> bool:
     """Whether they are views of one buffer."""
-    if not (isinstance(a, Tensor) and isinstance(b, Tensor)):
+    return isinstance(a, Tensor) and isinstance(b, Tensor) and not _linked(a).isdisjoint(_linked(b))
+
+
+def shares_memory(a: Any, b: Any, /, max_work: Any = None) -> bool:
+    """Whether an element of one is an element of the other. A view that had to move shares with its whole base."""
+    if not may_share_memory(a, b):
         return False
-    return not {*a._buffer.leaves}.isdisjoint(b._buffer.leaves)
+    if {*a._buffer.leaves}.isdisjoint(b._buffer.leaves):
+        return bool(a.size and b.size)
+    return any(
+        a._buffer.on(worker) is b._buffer.on(worker) and Region(0, own).overlaps(Region(0, b._spec.layouts[worker]))
+        for worker, own in a._spec.layouts.items()
+        if worker in b._spec.layouts
+    )
+
+
+def _linked(x: Tensor) -> set[Buffer]:
+    """Its buffers, and those that they mirror."""
+    found = [*x._buffer.leaves]
+    for leaf in found:
+        found += (each for mirror in leaf.mirrors for each in mirror.base[0].leaves if each not in found)
+    return {*found}

@@ -1,11 +1,15 @@
-"""The calls by which `map_shards` runs a user's function on one worker's parts."""
+"""The calls by which `map_shards` and `vectorize` run a user's function on one worker's parts."""
 
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 
 from tensorrelay_workers.protocol.errors import UsageError
+
+IN_A_CALL = ContextVar("in_a_call", default=False)
+"""Whether this is a worker that is running a user's function."""
 
 
 def kept(fn: Callable[..., Any], *args: Any) -> Any:
@@ -35,6 +39,28 @@ def fill(out: Any, result: Any) -> None:
         out.set(np.ascontiguousarray(result, out.dtype).reshape(out.shape))
     else:
         out[...] = result
+
+
+def by_element(fn: Callable[..., Any], outputs: Any, excluded: Any, args: Any, kwargs: Any) -> Any:
+    """NumPy's `vectorize`, on the host. Several outputs lie side by side, as bytes along a new last axis."""
+    results = np.vectorize(fn, outputs, excluded=excluded)(
+        *map(_on_host, args), **{name: _on_host(each) for name, each in kwargs.items()}
+    )
+    if len(outputs) == 1:
+        return results
+    return np.concatenate([np.ascontiguousarray(each[..., None]).view("uint8") for each in results], -1)
+
+
+def output_dtypes(fn: Callable[..., Any], excluded: Any, args: Any, kwargs: Any) -> list[np.dtype[Any]]:
+    """Those that `vectorize` takes from its first call."""
+    results = np.vectorize(fn, excluded=excluded)(
+        *map(_on_host, args), **{name: _on_host(each) for name, each in kwargs.items()}
+    )
+    return [np.asarray(each).dtype for each in (results if isinstance(results, tuple) else (results,))]
+
+
+def _on_host(value: Any) -> Any:
+    return value.get() if type(value).__module__.partition(".")[0] == "cupy" else value
 
 
 def _array(result: Any) -> Any:

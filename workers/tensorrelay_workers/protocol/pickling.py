@@ -2,7 +2,9 @@
 
 import io
 import pickle
+import pkgutil
 from collections.abc import Callable
+from types import MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -10,6 +12,8 @@ from ray import ObjectRef
 from ray.cloudpickle import CloudPickler
 
 from tensorrelay_workers.protocol.payload import Pickled, bytes_of, lifted_ref, writable
+
+_NAMESPACE = "tensorrelay.numpy"
 
 
 def pickled(value: Any, refer: Callable[[Any], Any] | None = None) -> Pickled:
@@ -32,6 +36,8 @@ class _Pickler(CloudPickler):
         if kind is ObjectRef:
             self.refs.append(value)
             return lifted_ref, (len(self.refs) - 1,)
+        if (path := _path_in_numpy(value)) is not None:
+            return pkgutil.resolve_name, (path,)
         if kind.__name__ == "ndarray" and kind.__module__.startswith("cupy"):
             value = value.get()  # The receiver may have no GPU.
         if type(value) is np.ndarray and not value.dtype.hasobject and value.itemsize:
@@ -46,3 +52,21 @@ class _ReferringPickler(_Pickler):
 
     def persistent_id(self, value: Any) -> Any:
         return self.refer(value)
+
+
+def _path_in_numpy(value: Any) -> str | None:
+    """A function on a worker has plain arrays, so there the namespace and its functions are NumPy's own."""
+    if isinstance(value, ModuleType):
+        module, name = value.__name__, ""
+    elif callable(value):
+        module, name = getattr(value, "__module__", None), getattr(value, "__name__", "_")
+    else:
+        return None
+    if not (isinstance(module, str) and f"{module}.".startswith(f"{_NAMESPACE}.")):
+        return None
+    public = [part for part in (*module.split(".")[1:], name) if part and not part.startswith("_")]
+    found: Any = np
+    for part in public[1:]:
+        found = getattr(found, part, None)
+    is_public = not name.startswith("_") and not isinstance(value, MethodType)
+    return ".".join(public) if found is not None and is_public else None

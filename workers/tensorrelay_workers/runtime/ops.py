@@ -13,6 +13,7 @@ from tensorrelay_workers.memory.store import Shifted, Store
 from tensorrelay_workers.protocol.copies import unshared
 from tensorrelay_workers.protocol.errors import UsageError
 from tensorrelay_workers.protocol.layout import Layout
+from tensorrelay_workers.protocol.parts import IN_A_CALL
 from tensorrelay_workers.protocol.payload import ArrayPayload, Plain, Serialized, Stored
 from tensorrelay_workers.protocol.pickling import pickled
 from tensorrelay_workers.protocol.signature import WRITE, Operand, Signature
@@ -166,7 +167,11 @@ class Ops:
             return resolved[name]
 
         args, kwargs = arguments.open(resolve)
-        return function.open()(*args, **kwargs)
+        mark = IN_A_CALL.set(True)
+        try:
+            return function.open()(*args, **kwargs)
+        finally:
+            IN_A_CALL.reset(mark)
 
     def _stats(self, *_: Any) -> Plain:
         return Plain(self.counts())

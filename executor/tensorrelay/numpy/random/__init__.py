@@ -2,19 +2,14 @@
 
 import typing
 
-from numpy.random import SeedSequence
+from numpy.random import MT19937, PCG64, PCG64DXSM, SFC64, Philox, SeedSequence
 
 from tensorrelay._api import dispatch
 from tensorrelay.numpy.random._generator import Generator, default_rng
 from tensorrelay.numpy.random._legacy import RandomState
 
 __all__ = [
-    "Generator", "RandomState", "SeedSequence", "beta", "binomial", "chisquare", "choice", "default_rng",
-    "dirichlet", "exponential", "f", "gamma", "geometric", "gumbel", "laplace", "logistic", "lognormal",
-    "multinomial", "multivariate_normal", "negative_binomial", "normal", "pareto", "permutation", "poisson",
-    "power", "rand", "randint", "randn", "random", "random_sample", "ranf", "rayleigh", "sample", "seed",
-    "shuffle", "standard_cauchy", "standard_exponential", "standard_gamma", "standard_normal", "standard_t",
-    "triangular", "uniform", "weibull",
+    "Generator", "MT19937", "PCG64", "PCG64DXSM", "Philox", "RandomState", "SFC64", "SeedSequence", "beta", "binomial", "chisquare", "choice", "default_rng", "dirichlet", "exponential", "f", "gamma", "geometric", "get_state", "gumbel", "laplace", "logistic", "lognormal", "multinomial", "multivariate_normal", "negative_binomial", "noncentral_chisquare", "normal", "pareto", "permutation", "poisson", "power", "rand", "randint", "randn", "random", "random_sample", "ranf", "rayleigh", "sample", "seed", "set_state", "shuffle", "standard_cauchy", "standard_exponential", "standard_gamma", "standard_normal", "standard_t", "triangular", "uniform", "vonmises", "wald", "weibull", "zipf",
 ]  # fmt: skip
 
 _own = RandomState()
@@ -45,6 +40,8 @@ binomial, negative_binomial, poisson, geometric = (
     _own.poisson,
     _own.geometric,
 )
+noncentral_chisquare, vonmises, wald, zipf = _own.noncentral_chisquare, _own.vonmises, _own.wald, _own.zipf
+get_state, set_state = _own.get_state, _own.set_state
 dirichlet, multinomial, multivariate_normal = _own.dirichlet, _own.multinomial, _own.multivariate_normal
 
 

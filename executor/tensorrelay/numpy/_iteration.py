@@ -1,0 +1,157 @@
+"""Python code for each element: `vectorize` on the workers, and the iterators in this process."""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Self
+
+import numpy as np
+
+from tensorrelay._api import conversion
+from tensorrelay._ir.errors import Unsupported
+from tensorrelay._ir.site import here
+from tensorrelay._ops import call, checks, mapping, memory
+from tensorrelay._ops.handle import Tensor
+from tensorrelay.numpy._base import arrays, asarray, placed
+from tensorrelay.numpy._creation import zeros
+from tensorrelay.numpy._shapes import broadcast_arrays
+from tensorrelay_workers.protocol import parts
+from tensorrelay_workers.protocol.errors import UsageError
+
+__all__ = ["ndenumerate", "nditer", "vectorize"]
+
+
+class vectorize:
+    """Each worker calls the function on the elements of its own shard. Without `otypes` it blocks for the
+    first call, whose results give the dtypes, as in NumPy."""
+
+    def __init__(
+        self,
+        pyfunc: Callable[..., Any] | None = None,
+        otypes: Any = None,
+        doc: str | None = None,
+        excluded: Iterable[int | str] | None = None,
+        cache: bool = False,
+        signature: str | None = None,
+    ) -> None:
+        if signature is not None:
+            raise Unsupported("vectorize: takes no signature. For a function of whole rows, use ex.map_shards")
+        self.pyfunc, self.otypes, self.excluded = pyfunc, otypes, set(excluded or ())
+        functools.update_wrapper(self, pyfunc or self, updated=())
+        self.__doc__ = doc or self.__doc__
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self.pyfunc is None:  # As in `@vectorize(otypes=[float])`.
+            return vectorize(args[0], self.otypes, excluded=self.excluded)
+        given: dict[int | str, Any] = {**dict(enumerate(args)), **kwargs}
+        keys = [key for key, each in given.items() if key not in self.excluded and _is_array(each)]
+        if not keys:
+            return np.vectorize(self.pyfunc, self.otypes, excluded=self.excluded)(*args, **kwargs)
+        site, operands = here("vectorize"), _split_alike(arrays(*(given[key] for key in keys)))
+
+        def arguments(change: Callable[[Any], Any], whole: Callable[[Any], Any]) -> tuple[Any, ...]:
+            own = {key: whole(each) if isinstance(each, Tensor) and key not in keys else each for key, each in given.items()}
+            own |= zip(keys, map(change, operands), strict=True)
+            return self.excluded, [own[at] for at in range(len(args))], {name: own[name] for name in kwargs}
+
+        lead, stream = operands[0], operands[0]._stream
+        if (dtypes := self.otypes) is None:
+            if not lead.size:
+                raise UsageError("vectorize: an empty array has no first element to show the dtype. Give otypes")
+            conversion.warn_of_blocking(stream, "vectorize() without otypes=", "one with it", 3)
+            first = arguments(lambda x: x[(*[0] * x.ndim, ...)].to(0), lambda x: x.to(0))
+            dtypes = call.call(stream, site, parts.output_dtypes, (self.pyfunc, *first), None, (), 0, ()).result()
+        dtypes = [checks.dtype("vectorize", each).numpy for each in dtypes]
+        if not lead.size:
+            results = [zeros(lead.shape, each, like=lead) for each in dtypes]
+            return results[0] if len(results) == 1 else tuple(results)
+        everywhere = lead._spec.placement.along(None)
+        each = (self.pyfunc, dtypes, *arguments(lambda x: x, lambda x: memory.copied(site, x, everywhere)))
+        if len(dtypes) == 1:
+            return mapping.map_shards(stream, site, parts.by_element, each, lead.shape, dtypes[0])
+        ends = np.cumsum([dtype.itemsize for dtype in dtypes]).tolist()
+        packed: Any = mapping.map_shards(stream, site, parts.by_element, each, (*lead.shape, ends[-1]), "uint8")
+        return tuple(
+            packed[..., end - dtype.itemsize : end].copy().view(dtype)[..., 0]
+            for dtype, end in zip(dtypes, ends, strict=True)
+        )
+
+
+def _is_array(value: Any) -> bool:
+    return isinstance(value, Tensor | np.ndarray | list | tuple | range)
+
+
+def _split_alike(given: list[Any]) -> list[Any]:
+    """At one shape, and in one placement."""
+    spread = broadcast_arrays(*given)
+    whole = [x for x, own in zip(spread, given, strict=True) if x.shape == own.shape]
+    lead = min(whole, key=lambda x: x._spec.placement.axis is None) if whole else placed(spread[0])
+    placement = lead._spec.placement
+    return [x if x._spec.placement == placement else memory.copied(here("vectorize"), x, placement) for x in spread]
+
+
+def ndenumerate(arr: Any) -> Iterator[tuple[tuple[int, ...], Any]]:
+    x = asarray(arr)
+    return ((at, x[at]) for at in np.ndindex(x.shape))
+
+
+class nditer:
+    """Gives 0-d views, which can be written. Of NumPy's flags it has those that ask for the index."""
+
+    def __init__(self, op: Any, flags: Any = (), op_flags: Any = None, *, order: str = "K") -> None:
+        if unknown := {*(flags or ())} - {"multi_index", "c_index", "f_index", "zerosize_ok", "refs_ok"}:
+            raise Unsupported(f"nditer: has no flag {min(unknown)!r}. Write the loop's body on whole arrays")
+        self.operands = tuple(arrays(*op) if isinstance(op, list | tuple) else arrays(op))
+        self._views = broadcast_arrays(*self.operands)
+        self.shape, self.itersize, self.iterindex = self._views[0].shape, self._views[0].size, 0
+        self._order: Any = order if order in ("C", "F") else _order_in_memory(self._views)
+        self._index_order: Any = "F" if "f_index" in (flags or ()) else "C"
+
+    @property
+    def finished(self) -> bool:
+        return bool(self.iterindex >= self.itersize)
+
+    @property
+    def multi_index(self) -> tuple[int, ...]:
+        return tuple(map(int, np.unravel_index(self.iterindex, self.shape, self._order)))
+
+    @property
+    def index(self) -> int:
+        return int(np.ravel_multi_index(self.multi_index, self.shape, order=self._index_order))
+
+    @property
+    def value(self) -> Any:
+        return self[0] if len(self._views) == 1 else tuple(self[at] for at in range(len(self._views)))
+
+    def iternext(self) -> bool:
+        self.iterindex += 1
+        return not self.finished
+
+    def reset(self) -> None:
+        self.iterindex = 0
+
+    def __getitem__(self, at: int) -> Any:
+        return self._views[at][(*self.multi_index, ...)]
+
+    def __setitem__(self, at: int, value: Any) -> None:
+        self[at][...] = value
+
+    def __iter__(self) -> Iterator[Any]:
+        while not self.finished:
+            yield self.value
+            self.iternext()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        """Every write has gone straight to its array."""
+
+
+def _order_in_memory(views: Iterable[Any]) -> str:
+    steps = [
+        [step for step, size in zip(x._spec.view.strides, x.shape, strict=True) if step and size > 1] for x in views
+    ]
+    for order in "CF":
+        if all(own == sorted(map(abs, own), reverse=order == "C") for own in steps):
+            return order
+    raise Unsupported('nditer: the operands lie in neither C\'s order nor Fortran\'s. Give order="C"')
