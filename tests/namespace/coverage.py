@@ -20,10 +20,17 @@ def marks():
     for prefix, module in [("", np), *((f"{name}.", getattr(np, name, None)) for name in _MODULES)]:
         for name in getattr(module, "__all__", None) or sorted(dir(module)):
             value = getattr(module, name)
-            if name.startswith("_") or name in _cupy.__all__ or (isinstance(value, types.ModuleType) and name not in _dtypes.__all__):
+            if (
+                name.startswith("_")
+                or name in _cupy.__all__
+                or (isinstance(value, types.ModuleType) and name not in _dtypes.__all__)
+            ):
                 continue
             if name in _dtypes.__all__ + _scalar_types.__all__ or (
-                isinstance(value, type) and issubclass(value, Exception | np.ufunc | np.random.SeedSequence | numpy.random.BitGenerator)
+                isinstance(value, type)
+                and issubclass(
+                    value, Exception | np.ufunc | np.random.SeedSequence | numpy.random.BitGenerator
+                )
             ):
                 found[prefix + name] = DESCRIBES
             else:

@@ -61,10 +61,13 @@ def test_print_reads_only_the_values_that_it_shows():
 
 
 def test_a_missing_function_shows_how_to_run_it():
-    with pytest.raises(AttributeError, match=r"has no i0.*ex\.call.*ex\.map_shards"):
-        _ = np.i0
-    with block(1), pytest.raises(tr.UsageError, match=r"numpy\.i0 does not run.*ex\.call.*ex\.map_shards"):
-        numpy.i0(np.ones(3))
+    with pytest.raises(AttributeError, match=r"has no is_busday.*ex\.call.*ex\.map_shards"):
+        _ = np.is_busday
+    with (
+        block(1),
+        pytest.raises(tr.UsageError, match=r"numpy\.is_busday does not run.*ex\.call.*ex\.map_shards"),
+    ):
+        numpy.is_busday(np.ones(3))
 
 
 def run(*args):
@@ -108,3 +111,32 @@ def test_an_example_gives_what_it_does_with_numpys_import(path):
 def test_an_assertion_fails_on_values_that_differ():
     with block(1), pytest.raises(AssertionError, match="Mismatched elements: 2 / 3"):
         np.testing.assert_allclose(np.arange(3), np.ones(3))
+
+
+def test_a_scalar_type_and_vectorize_download_nothing():
+    with block(3), mock.patch.object(transfer, "read") as read:
+        x = np.arange(6.0)
+        results = np.uint8(x), np.float32(x.sum()), np.vectorize(round)(x)
+        assert all(isinstance(each, np.ndarray) for each in results)
+        read.assert_not_called()
+
+
+def test_in_a_function_on_a_worker_the_namespace_is_numpy(ex):
+    with block(ex):
+        x, inner = np.arange(4.0), np.vectorize(lambda value: np.array([value, 1.0]).max())
+        assert np.vectorize(lambda value: inner(value) + np.linalg.norm([3, 4]))(x).tolist() == [6, 6, 7, 8]
+        assert ex.call(lambda kind: kind is numpy.float32, np.float32).result(60)
+        with pytest.raises(tr.OpError, match="would start an executor"):
+            ex.call(eval, "__import__('tensorrelay.numpy').numpy.ones(1)", {}).result(60)
+
+
+def test_text_and_archives_are_written_and_read_back(tmp_path):
+    with block(3):
+        x = np.arange(6.0)
+        np.savez(tmp_path / "a", x=x)
+        numpy.savez_compressed(tmp_path / "b", x)
+        np.savetxt(tmp_path / "c", x)
+        x.tofile(tmp_path / "d")
+        archived = np.load(tmp_path / "a.npz")["x"], np.load(tmp_path / "b.npz")["arr_0"]
+        for each in *archived, np.loadtxt(tmp_path / "c"), np.fromfile(tmp_path / "d"):
+            assert np.array_equal(each, x)

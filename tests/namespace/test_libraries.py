@@ -65,3 +65,14 @@ def test_xarray_and_einops():
         assert_alike(lambda put: array_api.rearrange(put(HOST), "(a b) c -> c b a", a=5))
         assert_alike(lambda put: array_api.reduce(put(HOST), "(a b) c -> a c", "max", a=5))
         assert_alike(lambda put: array_api.repeat(put(HOST), "a b -> a (b c)", c=2))
+
+
+def test_matplotlib_and_pillow_take_tensors():
+    from matplotlib.figure import Figure
+    from PIL import Image
+
+    with block(3):
+        x = np.asarray(abs(HOST[:6]))
+        bars = Figure().add_subplot().bar(np.arange(4), x[0])
+        assert [float(bar.get_height()) for bar in bars] == abs(HOST[0]).tolist()
+        assert (numpy.asarray(Image.fromarray(np.uint8(x.T * 9))) == numpy.uint8(abs(HOST[:6]).T * 9)).all()

@@ -32,6 +32,10 @@ CONTINUOUS = {
     "chisquare(3)": stats.chi2(3),
     "f(3, 9)": stats.f(3, 9),
     "standard_t(4)": stats.t(4),
+    "noncentral_chisquare(3, 2)": stats.ncx2(3, 2),
+    "noncentral_chisquare(0.5, 2)": stats.ncx2(0.5, 2),
+    "wald(2, 3)": stats.invgauss(2 / 3, 0, 3),
+    "vonmises(0, 2)": stats.vonmises(2),
     "integers(3 << 62, dtype='uint64')": stats.uniform(0, 3.0 * 2**62),
 }
 DISCRETE = {
@@ -39,6 +43,7 @@ DISCRETE = {
     "integers(np.full(N, -2), 5, endpoint=True, dtype='int8')": stats.randint(-2, 6),
     "choice(4, p=[0.125, 0.375, 0.375, 0.125])": stats.binom(3, 0.5),
     "geometric(0.3)": stats.geom(0.3),
+    "zipf(3)": stats.zipf(3),
     "poisson(0.5)": stats.poisson(0.5),
     "poisson(1e4)": stats.poisson(1e4),
     "poisson(np.full(N, 2.0))": stats.poisson(2),
@@ -133,3 +138,12 @@ def test_a_0d_array_serves_as_a_seed_and_a_count_and_a_lone_draw_is_a_scalar():
         first = later = ours.random()
         later += 1
         assert float(first) == float(plain.random())
+
+
+def test_a_state_and_a_bit_generator_repeat_their_streams(split):
+    state, first = np.random.get_state(), np.random.rand(3)
+    np.random.set_state(state)
+    assert np.array_equal(np.random.rand(3), first)
+    same, again, other = (np.random.Generator(np.random.PCG64(seed)).random(3) for seed in (1, 1, 2))
+    assert np.array_equal(same, again)
+    assert not np.array_equal(same, other)

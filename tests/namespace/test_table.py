@@ -32,7 +32,8 @@ def test_every_function_has_a_case():
     text = "\n".join(case for cases in CASES.values() for case in cases)
     used = {*re.findall(r"\bnp\.((?:linalg\.|fft\.)?\w+)", text)}
     computing = {name for name, mark in coverage.marks().items() if mark != coverage.DESCRIBES}
-    assert {name for name in computing - used if not name.startswith("random.")} <= {"load", "save"}
+    on_files = {"fromfile", "load", "save", "savetxt", "savez", "savez_compressed"}
+    assert {name for name in computing - used if not name.startswith("random.")} <= on_files
 
 
 def test_the_manuals_table_is_current_and_has_enough_of_numpys_names():

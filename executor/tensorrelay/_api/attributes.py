@@ -1,7 +1,7 @@
 """What `x.flat` and `x.flags` give."""
 
 from collections.abc import Iterator
-from typing import Any, NoReturn
+from typing import Any
 
 from tensorrelay._api import dispatch
 from tensorrelay._ir import layouts
@@ -61,7 +61,9 @@ class Flags:
 
     def __setattr__(self, name: str, value: Any) -> None:
         if bool(value) != self[name]:
-            raise Unsupported(f"flags: {name} cannot be changed. For a tensor that can be written, take a copy")
+            raise Unsupported(
+                f"flags: {name} cannot be changed. For a tensor that can be written, take a copy"
+            )
 
     __setitem__ = __setattr__
 

@@ -40,7 +40,7 @@ def compare(site: str, op: str, x: Tensor, other: Any) -> Any:
         return elementwise.apply(site, op, x, host)
     if host.dtype == object and not host.ndim and not isinstance(lone := host.item(), numbers.Number):
         # An object may have its own idea of equality, as mock.ANY has.
-        answer = type(lone).__eq__(lone, x)
+        answer = lone.__eq__(x) if not isinstance(lone, type) else NotImplemented
         if answer is not NotImplemented and not isinstance(answer, bool | np.bool_):
             return NotImplemented
         holds = (answer is not NotImplemented and bool(answer)) == (op == "equal")
@@ -53,10 +53,10 @@ def compare(site: str, op: str, x: Tensor, other: Any) -> Any:
 
 
 def _number(value: Any, x: Tensor) -> Any:
-    """The plain number that it equals, if there is one. A Fraction or a Decimal may lie between two floats."""
-    if isinstance(value, numbers.Number | np.bool_):
-        for kind in (int, float, complex) if x._spec.dtype.is_integer else (float, complex):
-            with contextlib.suppress(TypeError, ValueError, OverflowError):
-                if (plain := kind(value)) == value and (kind is not int or abs(plain) < 1 << 63):  # type: ignore[call-overload]
-                    return plain
+    """The plain number that it equals, if any. A Fraction or a Decimal may lie between two floats."""
+    kinds: Any = (int, float, complex) if x._spec.dtype.is_integer else (float, complex)
+    for kind in kinds if isinstance(value, numbers.Number | np.bool_) else ():
+        with contextlib.suppress(TypeError, ValueError, OverflowError):
+            if (plain := kind(value)) == value and (kind is not int or abs(plain) < 1 << 63):
+                return plain
     return None

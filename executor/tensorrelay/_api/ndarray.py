@@ -1,7 +1,7 @@
 """The methods and attributes of a NumPy array, and the protocols by which other libraries take one."""
 
 import math
-from collections.abc import Iterator
+import sys
 from typing import Any, Self, cast
 
 import numpy as np
@@ -17,6 +17,7 @@ from tensorrelay._ir.errors import Unsupported
 from tensorrelay._ir.site import here
 from tensorrelay._ops import elementwise, manipulation, placing
 from tensorrelay_workers.protocol.errors import UsageError
+from tensorrelay_workers.protocol.layout import row_major
 
 _STANDARDS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
 _HOST = (1, 0)
@@ -32,9 +33,7 @@ class Array(Operators):
     cumsum, cumprod, nonzero, repeat, choose = map(
         method, ("cumsum", "cumprod", "nonzero", "repeat", "choose")
     )
-    clip, round, conj, conjugate, take, put = map(
-        method, ("clip", "round", "conj", "conjugate", "take", "put")
-    )
+    clip, round, take, put = map(method, ("clip", "round", "take", "put"))
     diagonal, ravel, squeeze, swapaxes = map(method, ("diagonal", "ravel", "squeeze", "swapaxes"))
     __divmod__ = method("divmod")
 
@@ -121,6 +120,16 @@ class Array(Operators):
             raise Unsupported(f"imag: a tensor of {self.dtype} has no imaginary part to set")
         self.imag[...] = value
 
+    def conj(self, out: Any = None) -> Any:
+        """As in NumPy, that of a real tensor is the tensor itself."""
+        return (
+            self
+            if out is None and not self._spec.dtype.is_complex
+            else dispatch.namespace.conj(self, out=out)
+        )
+
+    conjugate = conj
+
     def view(self, dtype: Any = None) -> Any:
         """The same memory, as another dtype."""
         return manipulation.reinterpret(here("view"), self, self.dtype if dtype is None else dtype)
@@ -183,7 +192,9 @@ class Array(Operators):
 
     # These download, and block.
 
-    def get(self, stream: Any = None, order: Any = "C", out: Any = None, blocking: bool = True) -> NDArray[Any]:
+    def get(
+        self, stream: Any = None, order: Any = "C", out: Any = None, blocking: bool = True
+    ) -> NDArray[Any]:
         """A NumPy array of its values, as in CuPy."""
         if out is None:
             return np.asarray(conversion.array(here("get"), self, None, None), order=order)
@@ -256,6 +267,17 @@ class Array(Operators):
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
         return conversion.array(here("asarray"), self, dtype, copy)
 
+    @property
+    def __array_interface__(self) -> dict[str, Any]:
+        """For Pillow's `fromarray` alone, which takes nothing else and, given strides, calls `tobytes`.
+
+        NumPy would prefer it to `__array__`, and take it for a promise of memory in this process.
+        """
+        if sys._getframe(1).f_globals.get("__name__") != "PIL.Image":
+            raise AttributeError("a tensor has no memory in this process. Download it with numpy.asarray(x)")
+        strides = tuple(step * self.itemsize for step in row_major(self.shape))
+        return {"version": 3, "shape": self.shape, "typestr": self.dtype.str, "strides": strides}
+
     def __dlpack__(
         self, *, stream: Any = None, max_version: Any = None, dl_device: Any = None, copy: bool | None = None
     ) -> Any:
@@ -287,4 +309,6 @@ def _require_alike(op: str, role: str, host: Any, x: Array) -> None:
         raise Unsupported(f"{op}: {role} must be a NumPy array, got {type(host).__name__}")
     if (host.dtype, host.shape) != (x.dtype, x.shape):
         error = UsageError if host.dtype == x.dtype else Unsupported
-        raise error(f"{op}: the tensor is {x.dtype} {x.shape} and {role} {host.dtype} {host.shape}; they must agree")
+        raise error(
+            f"{op}: the tensor is {x.dtype} {x.shape} and {role} {host.dtype} {host.shape}; they must agree"
+        )

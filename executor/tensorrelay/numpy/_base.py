@@ -49,8 +49,8 @@ def stream_of(*values: Any, device: Any = None) -> Stream:
 def _default_stream() -> Stream:
     if IN_A_CALL.get():
         raise UsageError(
-            "a function on a worker made an array with tensorrelay.numpy, which would start an executor there. "
-            "Use plain NumPy in the module that defines the function"
+            "a function on a worker made an array with tensorrelay.numpy, which would start an executor "
+            "there. Use plain NumPy in the module that defines the function"
         )
     with _starting:
         if not (_default and _default[0]._lifetime.running):
@@ -85,6 +85,8 @@ def asarray(
         a = np.asarray(a)
     if copy is False:
         raise UsageError("asarray: copy is False, but the values have to be copied to the workers")
+    if dtype is not None and is_text(a):
+        a = np.asarray(a, dtype)  # Numbers that are still to be parsed.
     if (stored := sources.adopt(a)) is not None:
         return asarray(placing.loaded(stream_of(like, device=device), here("asarray"), stored), dtype)
     try:
@@ -111,6 +113,13 @@ def _leading(values: tuple[Any, ...]) -> list[Any]:
 
 def is_number(value: Any) -> bool:
     return isinstance(value, int | float | complex | np.generic)
+
+
+def is_text(value: Any) -> bool:
+    """Whether it is a string or holds strings, to judge by its first element."""
+    while isinstance(value, list | tuple) and value:
+        value = value[0]
+    return isinstance(value, str | bytes) or (isinstance(value, np.ndarray) and value.dtype.kind in "SU")
 
 
 def is_count(value: Any) -> bool:

@@ -16,8 +16,7 @@ from tensorrelay_workers.protocol.errors import UsageError
 from tensorrelay_workers.protocol.layout import resized
 
 __all__ = [
-    "convolve", "correlate", "diff", "ediff1d", "gradient", 
-    "trapezoid", "unwrap",
+    "convolve", "correlate", "diff", "ediff1d", "gradient", "trapezoid", "unwrap",
 ]  # fmt: skip
 
 

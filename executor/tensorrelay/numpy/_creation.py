@@ -5,19 +5,22 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tensorrelay._api.ndarray import Array
 from tensorrelay._ir import layouts
 from tensorrelay._ir.site import here
 from tensorrelay._ops import checks, creation, elementwise, manipulation, placing, sequences
 from tensorrelay._ops.handle import Tensor
-from tensorrelay.numpy._base import arrays, asarray, is_number, placed, stream_of
+from tensorrelay.numpy._base import arrays, asarray, is_number, is_text, placed, stream_of
 from tensorrelay_workers.files import dlpack
 from tensorrelay_workers.protocol.errors import UsageError
 
 __all__ = [
-    "arange", "array", "asanyarray", "asarray", "asarray_chkfinite", "ascontiguousarray", "asfortranarray",  "astype",   "copy", "empty", "empty_like", "eye", "from_dlpack", "frombuffer", "fromfile", "fromfunction", "fromiter", "fromstring", "full", "full_like", "genfromtxt", "geomspace",   "identity", "indices", "linspace", "loadtxt", "logspace", "meshgrid", "mgrid", "ndarray", "ogrid", "ones", "ones_like", "require", "tri", "vander", "zeros", "zeros_like",
+    "arange", "array", "asanyarray", "asarray", "asarray_chkfinite", "ascontiguousarray", "asfortranarray",
+    "astype", "copy", "empty", "empty_like", "eye", "from_dlpack", "frombuffer", "fromfile", "fromfunction",
+    "fromiter", "fromstring", "full", "full_like", "genfromtxt", "geomspace", "identity", "indices",
+    "linspace", "loadtxt", "logspace", "meshgrid", "mgrid", "ndarray", "ogrid", "ones", "ones_like",
+    "require", "tri", "vander", "zeros", "zeros_like",
 ]  # fmt: skip
 
 
@@ -49,6 +52,9 @@ def array(
     ndmin: int = 0,
     like: Any = None,
 ) -> Any:
+    """Text, such as the names of classes, is no work for a worker, and gives a NumPy array."""
+    if dtype is None and is_text(object):
+        return np.array(object, copy=copy, ndmin=ndmin)
     x = asarray(object, dtype, copy=copy, like=like)
     return x if x.ndim >= ndmin else x.reshape((1,) * (ndmin - x.ndim) + x.shape)
 
@@ -66,7 +72,10 @@ def asfortranarray(a: Any, dtype: Any = None, *, like: Any = None) -> Any:
 
 
 def require(a: Any, dtype: Any = None, requirements: Any = None) -> Any:
-    return asarray(a, dtype, copy=bool(requirements) or None)
+    x, wanted = asarray(a, dtype), {each.upper() for each in requirements or ()} - {"E", "ENSUREARRAY"}
+    if all(x.flags[each] for each in wanted):
+        return x
+    return x.T.copy().T if wanted & {"F", "F_CONTIGUOUS", "FORTRAN"} else x.copy()
 
 
 def asarray_chkfinite(a: Any, dtype: Any = None, order: Any = None) -> Any:

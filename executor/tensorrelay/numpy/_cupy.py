@@ -15,11 +15,14 @@ from tensorrelay.numpy._missing import missing
 from tensorrelay.numpy.cuda import is_available
 
 __all__ = [
-    "asnumpy", "fuse", "get_array_module", "get_default_memory_pool", "get_default_pinned_memory_pool", "is_available",
+    "asnumpy", "fuse", "get_array_module", "get_default_memory_pool", "get_default_pinned_memory_pool",
+    "is_available",
 ]  # fmt: skip
 
 
-def asnumpy(a: Any, stream: Any = None, order: Any = "C", out: Any = None, *, blocking: bool = True) -> NDArray[Any]:
+def asnumpy(
+    a: Any, stream: Any = None, order: Any = "C", out: Any = None, *, blocking: bool = True
+) -> NDArray[Any]:
     """Downloads it."""
     if isinstance(a, Array):
         return a.get(stream, order, out)

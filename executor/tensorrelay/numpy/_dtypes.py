@@ -12,11 +12,9 @@ from numpy import (
     base_repr,
     binary_repr,
     broadcast_shapes,
-    dtypes,
-    little_endian,
-    typecodes,
     complexfloating,
     dtype,
+    dtypes,
     e,
     errstate,
     euler_gamma,
@@ -34,6 +32,7 @@ from numpy import (
     isdtype,
     issubdtype,
     iterable,
+    little_endian,
     nan,
     ndindex,
     newaxis,
@@ -45,6 +44,7 @@ from numpy import (
     set_printoptions,
     seterr,
     signedinteger,
+    typecodes,
     unsignedinteger,
 )
 
@@ -54,7 +54,13 @@ from tensorrelay.numpy._base import stream_of
 from tensorrelay_workers.protocol.layout import MAX_RANK
 
 __all__ = [
-    "False_", "True_", "base_repr", "binary_repr", "broadcast", "broadcast_shapes", "can_cast", "common_type", "complexfloating", "dtype", "dtypes", "e", "errstate", "euler_gamma", "exceptions", "finfo", "floating", "format_float_positional", "format_float_scientific", "generic", "get_printoptions", "geterr", "iinfo", "index_exp", "inexact", "inf", "integer", "iscomplexobj", "isdtype", "isfortran", "isrealobj", "isscalar", "issubdtype", "iterable", "little_endian", "min_scalar_type", "nan", "ndim", "ndindex", "newaxis", "number", "pi", "printoptions", "promote_types", "result_type", "s_", "set_printoptions", "seterr", "shape", "signedinteger", "size", "typecodes", "unsignedinteger",
+    "False_", "True_", "base_repr", "binary_repr", "broadcast", "broadcast_shapes", "can_cast", "common_type",
+    "complexfloating", "dtype", "dtypes", "e", "errstate", "euler_gamma", "exceptions", "finfo", "floating",
+    "format_float_positional", "format_float_scientific", "generic", "get_printoptions", "geterr", "iinfo",
+    "index_exp", "inexact", "inf", "integer", "iscomplexobj", "isdtype", "isfortran", "isrealobj", "isscalar",
+    "issubdtype", "iterable", "little_endian", "min_scalar_type", "nan", "ndim", "ndindex", "newaxis",
+    "number", "pi", "printoptions", "promote_types", "result_type", "s_", "set_printoptions", "seterr",
+    "shape", "signedinteger", "size", "typecodes", "unsignedinteger",
 ]  # fmt: skip
 
 

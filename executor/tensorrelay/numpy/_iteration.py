@@ -1,6 +1,5 @@
 """Python code for each element: `vectorize` on the workers, and the iterators in this process."""
 
-import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Self
 
@@ -8,6 +7,7 @@ import numpy as np
 
 from tensorrelay._api import conversion
 from tensorrelay._ir.errors import Unsupported
+from tensorrelay._ir.placement import Placement
 from tensorrelay._ir.site import here
 from tensorrelay._ops import call, checks, mapping, memory
 from tensorrelay._ops.handle import Tensor
@@ -18,6 +18,9 @@ from tensorrelay_workers.protocol import parts
 from tensorrelay_workers.protocol.errors import UsageError
 
 __all__ = ["ndenumerate", "nditer", "vectorize"]
+
+Arguments = dict[int | str, Any]
+"""By position, in order, and then by name."""
 
 
 class vectorize:
@@ -34,46 +37,64 @@ class vectorize:
         signature: str | None = None,
     ) -> None:
         if signature is not None:
-            raise Unsupported("vectorize: takes no signature. For a function of whole rows, use ex.map_shards")
+            raise Unsupported(
+                "vectorize: takes no signature. For a function of whole rows, use ex.map_shards"
+            )
         self.pyfunc, self.otypes, self.excluded = pyfunc, otypes, set(excluded or ())
-        functools.update_wrapper(self, pyfunc or self, updated=())
-        self.__doc__ = doc or self.__doc__
+        self.__name__ = getattr(pyfunc, "__name__", "vectorized")
+        self.__doc__ = doc or pyfunc.__doc__
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Within another function on a worker, it is NumPy's."""
+        return np.vectorize, (self.pyfunc, self.otypes, None, self.excluded)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self.pyfunc is None:  # As in `@vectorize(otypes=[float])`.
             return vectorize(args[0], self.otypes, excluded=self.excluded)
-        given: dict[int | str, Any] = {**dict(enumerate(args)), **kwargs}
+        given: Arguments = dict([*enumerate(args), *kwargs.items()])
         keys = [key for key, each in given.items() if key not in self.excluded and _is_array(each)]
         if not keys:
             return np.vectorize(self.pyfunc, self.otypes, excluded=self.excluded)(*args, **kwargs)
         site, operands = here("vectorize"), _split_alike(arrays(*(given[key] for key in keys)))
-
-        def arguments(change: Callable[[Any], Any], whole: Callable[[Any], Any]) -> tuple[Any, ...]:
-            own = {key: whole(each) if isinstance(each, Tensor) and key not in keys else each for key, each in given.items()}
-            own |= zip(keys, map(change, operands), strict=True)
-            return self.excluded, [own[at] for at in range(len(args))], {name: own[name] for name in kwargs}
-
-        lead, stream = operands[0], operands[0]._stream
-        if (dtypes := self.otypes) is None:
-            if not lead.size:
-                raise UsageError("vectorize: an empty array has no first element to show the dtype. Give otypes")
-            conversion.warn_of_blocking(stream, "vectorize() without otypes=", "one with it", 3)
-            first = arguments(lambda x: x[(*[0] * x.ndim, ...)].to(0), lambda x: x.to(0))
-            dtypes = call.call(stream, site, parts.output_dtypes, (self.pyfunc, *first), None, (), 0, ()).result()
-        dtypes = [checks.dtype("vectorize", each).numpy for each in dtypes]
+        lead, split = operands[0], dict(zip(keys, operands, strict=True))
+        if self.otypes is None:
+            dtypes = self._first_dtypes(site, lead, given, split)
+        else:
+            dtypes = [checks.dtype("vectorize", each).numpy for each in self.otypes]
         if not lead.size:
             results = [zeros(lead.shape, each, like=lead) for each in dtypes]
             return results[0] if len(results) == 1 else tuple(results)
-        everywhere = lead._spec.placement.along(None)
-        each = (self.pyfunc, dtypes, *arguments(lambda x: x, lambda x: memory.copied(site, x, everywhere)))
+        whole = _copied(site, given, split, lead._spec.placement.along(None))
+        arguments, stream = (self.pyfunc, dtypes, self.excluded, whole | split), lead._stream
         if len(dtypes) == 1:
-            return mapping.map_shards(stream, site, parts.by_element, each, lead.shape, dtypes[0])
+            return mapping.map_shards(stream, site, parts.by_element, arguments, lead.shape, dtypes[0])
         ends = np.cumsum([dtype.itemsize for dtype in dtypes]).tolist()
-        packed: Any = mapping.map_shards(stream, site, parts.by_element, each, (*lead.shape, ends[-1]), "uint8")
+        packed: Any = mapping.map_shards(
+            stream, site, parts.by_element, arguments, (*lead.shape, ends[-1]), "uint8"
+        )
         return tuple(
             packed[..., end - dtype.itemsize : end].copy().view(dtype)[..., 0]
             for dtype, end in zip(dtypes, ends, strict=True)
         )
+
+    def _first_dtypes(self, site: str, lead: Tensor, given: Arguments, split: Arguments) -> list[Any]:
+        if not lead.size:
+            raise UsageError("vectorize: an empty array has no first element to show the dtype. Give otypes")
+        conversion.warn_of_blocking(lead._stream, "vectorize() without otypes=", "one with it", 4)
+        first = {key: x[(*[0] * x.ndim, ...)] for key, x in split.items()}
+        own = _copied(site, given | first, {}, Placement.on(0))
+        token = call.call(
+            lead._stream, site, parts.output_dtypes, (self.pyfunc, self.excluded, own), None, (), 0, ()
+        )
+        return [checks.dtype("vectorize", each).numpy for each in token.result()]
+
+
+def _copied(site: str, given: Arguments, but: Arguments, placement: Placement) -> Arguments:
+    """With each tensor in that placement, but for some."""
+    return {
+        key: memory.copied(site, each, placement) if isinstance(each, Tensor) and key not in but else each
+        for key, each in given.items()
+    }
 
 
 def _is_array(value: Any) -> bool:
@@ -86,7 +107,10 @@ def _split_alike(given: list[Any]) -> list[Any]:
     whole = [x for x, own in zip(spread, given, strict=True) if x.shape == own.shape]
     lead = min(whole, key=lambda x: x._spec.placement.axis is None) if whole else placed(spread[0])
     placement = lead._spec.placement
-    return [x if x._spec.placement == placement else memory.copied(here("vectorize"), x, placement) for x in spread]
+    return [
+        x if x._spec.placement == placement else memory.copied(here("vectorize"), x, placement)
+        for x in spread
+    ]
 
 
 def ndenumerate(arr: Any) -> Iterator[tuple[tuple[int, ...], Any]]:
@@ -149,9 +173,10 @@ class nditer:
 
 def _order_in_memory(views: Iterable[Any]) -> str:
     steps = [
-        [step for step, size in zip(x._spec.view.strides, x.shape, strict=True) if step and size > 1] for x in views
+        [step for step, size in zip(x._spec.view.strides, x.shape, strict=True) if step and size > 1]
+        for x in views
     ]
     for order in "CF":
         if all(own == sorted(map(abs, own), reverse=order == "C") for own in steps):
             return order
-    raise Unsupported('nditer: the operands lie in neither C\'s order nor Fortran\'s. Give order="C"')
+    raise Unsupported("nditer: the operands lie in neither C's order nor Fortran's. Give order=\"C\"")

@@ -13,11 +13,11 @@ _INSTEAD = {
     ),
     "MemoryPool MemoryAsyncPool PinnedMemoryPool set_allocator set_pinned_memory_allocator using_allocator "
     "malloc_managed malloc_async alloc alloc_pinned_memory set_limit get_limit": (
-        "Each worker has its own pool. Limit it with tr.Executor(memory_limit=...), beyond which tensors spill "
-        "(docs/memory.md)"
+        "Each worker has its own pool. Limit it with tr.Executor(memory_limit=...), beyond which tensors "
+        "spill (docs/memory.md)"
     ),
     "total_bytes free_bytes n_free_blocks memGetInfo": (
-        "Only the memory of live tensors is counted: by the pool's used_bytes(), and by ex.stats() for each worker"
+        "Only live tensors are counted: by the pool's used_bytes(), and by ex.stats() for each worker"
     ),
     "nvtx profiler profile": "For a timeline, use `with ex.trace(path):` (docs/tracing.md)",
     "begin_capture end_capture Graph": "For a graph, use `with ex.capture() as graph:` (docs/replay.md)",

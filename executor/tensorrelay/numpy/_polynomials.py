@@ -19,7 +19,8 @@ from tensorrelay.numpy.linalg._operands import epsilon
 from tensorrelay_workers.protocol.errors import UsageError
 
 __all__ = [
-    "poly", "poly1d", "polyadd", "polyder", "polydiv", "polyfit", "polyint", "polymul", "polysub", "polyval", "roots",
+    "poly", "poly1d", "polyadd", "polyder", "polydiv", "polyfit", "polyint", "polymul", "polysub", "polyval",
+    "roots",
 ]  # fmt: skip
 
 
@@ -193,7 +194,7 @@ class poly1d:
         return len(self.coeffs) - 1
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self.coeffs)
+        yield from self.coeffs
 
     def __getitem__(self, power: int) -> Any:
         return self.coeffs[len(self) - power] if 0 <= power <= len(self) else self.coeffs.dtype.type(0)

@@ -14,12 +14,15 @@ from tensorrelay._ops.handle import Tensor
 from tensorrelay.numpy._base import asarray, scalar_if_0d
 
 __all__ = [
-    "bool", "bool_", "byte", "cdouble", "complex64", "complex128", "csingle", "double", "float16", "float32", "float64", "half", "int8", "int16", "int32", "int64", "int_", "intc", "intp", "long", "longlong", "short", "single", "ubyte", "uint", "uint8", "uint16", "uint32", "uint64", "uintc", "uintp", "ulong", "ulonglong", "ushort", "bfloat16", "float8_e4m3fn",
+    "bfloat16", "bool", "bool_", "byte", "cdouble", "complex64", "complex128", "csingle", "double",
+    "float8_e4m3fn", "float16", "float32", "float64", "half", "int8", "int16", "int32", "int64", "int_",
+    "intc", "intp", "long", "longlong", "short", "single", "ubyte", "uint", "uint8", "uint16", "uint32",
+    "uint64", "uintc", "uintp", "ulong", "ulonglong", "ushort",
 ]  # fmt: skip
 
 
 class _ScalarType(type):
-    """Each is a subclass of NumPy's type, by which NumPy takes it as a dtype, and has no instances of its own."""
+    """Each subclasses NumPy's type, so that NumPy takes it as a dtype, and has no instances of its own."""
 
     _numpys: Any
 
@@ -46,7 +49,9 @@ class _ScalarType(type):
 
 @functools.cache
 def _like(numpys: type) -> Any:
-    return _ScalarType(numpys.__name__, (numpys,), {"_numpys": numpys, "__module__": __name__, "__slots__": ()})
+    return _ScalarType(
+        numpys.__name__, (numpys,), {"_numpys": numpys, "__module__": __name__, "__slots__": ()}
+    )
 
 
 bool = bool_ = _like(np.bool)

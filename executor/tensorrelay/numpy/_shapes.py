@@ -8,12 +8,14 @@ from tensorrelay._ir.site import here
 from tensorrelay._ops import checks, manipulation
 from tensorrelay._ops.handle import Tensor
 from tensorrelay._passes.buffers import Buffer
-from tensorrelay.numpy._base import ALL, along, arrays, asarray
+from tensorrelay.numpy._base import ALL, along, arrays, asarray, is_text
 from tensorrelay_workers.protocol.errors import UsageError
 from tensorrelay_workers.protocol.region import Region
 
 __all__ = [
-    "atleast_1d", "atleast_2d", "atleast_3d", "broadcast_arrays", "broadcast_to", "expand_dims", "flip", "fliplr", "flipud", "matrix_transpose", "may_share_memory", "moveaxis", "permute_dims", "ravel", "reshape", "rollaxis", "rot90", "shares_memory", "squeeze", "swapaxes", "transpose", "unstack",
+    "atleast_1d", "atleast_2d", "atleast_3d", "broadcast_arrays", "broadcast_to", "expand_dims", "flip",
+    "fliplr", "flipud", "matrix_transpose", "may_share_memory", "moveaxis", "permute_dims", "ravel",
+    "reshape", "rollaxis", "rot90", "shares_memory", "squeeze", "swapaxes", "transpose", "unstack",
 ]  # fmt: skip
 
 
@@ -89,9 +91,16 @@ def broadcast_to(array: Any, shape: Any, subok: bool = False) -> Any:
 
 
 def broadcast_arrays(*args: Any, subok: bool = False) -> tuple[Any, ...]:
-    given = arrays(*args)
+    """None and text, which Matplotlib's `bar` passes beside its heights, give NumPy arrays."""
+    on_host = {at: np.asarray(each) for at, each in enumerate(args) if _holds_no_numbers(each)}
+    tensors = iter(arrays(*(each for at, each in enumerate(args) if at not in on_host)))
+    given = [on_host[at] if at in on_host else next(tensors) for at in range(len(args))]
     shape = np.broadcast_shapes(*(x.shape for x in given))
-    return tuple(broadcast_to(x, shape) for x in given)
+    return tuple((np.broadcast_to if at in on_host else broadcast_to)(x, shape) for at, x in enumerate(given))
+
+
+def _holds_no_numbers(value: Any) -> bool:
+    return value is None or is_text(value) or (isinstance(value, np.ndarray) and value.dtype == object)
 
 
 def _at_least(keys: list[Any], given: tuple[Any, ...]) -> Any:
@@ -116,7 +125,7 @@ def atleast_3d(*arys: Any) -> Any:
 def flip(m: Any, axis: Any = None) -> Any:
     x = asarray(m)
     axes = checks.axes("flip", axis, x.shape)
-    return x[(*(slice(None, None, -1) if at in axes else ALL for at in range(x.ndim)), ...)]
+    return x[tuple(slice(None, None, -1) if at in axes else ALL for at in range(x.ndim))]
 
 
 def flipud(m: Any) -> Any:
@@ -147,13 +156,14 @@ def may_share_memory(a: Any, b: Any, /, max_work: Any = None) -> bool:
 
 
 def shares_memory(a: Any, b: Any, /, max_work: Any = None) -> bool:
-    """Whether an element of one is an element of the other. A view that had to move shares with its whole base."""
+    """Whether they have an element in common. A view that had to move shares with its whole base."""
     if not may_share_memory(a, b):
         return False
     if {*a._buffer.leaves}.isdisjoint(b._buffer.leaves):
         return bool(a.size and b.size)
     return any(
-        a._buffer.on(worker) is b._buffer.on(worker) and Region(0, own).overlaps(Region(0, b._spec.layouts[worker]))
+        a._buffer.on(worker) is b._buffer.on(worker)
+        and Region(0, own).overlaps(Region(0, b._spec.layouts[worker]))
         for worker, own in a._spec.layouts.items()
         if worker in b._spec.layouts
     )

@@ -1,6 +1,6 @@
 """The calls by which `map_shards` and `vectorize` run a user's function on one worker's parts."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from typing import Any
 
@@ -41,31 +41,35 @@ def fill(out: Any, result: Any) -> None:
         out[...] = result
 
 
-def by_element(fn: Callable[..., Any], outputs: Any, excluded: Any, args: Any, kwargs: Any) -> Any:
-    """NumPy's `vectorize`, on the host. Several outputs lie side by side, as bytes along a new last axis."""
-    results = np.vectorize(fn, outputs, excluded=excluded)(
-        *map(_on_host, args), **{name: _on_host(each) for name, each in kwargs.items()}
-    )
-    if len(outputs) == 1:
-        return results
+def by_element(fn: Callable[..., Any], dtypes: Any, excluded: Any, given: Mapping[int | str, Any]) -> Any:
+    """Several outputs lie side by side, as bytes along a new last axis."""
+    results = _vectorized(fn, dtypes, excluded, given)
+    if len(results) == 1:
+        return results[0]
     return np.concatenate([np.ascontiguousarray(each[..., None]).view("uint8") for each in results], -1)
 
 
-def output_dtypes(fn: Callable[..., Any], excluded: Any, args: Any, kwargs: Any) -> list[np.dtype[Any]]:
-    """Those that `vectorize` takes from its first call."""
-    results = np.vectorize(fn, excluded=excluded)(
-        *map(_on_host, args), **{name: _on_host(each) for name, each in kwargs.items()}
-    )
-    return [np.asarray(each).dtype for each in (results if isinstance(results, tuple) else (results,))]
+def output_dtypes(fn: Callable[..., Any], excluded: Any, given: Mapping[int | str, Any]) -> list[Any]:
+    return [each.dtype for each in _vectorized(fn, None, excluded, given)]
 
 
-def _on_host(value: Any) -> Any:
-    return value.get() if type(value).__module__.partition(".")[0] == "cupy" else value
+def _vectorized(
+    fn: Callable[..., Any], dtypes: Any, excluded: Any, given: Mapping[int | str, Any]
+) -> list[Any]:
+    """NumPy's `vectorize`, on the worker's host. The arguments are by position, and then by name."""
+    own = {key: each.get() if _is_cupys(each) else each for key, each in given.items()}
+    args = [own.pop(key) for key in given if isinstance(key, int)]
+    results = np.vectorize(fn, dtypes, excluded=excluded)(*args, **{str(key): own[key] for key in own})
+    return [*map(np.asarray, results if isinstance(results, tuple) else (results,))]
+
+
+def _is_cupys(value: Any) -> bool:
+    return type(value).__module__.partition(".")[0] == "cupy"
 
 
 def _array(result: Any) -> Any:
     if isinstance(result, int | float | complex | np.generic):
         return np.asarray(result)
-    if type(result).__module__.partition(".")[0] != "cupy" and not isinstance(result, np.ndarray):
+    if not (_is_cupys(result) or isinstance(result, np.ndarray)):
         raise UsageError(f"map_shards: fn must return one array or number, got {type(result).__name__}")
     return result

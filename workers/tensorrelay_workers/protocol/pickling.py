@@ -56,17 +56,15 @@ class _ReferringPickler(_Pickler):
 
 def _path_in_numpy(value: Any) -> str | None:
     """A function on a worker has plain arrays, so there the namespace and its functions are NumPy's own."""
-    if isinstance(value, ModuleType):
-        module, name = value.__name__, ""
-    elif callable(value):
-        module, name = getattr(value, "__module__", None), getattr(value, "__name__", "_")
-    else:
+    is_module = isinstance(value, ModuleType)
+    if not (is_module or callable(value)) or isinstance(value, MethodType):
         return None
+    module = getattr(value, "__name__" if is_module else "__module__", None)
     if not (isinstance(module, str) and f"{module}.".startswith(f"{_NAMESPACE}.")):
         return None
-    public = [part for part in (*module.split(".")[1:], name) if part and not part.startswith("_")]
+    path = [part for part in module.split(".")[1:] if not part.startswith("_")]
+    path += [] if is_module else [getattr(value, "__name__", "")]
     found: Any = np
-    for part in public[1:]:
+    for part in path[1:]:
         found = getattr(found, part, None)
-    is_public = not name.startswith("_") and not isinstance(value, MethodType)
-    return ".".join(public) if found is not None and is_public else None
+    return None if found is None else ".".join(path)

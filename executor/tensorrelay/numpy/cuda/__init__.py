@@ -15,7 +15,8 @@ from tensorrelay.numpy.cuda import runtime
 from tensorrelay_workers.protocol.errors import UsageError
 
 __all__ = [
-    "Device", "Event", "Stream", "get_current_stream", "get_device_id", "get_elapsed_time", "is_available", "runtime",
+    "Device", "Event", "Stream", "get_current_stream", "get_device_id", "get_elapsed_time", "is_available",
+    "runtime",
 ]  # fmt: skip
 
 
@@ -68,7 +69,9 @@ class Stream:
     null: ClassVar["Stream"]
     ptds: ClassVar["Stream"]
 
-    def __init__(self, null: bool = False, non_blocking: bool = False, ptds: bool = False, priority: Any = None) -> None:
+    def __init__(
+        self, null: bool = False, non_blocking: bool = False, ptds: bool = False, priority: Any = None
+    ) -> None:
         pass
 
     def synchronize(self) -> None:

@@ -26,8 +26,8 @@ def getDevice() -> int:
 def setDevice(device: int) -> None:
     if device != 0:
         raise UsageError(
-            f"there is no device {device!r}: device 0 is the whole executor, which splits large arrays over all "
-            "its workers. To place one yourself, use x.to(worker) or ex.shard"
+            f"there is no device {device!r}: device 0 is the whole executor, which splits large arrays over "
+            "all its workers. To place one yourself, use x.to(worker) or ex.shard"
         )
 
 

@@ -9,7 +9,13 @@ from tensorrelay.numpy.random._generator import Generator, default_rng
 from tensorrelay.numpy.random._legacy import RandomState
 
 __all__ = [
-    "Generator", "MT19937", "PCG64", "PCG64DXSM", "Philox", "RandomState", "SFC64", "SeedSequence", "beta", "binomial", "chisquare", "choice", "default_rng", "dirichlet", "exponential", "f", "gamma", "geometric", "get_state", "gumbel", "laplace", "logistic", "lognormal", "multinomial", "multivariate_normal", "negative_binomial", "noncentral_chisquare", "normal", "pareto", "permutation", "poisson", "power", "rand", "randint", "randn", "random", "random_sample", "ranf", "rayleigh", "sample", "seed", "set_state", "shuffle", "standard_cauchy", "standard_exponential", "standard_gamma", "standard_normal", "standard_t", "triangular", "uniform", "vonmises", "wald", "weibull", "zipf",
+    "MT19937", "PCG64", "PCG64DXSM", "SFC64", "Generator", "Philox", "RandomState", "SeedSequence", "beta",
+    "binomial", "chisquare", "choice", "default_rng", "dirichlet", "exponential", "f", "gamma", "geometric",
+    "get_state", "gumbel", "laplace", "logistic", "lognormal", "multinomial", "multivariate_normal",
+    "negative_binomial", "noncentral_chisquare", "normal", "pareto", "permutation", "poisson", "power",
+    "rand", "randint", "randn", "random", "random_sample", "ranf", "rayleigh", "sample", "seed", "set_state",
+    "shuffle", "standard_cauchy", "standard_exponential", "standard_gamma", "standard_normal", "standard_t",
+    "triangular", "uniform", "vonmises", "wald", "weibull", "zipf",
 ]  # fmt: skip
 
 _own = RandomState()

@@ -11,11 +11,26 @@ from tensorrelay._ops import checks
 from tensorrelay._ops.handle import Tensor
 from tensorrelay._ops.sequences import Draws
 from tensorrelay.numpy import linalg
-from tensorrelay.numpy._base import arrays, asarray, into, is_count, is_number
+from tensorrelay.numpy._base import arrays, asarray, into, is_count, is_number, is_text
 from tensorrelay.numpy._creation import full, ones_like
 from tensorrelay.numpy._indexing import take_along_axis, where
 from tensorrelay.numpy._joining import stack
-from tensorrelay.numpy._math import acos, ceil, clip, cos, exp, expm1, floor, log, log1p, maximum, minimum, sign, sqrt, tan
+from tensorrelay.numpy._math import (
+    acos,
+    ceil,
+    clip,
+    cos,
+    exp,
+    expm1,
+    floor,
+    log,
+    log1p,
+    maximum,
+    minimum,
+    sign,
+    sqrt,
+    tan,
+)
 from tensorrelay.numpy.random._source import Source
 from tensorrelay_workers.protocol.errors import UsageError
 
@@ -116,6 +131,9 @@ class Generator:
         axis: int = 0,
         shuffle: bool = True,
     ) -> Any:
+        if is_text(a):
+            names = np.asarray(a)
+            return names.take(np.asarray(self.choice(names.shape[axis], size, replace, p)), axis)
         x = None if is_count(a) else asarray(a, like=p)
         count = (
             checks.integer("choice", "a", a) if x is None else x.shape[checks.axis("choice", axis, x.shape)]

@@ -47,8 +47,30 @@ class RandomState(Generator):
 
 
 for _name in (
-    *("beta", "binomial", "chisquare", "dirichlet", "exponential", "f", "gamma", "geometric", "gumbel", "laplace"),
+    *(
+        "beta",
+        "binomial",
+        "chisquare",
+        "dirichlet",
+        "exponential",
+        "f",
+        "gamma",
+        "geometric",
+        "gumbel",
+        "laplace",
+    ),
     *("logistic", "lognormal", "multivariate_normal", "negative_binomial", "noncentral_chisquare", "pareto"),
-    *("poisson", "power", "rayleigh", "standard_cauchy", "standard_t", "triangular", "vonmises", "wald", "weibull", "zipf"),
+    *(
+        "poisson",
+        "power",
+        "rayleigh",
+        "standard_cauchy",
+        "standard_t",
+        "triangular",
+        "vonmises",
+        "wald",
+        "weibull",
+        "zipf",
+    ),
 ):
     setattr(RandomState, _name, _with_dtype(getattr(Generator, _name)))

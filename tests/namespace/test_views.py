@@ -1,0 +1,45 @@
+"""What the cases cannot show of diagonals and sliding windows: what moves, loops and captures."""
+
+import numpy
+import pytest
+
+import tensorrelay as tr
+import tensorrelay.numpy as np
+from tensorrelay.numpy.lib.stride_tricks import sliding_window_view
+from tests.namespace.table import block
+
+
+def test_a_diagonal_moves_nothing_and_windows_move_only_edge_rows():
+    with block(3) as ex:
+        x = np.ones((30, 30))
+        np.einsum("ii->i", x)[:] += 1
+        assert ex.stats().result().sent_bytes == 0
+        means = sliding_window_view(x, (3, 3)).mean((2, 3))
+        assert ex.stats().result().sent_bytes == 2 * x[:2].nbytes
+        assert float(means[9, 9]) == pytest.approx(4 / 3)
+
+
+def test_the_views_of_a_row_follow_it_through_a_loop():
+    def program(np):
+        x, total = np.arange(360.0).reshape(40, 3, 3), np.zeros(2)
+        for at in range(40):
+            np.einsum("ii->i", x[at])[1:] += np.lib.stride_tricks.sliding_window_view(x[at, 0], 2)[:, 1]
+            total += np.diag(x[at], 1)
+        return x + total.sum()
+
+    with block(1):
+        assert np.array_equal(program(np), program(numpy))
+
+
+@pytest.mark.parametrize("made", ["before", "within"])
+def test_windows_along_a_split_axis_follow_their_base_in_a_graph_and_refuse_a_write(made):
+    with block(3) as ex:
+        x = np.arange(9.0)
+        before = sliding_window_view(x, 2) if made == "before" else None
+        with ex.capture() as graph:
+            windows = sliding_window_view(x, 2) if before is None else before
+            x += 1
+        graph.replay(2)
+        assert windows[2].tolist() == [4, 5]
+        with pytest.raises(tr.UsageError, match="read-only"):
+            windows[2] = 0
