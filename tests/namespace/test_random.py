@@ -32,10 +32,6 @@ CONTINUOUS = {
     "chisquare(3)": stats.chi2(3),
     "f(3, 9)": stats.f(3, 9),
     "standard_t(4)": stats.t(4),
-    "noncentral_chisquare(3, 2)": stats.ncx2(3, 2),
-    "noncentral_chisquare(0.5, 2)": stats.ncx2(0.5, 2),
-    "wald(2, 3)": stats.invgauss(2 / 3, 0, 3),
-    "vonmises(0, 2)": stats.vonmises(2),
     "integers(3 << 62, dtype='uint64')": stats.uniform(0, 3.0 * 2**62),
 }
 DISCRETE = {
@@ -43,7 +39,6 @@ DISCRETE = {
     "integers(np.full(N, -2), 5, endpoint=True, dtype='int8')": stats.randint(-2, 6),
     "choice(4, p=[0.125, 0.375, 0.375, 0.125])": stats.binom(3, 0.5),
     "geometric(0.3)": stats.geom(0.3),
-    "zipf(3)": stats.zipf(3),
     "poisson(0.5)": stats.poisson(0.5),
     "poisson(1e4)": stats.poisson(1e4),
     "poisson(np.full(N, 2.0))": stats.poisson(2),

@@ -12,10 +12,10 @@ __all__ = [
     "MT19937", "PCG64", "PCG64DXSM", "SFC64", "Generator", "Philox", "RandomState", "SeedSequence", "beta",
     "binomial", "chisquare", "choice", "default_rng", "dirichlet", "exponential", "f", "gamma", "geometric",
     "get_state", "gumbel", "laplace", "logistic", "lognormal", "multinomial", "multivariate_normal",
-    "negative_binomial", "noncentral_chisquare", "normal", "pareto", "permutation", "poisson", "power",
-    "rand", "randint", "randn", "random", "random_sample", "ranf", "rayleigh", "sample", "seed", "set_state",
-    "shuffle", "standard_cauchy", "standard_exponential", "standard_gamma", "standard_normal", "standard_t",
-    "triangular", "uniform", "vonmises", "wald", "weibull", "zipf",
+    "negative_binomial", "normal", "pareto", "permutation", "poisson", "power", "rand", "randint", "randn",
+    "random", "random_sample", "ranf", "rayleigh", "sample", "seed", "set_state", "shuffle",
+    "standard_cauchy", "standard_exponential", "standard_gamma", "standard_normal", "standard_t",
+    "triangular", "uniform", "weibull",
 ]  # fmt: skip
 
 _own = RandomState()
@@ -46,7 +46,6 @@ binomial, negative_binomial, poisson, geometric = (
     _own.poisson,
     _own.geometric,
 )
-noncentral_chisquare, vonmises, wald, zipf = _own.noncentral_chisquare, _own.vonmises, _own.wald, _own.zipf
 get_state, set_state = _own.get_state, _own.set_state
 dirichlet, multinomial, multivariate_normal = _own.dirichlet, _own.multinomial, _own.multivariate_normal
 

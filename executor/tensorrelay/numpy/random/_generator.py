@@ -1,7 +1,6 @@
 """NumPy's Generator. With no size and plain numbers, a draw is a 0-d tensor."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -15,27 +14,9 @@ from tensorrelay.numpy._base import arrays, asarray, into, is_count, is_number, 
 from tensorrelay.numpy._creation import full, ones_like
 from tensorrelay.numpy._indexing import take_along_axis, where
 from tensorrelay.numpy._joining import stack
-from tensorrelay.numpy._math import (
-    acos,
-    ceil,
-    clip,
-    cos,
-    exp,
-    expm1,
-    floor,
-    log,
-    log1p,
-    maximum,
-    minimum,
-    sign,
-    sqrt,
-    tan,
-)
+from tensorrelay.numpy._math import ceil, clip, exp, expm1, log, log1p, maximum, minimum, sign, sqrt, tan
 from tensorrelay.numpy.random._source import Source
 from tensorrelay_workers.protocol.errors import UsageError
-
-_ROUNDS = 24
-"""A draw passes with a chance of over 0.65, so an element fails them all with one of about 1e-11."""
 
 
 class Generator:
@@ -246,48 +227,7 @@ class Generator:
         source, df = self._positive("standard_t", size, may_be_zero=False, df=df)
         return source.normal() * sqrt(df / 2 / source.gamma(df / 2))
 
-    def noncentral_chisquare(self, df: Any, nonc: Any, size: Any = None) -> Any:
-        source, df, nonc = self._positive("noncentral_chisquare", size, df=df, nonc=nonc)
-        source.require("df", is_open=True)
-        if is_number(df) and df > 1:  # Unlike the Poisson mixture, this never waits.
-            return 2 * source.gamma((df - 1) / 2) + (source.normal() + sqrt(nonc)) ** 2
-        return 2 * source.gamma(df / 2 + self.poisson(nonc / 2, source.shape))
-
-    def wald(self, mean: Any, scale: Any, size: Any = None) -> Any:
-        source, mu, scale = self._positive("wald", size, may_be_zero=False, mu=mean, scale=scale)
-        y = mu * source.normal() ** 2 / (2 * scale)
-        larger = 1 + y + sqrt(y * (y + 2))
-        return mu * where(source.uniform() * (1 + larger) <= larger, 1 / larger, larger)
-
-    def vonmises(self, mu: Any, kappa: Any, size: Any = None) -> Any:
-        """By Best and Fisher's rejection from a wrapped Cauchy distribution."""
-        source, mu, kappa = self._positive("vonmises", size, loc=mu, kappa=kappa)
-        kappa = maximum(kappa, 1e-8)
-        bend = (1 + sqrt(1 + 4 * kappa * kappa)) / (2 * kappa)
-
-        def attempt() -> tuple[Any, Any]:
-            z = cos(math.pi * source.uniform())
-            cosine = (1 + bend * z) / (bend + z)
-            y = kappa * (bend - cosine)
-            return cosine, log(y) + 1 - y + source.exponential() >= 0
-
-        turn = acos(clip(_accepted(attempt), -1, 1)) * where(source.uniform() < 0.5, -1, 1)
-        return (turn + mu + math.pi) % (2 * math.pi) - math.pi
-
     # Counts
-
-    def zipf(self, a: Any, size: Any = None) -> Any:
-        """By Devroye's rejection from a Pareto distribution, which is cut off where int64 ends."""
-        source = Source(self._draws, "zipf", size, a=a)
-        source.require("a", 1, is_open=True)
-        less = source.values[0] - 1.0
-
-        def attempt() -> tuple[Any, Any]:
-            x = floor((1 + source.uniform() * expm1(-less * math.log(2.0**63 - 2**20))) ** (-1 / less))
-            chance = expm1(-less * math.log(2)) / (x * expm1(-less * log1p(1 / x)))
-            return x, source.uniform() <= chance
-
-        return _accepted(attempt).astype("int64")
 
     def geometric(self, p: Any, size: Any = None) -> Any:
         source = Source(self._draws, "geometric", size, p=p)
@@ -358,15 +298,6 @@ def _size(size: Any, out: Any) -> Any:
 
 def _leading(op: str, size: Any) -> tuple[int, ...]:
     return () if size is None else layouts.extents(op, size)
-
-
-def _accepted(attempt: Callable[[], tuple[Any, Any]]) -> Any:
-    """Each element's last draw that passed its test. The rounds are fixed, so that nothing waits."""
-    result, _ = attempt()
-    for _ in range(_ROUNDS):
-        drawn, passes = attempt()
-        result = where(passes, drawn, result)
-    return result
 
 
 def _log_gamma(source: Source, shape: Any) -> Any:

@@ -47,30 +47,8 @@ class RandomState(Generator):
 
 
 for _name in (
-    *(
-        "beta",
-        "binomial",
-        "chisquare",
-        "dirichlet",
-        "exponential",
-        "f",
-        "gamma",
-        "geometric",
-        "gumbel",
-        "laplace",
-    ),
-    *("logistic", "lognormal", "multivariate_normal", "negative_binomial", "noncentral_chisquare", "pareto"),
-    *(
-        "poisson",
-        "power",
-        "rayleigh",
-        "standard_cauchy",
-        "standard_t",
-        "triangular",
-        "vonmises",
-        "wald",
-        "weibull",
-        "zipf",
-    ),
-):
+    "beta", "binomial", "chisquare", "dirichlet", "exponential", "f", "gamma", "geometric", "gumbel",
+    "laplace", "logistic", "lognormal", "multivariate_normal", "negative_binomial", "pareto", "poisson",
+    "power", "rayleigh", "standard_cauchy", "standard_t", "triangular", "weibull",
+):  # fmt: skip
     setattr(RandomState, _name, _with_dtype(getattr(Generator, _name)))
