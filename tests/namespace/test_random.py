@@ -133,3 +133,12 @@ def test_a_0d_array_serves_as_a_seed_and_a_count_and_a_lone_draw_is_a_scalar():
         first = later = ours.random()
         later += 1
         assert float(first) == float(plain.random())
+
+
+def test_a_state_and_a_bit_generator_repeat_their_streams(split):
+    state, first = np.random.get_state(), np.random.rand(3)
+    np.random.set_state(state)
+    assert np.array_equal(np.random.rand(3), first)
+    same, again, other = (np.random.Generator(np.random.PCG64(seed)).random(3) for seed in (1, 1, 2))
+    assert np.array_equal(same, again)
+    assert not np.array_equal(same, other)

@@ -1,13 +1,14 @@
 """The methods and attributes of a NumPy array, and the protocols by which other libraries take one."""
 
 import math
-from collections.abc import Iterator
+import sys
 from typing import Any, Self, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tensorrelay._api import conversion, dispatch
+from tensorrelay._api.attributes import Flags, Flat
 from tensorrelay._api.devices import Device
 from tensorrelay._api.dispatch import method
 from tensorrelay._api.operators import Operators
@@ -16,35 +17,11 @@ from tensorrelay._ir.errors import Unsupported
 from tensorrelay._ir.site import here
 from tensorrelay._ops import elementwise, manipulation, placing
 from tensorrelay_workers.protocol.errors import UsageError
+from tensorrelay_workers.protocol.layout import row_major
 
 _STANDARDS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
 _HOST = (1, 0)
 """DLPack's name for the CPU, where an export goes."""
-
-
-class Flat:
-    """`x.flat`: the elements in C order, to read or to assign."""
-
-    def __init__(self, base: Any) -> None:
-        self.base = base
-
-    def __len__(self) -> int:
-        return int(self.base.size)
-
-    def __iter__(self) -> Iterator[Any]:
-        yield from self.base.ravel()
-
-    def __getitem__(self, key: Any) -> Any:
-        return self.base.take(self._positions(key))
-
-    def __setitem__(self, key: Any, value: Any) -> None:
-        self.base.put(self._positions(key), value)
-
-    def _positions(self, key: Any) -> Any:
-        if isinstance(key, slice) or key is ...:
-            bounds = (slice(None) if key is ... else key).indices(self.base.size)
-            return dispatch.namespace.arange(*bounds, device=self.base.device)
-        return key
 
 
 class Array(Operators):
@@ -56,14 +33,37 @@ class Array(Operators):
     cumsum, cumprod, nonzero, repeat, choose = map(
         method, ("cumsum", "cumprod", "nonzero", "repeat", "choose")
     )
-    clip, round, conj, conjugate, take, put = map(
-        method, ("clip", "round", "conj", "conjugate", "take", "put")
-    )
+    clip, round, take, put = map(method, ("clip", "round", "take", "put"))
     diagonal, ravel, squeeze, swapaxes = map(method, ("diagonal", "ravel", "squeeze", "swapaxes"))
     __divmod__ = method("divmod")
 
     def __rdivmod__(self, other: Any) -> Any:
         return dispatch.namespace.divmod(other, self)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._spec.shape
+
+    @shape.setter
+    def shape(self, shape: Any) -> None:
+        view = self.reshape(shape, copy=False)
+        with self._stream.lock:
+            if type(view) is not type(self) or hasattr(self, "_shards") or self._stream.captures:
+                raise Unsupported("shape: cannot be set in a capture, or on this split tensor. Use reshape")
+            self._buffer, self._spec, view._buffer, view._spec = *view._value, *self._value
+
+    @property
+    def base(self) -> Any:
+        """The tensor of which it is a view, for as long as that is held, and otherwise None."""
+        return self._base and self._base()
+
+    @property
+    def flags(self) -> Flags:
+        return Flags(self)
+
+    def setflags(self, write: bool | None = None) -> None:
+        if write is not None:
+            self.flags.writeable = write
 
     @property
     def itemsize(self) -> int:
@@ -120,6 +120,16 @@ class Array(Operators):
             raise Unsupported(f"imag: a tensor of {self.dtype} has no imaginary part to set")
         self.imag[...] = value
 
+    def conj(self, out: Any = None) -> Any:
+        """As in NumPy, that of a real tensor is the tensor itself."""
+        return (
+            self
+            if out is None and not self._spec.dtype.is_complex
+            else dispatch.namespace.conj(self, out=out)
+        )
+
+    conjugate = conj
+
     def view(self, dtype: Any = None) -> Any:
         """The same memory, as another dtype."""
         return manipulation.reinterpret(here("view"), self, self.dtype if dtype is None else dtype)
@@ -169,17 +179,31 @@ class Array(Operators):
     def fill(self, value: Any) -> None:
         self[...] = value
 
+    def set(self, arr: Any, stream: Any = None) -> None:
+        """Uploads a NumPy array of its shape and dtype, as in CuPy."""
+        _require_alike("set", "arr", arr, self)
+        self[...] = arr
+
     def sort(self, axis: int = -1, kind: str | None = None, *, stable: bool | None = None) -> None:
         self[...] = dispatch.namespace.sort(self, axis)
 
-    def partition(self, kth: Any, axis: int = -1) -> None:
+    def partition(self, kth: Any, axis: int = -1, kind: str = "introselect") -> None:
         self[...] = dispatch.namespace.partition(self, kth, axis)
 
     # These download, and block.
 
-    def get(self) -> NDArray[Any]:
+    def get(
+        self, stream: Any = None, order: Any = "C", out: Any = None, blocking: bool = True
+    ) -> NDArray[Any]:
         """A NumPy array of its values, as in CuPy."""
-        return conversion.array(here("get"), self, None, None)
+        if out is None:
+            return np.asarray(conversion.array(here("get"), self, None, None), order=order)
+        _require_alike("get", "out", out, self)
+        out[...] = conversion.array(here("get"), self, None, None)
+        return cast(NDArray[Any], out)
+
+    def tofile(self, fid: Any, sep: str = "", format: str = "%s") -> None:
+        conversion.array(here("tofile"), self, None, None).tofile(fid, sep, format)
 
     def item(self, *index: Any) -> Any:
         key = index[0] if len(index) == 1 else index
@@ -243,6 +267,17 @@ class Array(Operators):
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
         return conversion.array(here("asarray"), self, dtype, copy)
 
+    @property
+    def __array_interface__(self) -> dict[str, Any]:
+        """For Pillow's `fromarray` alone, which takes nothing else and, given strides, calls `tobytes`.
+
+        NumPy would prefer it to `__array__`, and take it for a promise of memory in this process.
+        """
+        if sys._getframe(1).f_globals.get("__name__") != "PIL.Image":
+            raise AttributeError("a tensor has no memory in this process. Download it with numpy.asarray(x)")
+        strides = tuple(step * self.itemsize for step in row_major(self.shape))
+        return {"version": 3, "shape": self.shape, "typestr": self.dtype.str, "strides": strides}
+
     def __dlpack__(
         self, *, stream: Any = None, max_version: Any = None, dl_device: Any = None, copy: bool | None = None
     ) -> Any:
@@ -267,3 +302,13 @@ class Array(Operators):
 
     def __array_function__(self, function: Any, _: Any, args: Any, kwargs: Any) -> Any:
         return dispatch.function(function, args, kwargs)
+
+
+def _require_alike(op: str, role: str, host: Any, x: Array) -> None:
+    if not isinstance(host, np.ndarray):
+        raise Unsupported(f"{op}: {role} must be a NumPy array, got {type(host).__name__}")
+    if (host.dtype, host.shape) != (x.dtype, x.shape):
+        error = UsageError if host.dtype == x.dtype else Unsupported
+        raise error(
+            f"{op}: the tensor is {x.dtype} {x.shape} and {role} {host.dtype} {host.shape}; they must agree"
+        )

@@ -5,23 +5,22 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tensorrelay._api.ndarray import Array
 from tensorrelay._ir import layouts
 from tensorrelay._ir.site import here
 from tensorrelay._ops import checks, creation, elementwise, manipulation, placing, sequences
 from tensorrelay._ops.handle import Tensor
-from tensorrelay.numpy._base import arrays, asarray, is_number, placed, stream_of
+from tensorrelay.numpy._base import arrays, asarray, is_number, is_text, placed, stream_of
 from tensorrelay_workers.files import dlpack
 from tensorrelay_workers.protocol.errors import UsageError
 
 __all__ = [
     "arange", "array", "asanyarray", "asarray", "asarray_chkfinite", "ascontiguousarray", "asfortranarray",
-    "asnumpy", "astype", "bartlett", "blackman", "copy", "empty", "empty_like", "eye", "from_dlpack",
-    "frombuffer", "fromfunction", "fromiter", "full", "full_like", "genfromtxt", "geomspace", "hamming",
-    "hanning", "identity", "indices", "linspace", "loadtxt", "logspace", "meshgrid", "mgrid", "ndarray",
-    "ogrid", "ones", "ones_like", "require", "tri", "vander", "zeros", "zeros_like",
+    "astype", "copy", "empty", "empty_like", "eye", "from_dlpack", "frombuffer", "fromfile", "fromfunction",
+    "fromiter", "fromstring", "full", "full_like", "genfromtxt", "geomspace", "identity", "indices",
+    "linspace", "loadtxt", "logspace", "meshgrid", "mgrid", "ndarray", "ogrid", "ones", "ones_like",
+    "require", "tri", "vander", "zeros", "zeros_like",
 ]  # fmt: skip
 
 
@@ -53,6 +52,9 @@ def array(
     ndmin: int = 0,
     like: Any = None,
 ) -> Any:
+    """Text, such as the names of classes, is no work for a worker, and gives a NumPy array."""
+    if dtype is None and is_text(object):
+        return np.array(object, copy=copy, ndmin=ndmin)
     x = asarray(object, dtype, copy=copy, like=like)
     return x if x.ndim >= ndmin else x.reshape((1,) * (ndmin - x.ndim) + x.shape)
 
@@ -70,7 +72,10 @@ def asfortranarray(a: Any, dtype: Any = None, *, like: Any = None) -> Any:
 
 
 def require(a: Any, dtype: Any = None, requirements: Any = None) -> Any:
-    return asarray(a, dtype, copy=bool(requirements) or None)
+    x, wanted = asarray(a, dtype), {each.upper() for each in requirements or ()} - {"E", "ENSUREARRAY"}
+    if all(x.flags[each] for each in wanted):
+        return x
+    return x.T.copy().T if wanted & {"F", "F_CONTIGUOUS", "FORTRAN"} else x.copy()
 
 
 def asarray_chkfinite(a: Any, dtype: Any = None, order: Any = None) -> Any:
@@ -88,11 +93,6 @@ def astype(x: Any, dtype: Any, /, *, copy: bool = True, device: Any = None) -> A
     return asarray(x, dtype, device=device, copy=copy or None)
 
 
-def asnumpy(a: Any, stream: None = None, order: Any = "C") -> NDArray[Any]:
-    """Downloads it, as in CuPy."""
-    return np.asarray(a, order=order)
-
-
 def from_dlpack(x: Any, /, *, device: Any = None, copy: bool | None = None) -> Any:
     return asarray(x if isinstance(x, Tensor) else dlpack.imported(x), device=device, copy=copy)
 
@@ -106,9 +106,8 @@ def _parsed_here(function: Any) -> Callable[..., Any]:
     return parse
 
 
-loadtxt, genfromtxt, fromiter, frombuffer = map(
-    _parsed_here, (np.loadtxt, np.genfromtxt, np.fromiter, np.frombuffer)
-)
+loadtxt, genfromtxt, fromfile = map(_parsed_here, (np.loadtxt, np.genfromtxt, np.fromfile))
+fromiter, frombuffer, fromstring = map(_parsed_here, (np.fromiter, np.frombuffer, np.fromstring))
 
 
 # Constants
@@ -353,21 +352,3 @@ class _Grid:
 
 
 mgrid, ogrid = _Grid(sparse=False), _Grid(sparse=True)
-
-
-def _window(name: str, shape: Callable[[Any, Callable[[Any], Any]], Any]) -> Callable[[int], Any]:
-    def window(M: int) -> Any:
-        if M < 2:
-            return ones(max(M, 0))
-        return shape(
-            arange(1 - M, M, 2) / (M - 1), lambda x: elementwise.apply(here(name), "cos", math.pi * x)
-        )
-
-    window.__name__ = name
-    return window
-
-
-hanning = _window("hanning", lambda t, cos: 0.5 + 0.5 * cos(t))
-hamming = _window("hamming", lambda t, cos: 0.54 + 0.46 * cos(t))
-blackman = _window("blackman", lambda t, cos: 0.42 + 0.5 * cos(t) + 0.08 * cos(2 * t))
-bartlett = _window("bartlett", lambda t, _: 1 - abs(t))

@@ -10,7 +10,7 @@ from tensorrelay._ops import checks
 from tensorrelay._ops.handle import Tensor
 from tensorrelay._ops.sequences import Draws
 from tensorrelay.numpy import linalg
-from tensorrelay.numpy._base import arrays, asarray, into, is_count, is_number
+from tensorrelay.numpy._base import arrays, asarray, into, is_count, is_number, is_text
 from tensorrelay.numpy._creation import full, ones_like
 from tensorrelay.numpy._indexing import take_along_axis, where
 from tensorrelay.numpy._joining import stack
@@ -26,6 +26,8 @@ class Generator:
     def _seed(self, seed: Any) -> None:
         if isinstance(seed, Tensor):
             seed = np.asarray(seed).tolist()
+        elif isinstance(seed, np.random.BitGenerator):
+            seed = seed.random_raw(4).tolist()
         try:
             self._seeds = seed if isinstance(seed, np.random.SeedSequence) else np.random.SeedSequence(seed)
         except (TypeError, ValueError) as error:
@@ -110,6 +112,9 @@ class Generator:
         axis: int = 0,
         shuffle: bool = True,
     ) -> Any:
+        if is_text(a):
+            names = np.asarray(a)
+            return names.take(np.asarray(self.choice(names.shape[axis], size, replace, p)), axis)
         x = None if is_count(a) else asarray(a, like=p)
         count = (
             checks.integer("choice", "a", a) if x is None else x.shape[checks.axis("choice", axis, x.shape)]
