@@ -168,6 +168,17 @@ def test_an_op_does_not_wait_for_ever_on_a_collective_that_the_user_holds_up(nam
         assert (np.asarray(pair[0])[0], np.asarray(x)[1]) == (2, 1)
 
 
+def test_an_op_does_not_wait_for_ever_behind_a_function_which_may_be_waiting_for_it(tmp_path):
+    with beside_a_collective(ON_CPU, tmp_path) as (ex, network, x, pair):
+        began = network.now
+        network.workers[1].asleep_until = began + 10_000
+        ex.call(len, pair[1], writes=[pair[1]])
+        start(ex, network, pair)
+        with pytest.raises(tr.OutOfMemoryError, match="that are under way"):
+            np.asarray(x + 1)
+        assert 600 <= network.now - began < 700
+
+
 def test_an_op_does_not_wait_for_ever_on_an_endless_replay(tmp_path):
     with beside_a_collective(ON_CPU, tmp_path) as (ex, network, x, pair):
         with ex.capture() as graph:

@@ -19,6 +19,10 @@ from tensorrelay_workers.protocol.payload import ArrayPayload, Stored
 
 logger = logging.getLogger("tensorrelay")
 
+SLOW_FUNCTION_REPORTS = 60
+"""A worker reports every 10 s that an op still waits for memory. After this many, an earlier function of the
+user's is no longer taken to be slow: it may be waiting for that very op."""
+
 
 class WorkerPool:
     def __init__(self, loop: Loop, transport: Transport, table: TokenTable, peers: list[Peer]) -> None:
@@ -133,7 +137,9 @@ class WorkerPool:
             if collective := table.collectives.get(op_id):
                 table.hear(collective, queue, reason)
         for op_id in report.starved:
-            if (token := table.find(op_id, queue)) is not None and table.is_behind_user(token):
+            queue.starved = op_id, 1 + (queue.starved[1] if queue.starved[0] == op_id else 0)
+            token, is_long = table.find(op_id, queue), queue.starved[1] >= SLOW_FUNCTION_REPORTS
+            if token is not None and table.is_behind_user(token, counts_functions=is_long):
                 table.control(token, Control.GIVE_UP, 0, None)
 
     def _note_new_address(self, index: int) -> None:

@@ -36,6 +36,8 @@ class CommandQueue:
         self.controls: list[tuple[int, int, int, Any]] = []
         self.introduced = 0
         """How many changes of its peers' addresses the worker knows of."""
+        self.starved = 0, 0
+        """The op last reported to be waiting for memory, and how many times in a row."""
         self.last_op = 0
         self.last_sent = 0
         self.unsent: tuple[int, Encoded] | None = None

@@ -52,11 +52,11 @@ class TokenTable:
         if not token._done:
             self.outside[token] = on_ref or self.outside.get(token, False)
 
-    def is_behind_user(self, token: Token[Any]) -> bool:
+    def is_behind_user(self, token: Token[Any], *, counts_functions: bool) -> bool:
         """Whether an earlier op may end only by the user's doing: it takes an ObjectRef, or is a replay."""
-        on_refs = (each for each, on_ref in self.outside.items() if on_ref)
+        outside = (each for each, on_ref in self.outside.items() if on_ref or counts_functions)
         replays = (each for each in self.collectives.values() if op_of(each._site) == "replay")
-        return any(each._id < token._id for each in chain(on_refs, replays))
+        return any(each._id < token._id for each in chain(outside, replays))
 
     # Controls
 
