@@ -101,6 +101,9 @@ def _theirs(read: Callable[[str], Any], path: str, total: float) -> float:
     blocks: list[Any] = []
     taken = seconds(lambda: blocks.extend(importlib.import_module("dask").compute(*read(path))))
     check(np.isclose(sum(block.sum(dtype=float) for block in blocks), total, 1e-9), "Dask's load")
+    # Arrow would keep the pages for the next sample, and a program that loads its data once has none yet.
+    blocks.clear()
+    importlib.import_module("pyarrow").default_memory_pool().release_unused()
     return taken
 
 
