@@ -187,13 +187,34 @@ def test_the_longest_chain_runs_at_a_high_rank(backend):
 def test_a_scalar_exponent_takes_numpys_shortcuts_whatever_the_others_are(backend, dtype):
     x = np.concatenate([edges(dtype), sample(dtype, 500)])
     shortcuts = {2: x * x, 1: x} | ({0.5: np.sqrt(x), -1: 1 / x} if dtype in FLOATS else {})
-    for (exponent, expected), other in itertools.product(shortcuts.items(), (2, 1, 3)):
+    for (exponent, expected), other in itertools.product(shortcuts.items(), (2, 1, 5)):
         program = Fused()
         value, number = program.input(x), float if dtype in FLOATS else int
         powers = [program.op("pow", value, number(each)) for each in (exponent, other)]
         actual, beside = each_of(backend, program, powers, dtype)
         assert_same_bits(actual, expected)
         np.testing.assert_allclose(beside, x**other, rtol=1e-6, atol=1e-44)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_cheap_exponent_keeps_to_the_error_and_the_special_values_of_pow(backend, dtype):
+    info = np.finfo(dtype)
+    spread = np.geomspace(info.smallest_subnormal, info.max / 2, 4000, dtype=dtype)
+    x = np.concatenate([edges(dtype), spread, -spread[::7]])
+    for exponent in 3, 4, 1.5, -0.5, -1.5:
+        results = []
+        for other in 2, 2.5:
+            program = Fused()
+            value = program.input(x)
+            powers = [program.op("pow", value, float(each)) for each in (exponent, other)]
+            results.append(each_of(backend, program, powers, dtype)[0])
+        assert_same_bits(*results)
+        with np.errstate(all="ignore"):
+            expected = np.power(x.astype(np.longdouble), np.full(len(x), exponent)).astype(dtype)
+        is_number = ~np.isnan(expected)
+        assert np.array_equal(np.isnan(results[0]), ~is_number)
+        assert np.array_equal(np.signbit(results[0][is_number]), np.signbit(expected[is_number]))
+        np.testing.assert_allclose(results[0], expected, rtol=2 * info.eps, atol=info.smallest_subnormal)
 
 
 def test_a_negative_integer_exponent_does_not_hang(backend):

@@ -89,6 +89,23 @@ def test_running_sums_and_lines_carry_across_pieces(cut, axis):
     assert_same_bits(out, np.take_along_axis(x, index, axis))
 
 
+@pytest.mark.parametrize("backend", ["cpu"], indirect=True)
+@pytest.mark.parametrize("dtype", ["float32", "float64", "int32", "uint64"])
+@pytest.mark.parametrize("axis", [0, 1, 2])
+def test_running_sums_of_contiguous_tensors_have_numpys_bits_with_and_without_a_carry(backend, dtype, axis):
+    x = sample(dtype, (7, 3, 18))
+    x.flat[0] = -0.0
+    expected, out = np.cumsum(x, axis, dtype), np.ones_like(x)
+    run(backend, "scan", [("x", x, READ), ("out", out, WRITE)], op="add", axis=axis)
+    assert_same_bits(out, expected)
+    carry, rest = (part.copy() for part in np.split(x, [1], axis))
+    out = np.ones_like(rest)
+    run(
+        backend, "scan", [("x", rest, READ), ("out", out, WRITE), ("carry", carry, READ)], op="add", axis=axis
+    )
+    assert_same_bits(out, np.split(expected, [1], axis)[1])
+
+
 @pytest.mark.parametrize(("axis", "rank"), [(0, 1), (0, 3), (1, 1), (1, 2)])
 def test_a_mask_reads_and_writes_across_pieces(cut, axis, rank):
     x = sample("float8_e4m3fn", (7, 4, 3))[::-1].T

@@ -178,7 +178,7 @@ class Node:
         self.capture = capture
         self.size = 1
         self.inputs = 0
-        """No fewer than the nodes of its kernel, and than the tensors that the kernel reads."""
+        """No fewer than the nodes of its kernel, and than its inputs that are not replicated."""
 
     def operands(self) -> "list[Node]":
         return [buffer.node for buffer, _ in self.sources if buffer is not None and buffer.node is not None]

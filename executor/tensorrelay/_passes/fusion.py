@@ -149,14 +149,14 @@ class Fusion:
                 continue
             if (operand := buffer.node) is not None:
                 # In a kernel that runs elsewhere, all of its inputs would move in place of its result.
-                is_cheap = view is spec or operand.inputs == 1 or _lies_near(view, spec)
+                is_cheap = view is spec or operand.inputs <= 1 or _lies_near(view, spec)
                 if view is operand.spec and operand.capture is capture and is_cheap:
                     node.size += operand.size
                     node.inputs += operand.inputs
                     continue
                 self.collect_garbage()
                 self._launch_all((operand,))
-            node.inputs += 1
+            node.inputs += view.placement.kind is not Kind.REPLICATED
         if node.size > MAX_OPS or len(self.pending) >= MAX_PENDING:
             self._shorten(node)
 

@@ -251,10 +251,20 @@ INLINE f32 vector_powf(f32 x, f32 y) {
     return signed_powerf(x, y, (f32)mad(power, p, power));
 }
 
-/* Clang leaves a loop scalar if it would have to branch around the power. */
-INLINE $T vector_scalar_pow$f($T x, $T y) {
-    const $T power = vector_pow$f(x, y), root = ${m}sqrt$f(x), inverse = 1 / x, square = x * x;
-    const $T unless_one = y == 1 ? x : power, unless_inverse = y == -1 ? inverse : unless_one;
-    const $T unless_root = y == 0.5f ? root : unless_inverse;
-    return y == 2 ? square : unless_root;
+/* NumPy's shortcuts for 2, 0.5, -1 and 1, and five more that keep to pow's error and special values. Clang leaves a
+   loop scalar if it would have to branch around any of them. */
+INLINE $T cheap_pow$f($T x, $T y, $T otherwise) {
+    const $T size = ${m}fabs$f(x), square = x * x, cube = square * x, fourth = square * square;
+    const $T base = (y != 0.5f) & (x + x == x) ? size : x, root = ${m}sqrt$f(base), product = base * root;
+    const $T inverse = 1 / (y == -1 ? x : root), quotient = inverse / base;
+    $T result = y == 1 ? x : otherwise;
+    result = y == 2 ? square : result;
+    result = y == 3 ? cube : result;
+    result = y == 4 ? fourth : result;
+    result = y == 0.5f ? root : result;
+    result = y == 1.5f ? product : result;
+    result = (y == -1) | (y == -0.5f) ? inverse : result;
+    return y == -1.5f ? quotient : result;
 }
+
+INLINE $T vector_scalar_pow$f($T x, $T y) { return cheap_pow$f(x, y, vector_pow$f(x, y)); }

@@ -66,8 +66,6 @@ _FLOOR_DIVIDE = "{1} == 0 ? 0 : " + _BY_MINUS_ONE + " ? 0 - {u}{0} : {u}({0} / {
 _REMAINDER = "{1} == 0 || " + _BY_MINUS_ONE + " ? 0 : {0} % {1} + (" + _ROUNDED_UP + " ? {1} : 0)"
 # C leaves other counts undefined.
 _SHIFTS = "{u}{1} < 8 * sizeof({0})"
-# The exponents for which NumPy takes a shortcut when they are scalars. Its results differ from pow's.
-_SHORTCUTS = "{1} == 2 ? {0} * {0} : {1} == 0.5f ? {m}sqrt{f}({0}) : {1} == -1 ? 1 / {0} : {0}"
 _POWER = "integer_power({0}, {1})"
 _LOGADDEXP = (
     "({0} > {1} ? {0} : {1})"
@@ -112,7 +110,7 @@ OPS = {
         "{1} == 2 ? {u}{0} * {u}{0} : " + _POWER,
         cost=100,
     ),
-    "shortcut_pow": Op(2, _SHORTCUTS, "{1} == 2 ? {u}{0} * {u}{0} : {u}{0}", cost=8),
+    "shortcut_pow": Op(2, "cheap_pow{f}({0}, {1}, {0})", "{1} == 2 ? {u}{0} * {u}{0} : {u}{0}", cost=12),
     "logaddexp": Op(2, _LOGADDEXP, None, cost=60),
     "logaddexp2": Op(2, _LOGADDEXP2, None, cost=60),
     "expit": Op(1, "1 / (1 + {v}exp{f}(-{0}))", None, cost=30),

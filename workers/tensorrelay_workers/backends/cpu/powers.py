@@ -1,8 +1,9 @@
 """`x ** 2` at the speed of `x * x`, though the exponent is known only at the launch.
 
 A vectorised loop computes both sides of a choice, so a fused kernel that raises to scalar powers gets three
-variants: for squares, for all of NumPy's shortcuts, and for any exponent. They agree to the bit, and are
-compiled together so that a new exponent compiles nothing. A GPU needs none of this, as its threads branch.
+variants: for squares, for exponents that take only products and a root, and for any exponent. They agree to
+the bit, and are compiled together so that a new exponent compiles nothing. A GPU needs none of this, as its
+threads branch.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,12 +12,12 @@ from typing import Any
 from tensorrelay_workers.backends.base import Block, Launch, Plan
 from tensorrelay_workers.backends.staging import joined
 from tensorrelay_workers.kernels import fused
-from tensorrelay_workers.protocol.dtypes import COMPLEXES
+from tensorrelay_workers.protocol.dtypes import COMPLEXES, FLOATS
 from tensorrelay_workers.protocol.fused import SCALAR, Node
 from tensorrelay_workers.protocol.signature import Signature
 
-_SQUARES = frozenset((2,))
-_SHORTCUTS = frozenset((2, 0.5, -1, 1))
+_CHEAP = {"f": (2, 0.5, -1, 1, 3, 4, 1.5, -0.5, -1.5), "c": (2, 0.5, -1, 1, 3), "i": (2, 1)}
+"""The exponents that `shortcut_pow` knows, by the kind of dtype."""
 
 
 def with_shortcuts(signature: Signature, prepare: Callable[[Signature], Plan]) -> Plan:
@@ -25,8 +26,7 @@ def with_shortcuts(signature: Signature, prepare: Callable[[Signature], Plan]) -
     powers = {node for node in nodes if node.op == "pow" and node.operands[1] in scalars}
     if not powers:
         return prepare(signature)
-    cheap = _SHORTCUTS | {3} if all(node.dtype in COMPLEXES for node in powers) else _SHORTCUTS
-    positions = [scalars.index(node.operands[1]) for node in powers]
+    cheap = [(scalars.index(node.operands[1]), _CHEAP[_kind(node.dtype)]) for node in powers]
 
     def planned(rewrite: Callable[[Node], Node]) -> Plan:
         rewritten = tuple(rewrite(node) if node in powers else node for node in nodes)
@@ -34,8 +34,13 @@ def with_shortcuts(signature: Signature, prepare: Callable[[Signature], Plan]) -
 
     def join(squares: Launch, shortcuts: Launch, general: Launch) -> Launch:
         def launch(blocks: Sequence[Block], scalars: Sequence[Any]) -> None:
-            exponents = {scalars[at] for at in positions}
-            run = squares if exponents == _SQUARES else shortcuts if exponents <= cheap else general
+            run = squares
+            for at, known in cheap:
+                if scalars[at] not in known:
+                    run = general
+                    break
+                if scalars[at] != 2:
+                    run = shortcuts
             run(blocks, scalars)
 
         return launch
@@ -46,3 +51,7 @@ def with_shortcuts(signature: Signature, prepare: Callable[[Signature], Plan]) -
         prepare(signature),
     )
     return joined(plans, join)
+
+
+def _kind(dtype: str) -> str:
+    return "f" if dtype in FLOATS else "c" if dtype in COMPLEXES else "i"

@@ -90,7 +90,7 @@ def _plan(library: Library, signature: Signature) -> Plan:
             row.function(library, *arrays, *scalars, **params)
 
     def bind(programs: Sequence[Any]) -> Launch:
-        library.adopt(programs)
+        library.adopt(name, programs)
         return launch
 
     return Plan(library.kernels(name), bind)

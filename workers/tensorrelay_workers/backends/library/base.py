@@ -44,7 +44,11 @@ class Library(ABC):
         """Those of our own that a function needs here. Once they are loaded, `adopt` gets them."""
         return ()
 
-    def adopt(self, programs: Sequence[Any]) -> None: ...  # noqa: B027
+    def adopt(self, function: str, programs: Sequence[Any]) -> None: ...  # noqa: B027
+
+    def sum_at_once(self, x: Array, out: Array, carry: Array, axis: int) -> bool:
+        """Does the whole of a `scan` of sums, if it has a kernel for these arrays."""
+        return False
 
     def raising_linalg_errors(self) -> AbstractContextManager[Any]:
         """Within it, `xp.linalg` raises NumPy's LinAlgError when a routine reports a fault."""

@@ -8,12 +8,17 @@ from typing import Any
 
 import numpy as np
 
+from tensorrelay_workers.backends.base import Backend
 from tensorrelay_workers.backends.library.base import ALL, Array, Library
 from tensorrelay_workers.kernels import render
 from tensorrelay_workers.kernels.source import KernelSource
 from tensorrelay_workers.protocol import canonical
 
 _add_rows_args = struct.Struct("<3Q13q").pack
+_running_sums_args = struct.Struct("<3Q5q").pack
+_KERNELS = dict.fromkeys(("scatter_add", "batch_scatter_add", "bincount"), "add_rows") | {
+    "scan": "running_sums"
+}
 _LEAF = 32
 """Up to this many rows, a triangle goes to the general solver."""
 
@@ -26,14 +31,16 @@ class OnNumpy(Library):
     xp = np
     piece_size = 1 << 17
 
-    _add_rows: Callable[[bytes], None]
+    def __init__(self, backend: Backend) -> None:
+        super().__init__(backend)
+        self._entries: dict[str, Callable[[bytes], None]] = {}
 
     def kernels(self, function: str) -> tuple[KernelSource, ...]:
-        return (_add_rows_source(),) if function in ("scatter_add", "batch_scatter_add", "bincount") else ()
+        return (_source(_KERNELS[function]),) if function in _KERNELS else ()
 
-    def adopt(self, programs: Sequence[Any]) -> None:
+    def adopt(self, function: str, programs: Sequence[Any]) -> None:
         if programs:
-            self._add_rows = programs[0].entry()
+            self._entries[_KERNELS[function]] = programs[0].entry()
 
     def numbers(self, values: Sequence[Array]) -> list[int]:
         return [int(value) for value in values]
@@ -84,7 +91,18 @@ class OnNumpy(Library):
         addresses = (array.ctypes.data for array in (rows, values, index))
         steps = (stride // array.itemsize for array in (rows, values) for stride in array.strides)
         types = x.dtype.kind == "f", x.itemsize, values.itemsize
-        self._add_rows(_add_rows_args(*addresses, *types, *rows.shape, index.size, *steps))
+        self._entries["add_rows"](_add_rows_args(*addresses, *types, *rows.shape, index.size, *steps))
+
+    def sum_at_once(self, x: Array, out: Array, carry: Array, axis: int) -> bool:
+        """NumPy makes a call for each line, and is several times slower. This adds in the same order."""
+        is_plain = x.dtype == out.dtype and x.dtype.kind in "fiu" and x.itemsize >= 4
+        if not (is_plain and x.size and x.flags.c_contiguous and out.flags.c_contiguous):
+            return False
+        carry = None if carry is None else np.ascontiguousarray(carry)
+        addresses = out.ctypes.data, x.ctypes.data, 0 if carry is None else carry.ctypes.data
+        sizes = math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :])
+        self._entries["running_sums"](_running_sums_args(*addresses, x.dtype.kind == "f", x.itemsize, *sizes))
+        return True
 
     def accumulate(self, op: str, terms: Array, axis: int) -> Array:
         return getattr(np, op).accumulate(terms, axis, terms.dtype)
@@ -137,6 +155,6 @@ def _partition(line: Array, ranks: Array) -> None:
 
 
 @functools.cache
-def _add_rows_source() -> KernelSource:
-    text = f"{render.prelude(render.C)}\n{render.packaged_text(__package__, 'add_rows.c')}"
-    return KernelSource("add_rows", canonical.pack({}), text)
+def _source(name: str) -> KernelSource:
+    text = f"{render.prelude(render.C)}\n{render.packaged_text(__package__, f'{name}.c')}"
+    return KernelSource(name, canonical.pack({}), text)

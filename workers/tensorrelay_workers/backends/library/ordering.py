@@ -16,6 +16,8 @@ def scan(library: Library, x: Array, out: Array, carry: Array = None, *, op: str
     if out.shape[axis] > x.shape[axis]:
         out[(*before, slice(1))].fill(int(op == "multiply"))
         out = out[(*before, slice(1, None))]
+    if op == "add" and library.sum_at_once(x, out, carry, axis):
+        return
     for piece in library.pieces(x.shape):
         terms, start = x[piece].astype(out.dtype), piece[axis].start
         if start or carry is not None:
