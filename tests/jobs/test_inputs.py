@@ -4,16 +4,18 @@ import os
 import tracemalloc
 import zipfile
 
+import h5py
 import numpy as np
 import pytest
 import scipy.io
 import scipy.sparse
+import zarr
 
 import tensorrelay as tr
 from tensorrelay import jobs
 from tensorrelay.jobs import kmeans, solve
 from tensorrelay.jobs._inputs import Input, sparse_matrix
-from tensorrelay_workers.files import sources
+from tensorrelay_workers.files import sources, tensors
 
 SMALL = [[2, -1], [-1, 2]]
 MTX = b"%%MatrixMarket matrix coordinate real symmetric\n% caf\xe9\n\n2 2 3\n1 1 2\n2 1 -1\n2 2 2\n"
@@ -94,6 +96,23 @@ def test_a_matrix_of_any_real_dtype_keeps_its_values(tmp_path):
     ):
         scipy.sparse.save_npz(tmp_path / "a.npz", repeated)
         assert sparse_matrix(repeated).sum() == sparse_matrix(tmp_path / "a.npz").sum() == 400
+
+
+def test_a_matrix_comes_from_any_stored_array_and_from_an_address(saved, tmp_path, monkeypatch):
+    monkeypatch.setattr(tensors, "CHUNK_BYTES", 8)
+    monkeypatch.chdir(tmp_path)
+    zarr.save("a.zarr", np.array(SMALL, "int8"))
+    with h5py.File("a.h5", "w") as file:
+        file["a"], file["b"] = SMALL, [1, 2]
+    for at, row in enumerate(SMALL):
+        np.save(f"part-{at}.npy", [row])
+    saved(gzip.compress(MTX), "a.mtx.gz")
+    scipy.sparse.save_npz("a.npz", scipy.sparse.csr_array(SMALL))
+    addresses = (f"file://{tmp_path}/{name}" for name in ("a.mtx.gz", "a.npz", "part-*.npy"))
+    for source in "a.zarr", zarr.open("a.zarr"), "a.h5:a", ["part-0.npy", "part-1.npy"], *addresses:
+        assert sparse_matrix(source).toarray().tolist() == SMALL
+    with pytest.raises(tr.UsageError, match=r"is not square.*\(2,\)"):
+        sparse_matrix("a.h5:b")
 
 
 def test_a_sparse_matrix_is_refused_where_an_array_is_wanted():

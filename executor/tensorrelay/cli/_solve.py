@@ -33,9 +33,9 @@ def solve(
 ) -> None:
     """Solve MATRIX · x = RHS by conjugate gradients.
 
-    MATRIX is symmetric and positive definite, in a Matrix Market file, a .npz of scipy.sparse.save_npz, or a
-    table such as a .csv. RHS is a .mtx file, a table or an array such as a .npy, and all ones if it is
-    left out. With no files, it solves a seeded system. The exit status is 1 if it does not converge.
+    MATRIX is symmetric and positive definite, in a Matrix Market file, a .npz of scipy.sparse.save_npz, a
+    table such as a .csv, or an array such as a .npy. RHS is a .mtx file, a table or an array, and all ones if
+    it is left out. With no files, it solves a seeded system. The exit status is 1 if it does not converge.
     """
     session = _job.Session(**shared)
     job = Solve(

@@ -7,6 +7,7 @@ import numbers
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from numpy.typing import ArrayLike
 
 import tensorrelay as tr
 from tensorrelay.jobs import _matrix_market, _table
-from tensorrelay_workers.files import dlpack, hdf5, parquet, sources
+from tensorrelay_workers.files import dlpack, hdf5, locations, parquet, sources
 from tensorrelay_workers.files.arrays import ArrayFile
 from tensorrelay_workers.files.stored import StoredArray
 
@@ -128,29 +129,41 @@ def scipy(module: str) -> Any:
 
 
 def sparse_matrix(source: Any) -> Any:
-    """A SciPy array, from a Matrix Market file, a file of `scipy.sparse.save_npz`, a table or a matrix.
+    """A SciPy array, from Matrix Market, `scipy.sparse.save_npz`, a table, a matrix or any stored array.
 
     It keeps its format, because CSR takes memory for each row, and a tiny file can claim billions.
     """
     sparse = scipy("sparse")
-    if not isinstance(source, str | os.PathLike):
+    if not sources.is_path(source):
         with reading("matrix", "a matrix"):
-            return _as_sparse(source, sparse)
+            stored = sources.find(source)
+            return _as_sparse(source, sparse) if stored is None else _stored_matrix(stored, sparse)
     path = _expanded(os.fsdecode(source))
+    location = locations.of(path)
     with reading(path, "a table of numbers"):
-        if is_table(path) and not _matrix_market.has_banner(path):
+        if is_table(path) and not _matrix_market.has_banner(partial(open, path, "rb")):
             return _as_sparse(_table.read(path), sparse)
     with reading(path, "a Matrix Market file or a .npz of scipy.sparse.save_npz"):
-        with open(path, "rb") as stream:
-            magic = stream.read(6)
-        if magic == np.lib.format.MAGIC_PREFIX:
-            return _as_sparse(np.load(path), sparse)
-        if not magic.startswith(b"PK"):
-            return _matrix_market.read(path, sparse)
-        matrix = sparse.load_npz(path)
-        if hasattr(matrix, "check_format"):
-            matrix.check_format()
-        return _as_sparse(matrix, sparse)
+        if location.exists() and not location.is_folder():
+            opened = location.file(path).open
+            with opened() as stream:
+                start = stream.read(9)
+                stream.seek(0)
+                if start.startswith(b"PK"):
+                    matrix = sparse.load_npz(stream)
+                    if hasattr(matrix, "check_format"):
+                        matrix.check_format()
+                    return _as_sparse(matrix, sparse)
+            if not _is_binary(start):
+                return _matrix_market.read(opened, sparse)
+        return _stored_matrix(sources.find(path), sparse)
+
+
+def _stored_matrix(stored: Any, sparse: Any) -> Any:
+    """A few rows at a time, so that its zeros are never all in memory."""
+    if len(stored.shape) != 2 or not math.prod(stored.shape):
+        raise tr.UsageError(f"{stored.label}: is not square, or is empty: its shape is {stored.shape}")
+    return sparse.vstack([_as_sparse(rows, sparse) for rows in stored.rows(0, stored.shape[0])], "csr")
 
 
 def _as_sparse(matrix: Any, sparse: Any) -> Any:
@@ -174,9 +187,12 @@ def is_table(path: str) -> bool:
     if not os.path.isfile(path):  # It may be a pipe, which can be read only once, or FILE:NAME.
         return os.path.exists(path) or ":" not in path
     with reading(path, "a file"), open(path, "rb") as stream:
-        start = stream.read(9)
+        return not _is_binary(stream.read(9))
+
+
+def _is_binary(start: bytes) -> bool:
     # The header of a .safetensors follows its length.
-    return not (start.startswith(_BINARY) or start[7:] == b"\0{")
+    return start.startswith(_BINARY) or start[7:] == b"\0{"
 
 
 def _expanded(path: str) -> str:

@@ -1,22 +1,29 @@
 """Reads Matrix Market files. What is malformed is a ValueError."""
 
-import importlib
+import bz2
+import gzip
+import io
 import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
 
-_COMPRESSIONS = {b"\x1f\x8b": "gzip", b"BZ": "bz2"}
+Opener = Callable[[], Any]
+"""Gives the file as a new binary stream."""
+
+_COMPRESSIONS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZ": bz2.open}
 _MIRRORS = {"general": 0, "symmetric": 1, "hermitian": 1, "skew-symmetric": -1}
 _FIELDS = ("real", "double", "integer", "unsigned-integer", "pattern")
 
 
-def read(path: str, sparse: Any) -> Any:
+def read(opened: Opener, sparse: Any) -> Any:
     """A COO array of float64. `sparse` is `scipy.sparse`.
 
     `scipy.io.mmread` takes "2.0D+01" and "2,5" for 2, and some last lines make it crash the process.
     """
-    with _open(path) as stream:
+    with _text(opened) as stream:
         dense, pattern, symmetry = _banner(stream.readline(1000))
         sizes: list[str] = next((words for line in stream if (words := line.partition("%")[0].split())), [])
         if len(sizes) != 3 - dense or not all(map(str.isdecimal, sizes)):
@@ -53,15 +60,18 @@ def read(path: str, sparse: Any) -> Any:
     return sparse.coo_array((values, (i, j)), shape=(rows, columns))
 
 
-def has_banner(path: str) -> bool:
-    with _open(path) as stream:
+def has_banner(opened: Opener) -> bool:
+    with _text(opened) as stream:
         return bool(stream.readline(1000).lower().lstrip(" %").startswith("matrixmarket"))
 
 
-def _open(path: str) -> Any:
-    with open(path, "rb") as start:
-        module = importlib.import_module(_COMPRESSIONS.get(start.read(2), "io"))
-    return module.open(path, "rt", encoding="utf-8-sig", errors="replace")
+@contextmanager
+def _text(opened: Opener) -> Iterator[Any]:
+    with opened() as stream:
+        decompressed = _COMPRESSIONS.get(stream.read(2), nullcontext)
+        stream.seek(0)
+        with decompressed(stream) as plain, io.TextIOWrapper(plain, "utf-8-sig", "replace") as text:
+            yield text
 
 
 def _banner(line: str) -> tuple[bool, bool, str]:
