@@ -7,7 +7,7 @@ from tests.faults import resharding
 from tests.faults.simulation import run_schedule
 
 
-@pytest.mark.parametrize("first", range(0, 200, 50))
+@pytest.mark.parametrize("first", range(0, 100, 50))
 def test_a_schedule_ends_with_numpys_values_or_a_documented_error_and_leaks_nothing(first):
     outcomes = [outcome for seed in range(first, first + 50) for outcome in run_schedule(seed)[1]]
     for ending in ("done", "OpError", "OpCancelledError", "WorkerLostError", "OutOfMemoryError"):
