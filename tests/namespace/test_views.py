@@ -43,3 +43,14 @@ def test_windows_along_a_split_axis_follow_their_base_in_a_graph_and_refuse_a_wr
         assert windows[2].tolist() == [4, 5]
         with pytest.raises(tr.UsageError, match="read-only"):
             windows[2] = 0
+
+
+def test_an_element_of_windows_that_span_workers_is_no_scalar_however_small_they_are():
+    with block(3):
+        windows = sliding_window_view(np.arange(4, dtype="int8"), 2)
+        for view in windows[0], windows[0, 0, ...], windows.reshape(3, 2, 1).shards[1]:
+            with pytest.raises(tr.UsageError, match="sliding windows"):
+                view += 1
+        total = windows[0, 0, ...] + 1
+        total[...] = 5
+        assert int(total) == 5

@@ -48,7 +48,7 @@ class Flags:
             c_contiguous=view.is_contiguous,
             f_contiguous=x.T._spec.view.is_contiguous,
             owndata=x.base is None,
-            writeable=not (x._buffer.is_element or layouts.overlaps_itself(view)),
+            writeable=not (x._buffer.read_only or layouts.overlaps_itself(view)),
             aligned=True,
         )
 

@@ -85,8 +85,8 @@ def bind(
             after = checks.dependencies(stream, site, after)
         for at in plan.writes:
             buffers[at].interval = None
-            if buffers[at].is_element:
-                handles[at]._refuse_if_element(op_of(site))
+            if buffers[at].read_only:
+                handles[at]._refuse_if_read_only(op_of(site))
         if not is_plain:
             for at in plan.reads:
                 replicas.require_equal(stream, site, handles[at]._value)
@@ -137,7 +137,7 @@ def issue(
             buffers, ids, parts = [], [], [site, primitive, outputs, len(scalars)]
             for handle in handles:
                 buffer = handle._buffer
-                if buffer.is_special or buffer.is_element or handle._ended or handle._stream is not stream:
+                if buffer.is_special or buffer.read_only or handle._ended or handle._stream is not stream:
                     break
                 buffers.append(buffer)
                 ids.append(buffer.id)

@@ -152,7 +152,7 @@ def call(
     for handle in written:
         if not isinstance(handle, Handle):
             raise UsageError(f"call: writes lists tensors and objects, got {type(handle).__name__}")
-        handle._refuse_if_element("call")
+        handle._refuse_if_read_only("call")
         if not (passed := [other for other in invocation.handles if checks.is_within(other, handle)]):
             raise UsageError(f"call: writes lists {handle!r}, which is not among the arguments")
         listed += passed

@@ -23,7 +23,7 @@ from tensorrelay._ops.bind import bind
 from tensorrelay._ops.handle import Tensor
 from tensorrelay._ops.promotion import REAL_SCALARS, SCALARS
 from tensorrelay._passes import calls, mirrors, replicas
-from tensorrelay._passes.buffers import Buffer
+from tensorrelay._passes.buffers import Buffer, ReadOnly
 from tensorrelay._passes.stream import Stream
 from tensorrelay_workers.protocol.dtypes import DType
 from tensorrelay_workers.protocol.errors import UsageError
@@ -231,7 +231,7 @@ def _defer(call: calls.Elementwise, tensors: Sequence[Tensor], scalars: Sequence
         )
         result: Tensor = stream.tensor_types[spec.is_sharded](stream, buffer, spec)
         if not spec.shape:  # As in NumPy, what is computed from a scalar is one.
-            buffer.is_element = any(each.is_element for each in buffers)
+            buffer.read_only = ReadOnly.ELEMENT if any(each.is_element for each in buffers) else None
             buffer.is_number = call.loop.op != "astype" or buffers[0].is_number
         if call.has_interval:
             buffer.interval = call.interval(buffers, scalars, buffer.capture)
@@ -271,7 +271,7 @@ def in_dtype(site: str, x: Tensor, dtype: str) -> Tensor:
 def element(site: str, view: Tensor) -> Tensor:
     """The value that a 0-d view has now. As a pending result, it is copied before its source changes."""
     value = astype(site, view, view._spec.dtype)
-    value._buffer.is_element = True
+    value._buffer.read_only = ReadOnly.ELEMENT
     return value
 
 
@@ -299,7 +299,7 @@ def assign(site: str, dst: Tensor, value: Any) -> None:
         return
     op = op_of(site)
     _require_writable(op, spec)
-    dst._refuse_if_element(op)
+    dst._refuse_if_read_only(op)
     if not isinstance(value, Tensor):
         if value is None:
             raise Unsupported(f"{op}: takes a tensor, a number or a host array, got None")
@@ -361,8 +361,8 @@ def _stage(site: str, dst: Tensor, given: list[Tensor], is_update: bool, is_in_p
     except Apart as apart:
         checks.require_usable(stream, site, (dst, *given))
         raise checks.misplaced(site, apart.worker, given[0]) from None
-    if buffer.is_element:
-        dst._refuse_if_element(op_of(site))
+    if buffer.read_only:
+        dst._refuse_if_read_only(op_of(site))
     buffers = source, _ = given[0]._buffer, buffer
     if source is buffer and value is spec:  # Python ends `x[key] += y` by assigning the view to itself.
         if dst._ended or given[0]._ended or stream.loop.closed:

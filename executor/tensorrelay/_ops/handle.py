@@ -62,18 +62,9 @@ class Handle:
         if self._ended:
             raise UsageError(f"{op}: {self!r} was ended by {self._ended}. Destroy it after its last use")
 
-    def _refuse_if_element(self, op: str) -> None:
-        if self._buffer.is_element and self._spec.size:
-            if self._spec.shard_bytes > 16:  # No element is that large.
-                raise UsageError(
-                    f"{op}: sliding windows along a split axis are read-only. Write to the tensor that they "
-                    "view, or to their .copy()"
-                )
-            raise UsageError(
-                f"{op}: cannot write to an element such as x[3], or a number computed from one: that is a "
-                "value, and writing it would not change x. Write to the view x[3, ...], assign x[3] = value, "
-                "or take x[3].copy() for a tensor of its own"
-            )
+    def _refuse_if_read_only(self, op: str) -> None:
+        if (reason := self._buffer.read_only) and self._spec.size:
+            raise UsageError(f"{op}: {reason.value}")
 
     def _end(self, by: str = COLLECTED) -> None:
         """Only enqueues, so it may run anywhere, in the middle of the driver's own work too."""

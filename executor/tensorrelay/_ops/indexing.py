@@ -31,6 +31,7 @@ from tensorrelay._ops.elementwise import in_dtype
 from tensorrelay._ops.gathers import Bincount, Gather, Scatter, TakeAlong
 from tensorrelay._ops.handle import Tensor
 from tensorrelay._ops.keys import Index, Selection
+from tensorrelay._passes.buffers import ReadOnly
 from tensorrelay_workers.protocol.errors import UsageError
 from tensorrelay_workers.protocol.layout import Shape, resized
 
@@ -46,7 +47,8 @@ def getitem(x: Tensor, key: Any) -> Tensor:
         if chosen.mask is not None:
             return masks.compress(site, x._view("indexing", chosen.spec), chosen.mask, chosen.axis)
         copy = _gather(site, x, chosen)
-        copy._buffer.is_element = not (copy.shape or keys.has_ellipsis(key))
+        if not (copy.shape or keys.has_ellipsis(key)):
+            copy._buffer.read_only = ReadOnly.ELEMENT
         return copy
     view = x._view("indexing", spec or views.indexed(x._spec, key))
     return view if view._spec.shape or keys.has_ellipsis(key) else elementwise.element(here("indexing"), view)

@@ -19,7 +19,7 @@ from tensorrelay._ops import checks, concatenation, elementwise, memory, transfe
 from tensorrelay._ops.bind import bind
 from tensorrelay._ops.handle import Tensor, blank
 from tensorrelay._passes import mirrors
-from tensorrelay._passes.buffers import Mirror
+from tensorrelay._passes.buffers import Mirror, ReadOnly
 from tensorrelay._passes.reshard.builder import Builder, Composite
 from tensorrelay._passes.reshard.exchange import Exchange
 from tensorrelay_workers.protocol.dtypes import DType
@@ -110,12 +110,13 @@ def _aligned(site: str, x: Tensor, placement: Placement) -> Tensor:
     )
 
 
-def as_view(x: Tensor, copy: Tensor, forwards: Primitive, backwards: Primitive | None) -> Tensor:
-    """Under the lock: keeps a new copy in step with `x`. It is read-only if no write can be carried back."""
+def as_view(x: Tensor, copy: Tensor, forwards: Primitive, backwards: Primitive | ReadOnly) -> Tensor:
+    """Under the lock: keeps a new copy in step with `x`. `backwards` carries a write back, or refuses it."""
     if copy.size:
-        copy._buffer.is_element = backwards is None or x._buffer.is_element
-        backwards = None if copy._buffer.is_element else backwards
-        mirrors.link(x._stream, Mirror(x._value, copy._value, forwards, backwards))
+        back: Primitive | ReadOnly | None = x._buffer.read_only or backwards
+        if isinstance(back, ReadOnly):
+            copy._buffer.read_only, back = back, None
+        mirrors.link(x._stream, Mirror(x._value, copy._value, forwards, back))
     copy._base = x._view("view", x._spec)._base
     return copy
 

@@ -10,6 +10,7 @@ from tensorrelay._ir.spec import Spec
 from tensorrelay._ops.bind import bind
 from tensorrelay._ops.handle import Tensor, blank
 from tensorrelay._ops.manipulation import as_view
+from tensorrelay._passes.buffers import ReadOnly
 from tensorrelay._passes.reshard.builder import Builder, Composite
 from tensorrelay_workers.protocol.layout import Layout, Shape, resized
 
@@ -56,6 +57,6 @@ def windows(site: str, x: Tensor, axes: Shape, widths: Shape) -> Tensor:
         copy = blank(x._stream, held)
         bind(site, WithHalo(), x, out=(copy,))
         # Two workers hold each row of a halo, so a write to one of them could not be carried back.
-        return as_view(x, copy, WithHalo(), None)._view(op, view)
+        return as_view(x, copy, WithHalo(), ReadOnly.WINDOWS)._view(op, view)
 
     return x._stream.atomically(spec.layouts, link)

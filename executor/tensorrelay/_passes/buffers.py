@@ -1,5 +1,6 @@
 """The driver's record of a buffer: who holds it, who wrote it last, and what is pending on it."""
 
+import enum
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeAlias
@@ -14,6 +15,20 @@ from tensorrelay._ir.spec import Spec
 from tensorrelay_workers.protocol.dtypes import DType
 from tensorrelay_workers.protocol.failure import Failure
 from tensorrelay_workers.protocol.layout import Layout
+
+
+class ReadOnly(enum.Enum):
+    """Why nothing may write a buffer. The value is what a write is told."""
+
+    ELEMENT = (
+        "cannot write to an element such as x[3], or a number computed from one: that is a value, and "
+        "writing it would not change x. Write to the view x[3, ...], assign x[3] = value, or take "
+        "x[3].copy() for a tensor of its own"
+    )
+    WINDOWS = (
+        "sliding windows along a split axis are read-only. Write to the tensor that they view, or to their "
+        ".copy()"
+    )
 
 
 class Scope(Protocol):
@@ -36,7 +51,6 @@ class Buffer:
         "handles",
         "id",
         "interval",
-        "is_element",
         "is_number",
         "is_special",
         "later",
@@ -47,6 +61,7 @@ class Buffer:
         "parts",
         "pins",
         "queues",
+        "read_only",
         "readers",
         "replicas",
         "token",
@@ -80,9 +95,7 @@ class Buffer:
         self.interval: Interval | None = None
         """Holds the integers that it was made with. Any call that may write it sets this to None, at once
         rather than when it is launched, as kernels trust an index that this shows to be in range."""
-        self.is_element = False
-        """Whether it holds the value of `x[i]`, one computed from that, or the copy behind sliding windows
-        that span workers. Nothing may write it."""
+        self.read_only: ReadOnly | None = None
         self.is_number = False
         """Whether it is a 0-d result, such as a sum, for which NumPy would give a scalar."""
         self.is_special = capture is not None
@@ -98,7 +111,7 @@ class Buffer:
         ids = {part.id for part in parts.values()}
         whole = cls(ids.pop() if len(ids) == 1 else 0, sum(1 << worker for worker in parts), 0, (), None)
         whole.nbytes = max(part.nbytes for part in parts.values())
-        whole.is_element = any(part.is_element for part in parts.values())
+        whole.read_only = next(filter(None, (part.read_only for part in parts.values())), None)
         whole.parts, whole.is_special = parts, True
         for part in parts.values():
             part.handles += 1
@@ -113,8 +126,13 @@ class Buffer:
         for worker in workers_of(self.mask):
             part = parts[worker] = Buffer(self.id, 1 << worker, self.nbytes, self.queues, self.capture)
             part.handles, part.token, part.readers = 1, self.writer(worker), dict(self.readers)
-            part.is_special, part.is_element, part.mirrors = self.is_special, self.is_element, self.mirrors
+            part.is_special, part.read_only, part.mirrors = self.is_special, self.read_only, self.mirrors
         self.parts, self.queues, self.capture, self.is_special = parts, (), None, True
+
+    @property
+    def is_element(self) -> bool:
+        """Whether it holds the value of `x[i]`, or one computed from that."""
+        return self.read_only is ReadOnly.ELEMENT
 
     @property
     def leaves(self) -> "Iterable[Buffer]":
