@@ -15,7 +15,7 @@ from tensorrelay._api.operators import Operators
 from tensorrelay._ir import views
 from tensorrelay._ir.errors import Unsupported
 from tensorrelay._ir.site import here
-from tensorrelay._ops import elementwise, manipulation, placing
+from tensorrelay._ops import elementwise, manipulation, orders, placing
 from tensorrelay_workers.protocol.errors import UsageError
 from tensorrelay_workers.protocol.layout import row_major
 
@@ -148,14 +148,16 @@ class Array(Operators):
         return self.reshape(-1, copy=True) if order == "C" else self.ravel(order).copy()
 
     def copy(self, order: str = "C") -> Self:
-        """A C-ordered copy in the same placement."""
-        return cast(Self, placing.copy(here("copy"), self))
+        """A copy in the same placement."""
+        if order == "C":
+            return cast(Self, placing.copy(here("copy"), self))
+        return cast(Self, placing.in_order(here("copy"), self, order or "C", self, must_copy=True))
 
     def __copy__(self) -> Self:
-        return self.copy()
+        return self.copy("K")
 
     def __deepcopy__(self, _: Any) -> Self:
-        return self.copy()
+        return self.copy("K")
 
     def astype(
         self, dtype: Any, order: str = "K", casting: Any = "unsafe", subok: bool = True, copy: bool = True
@@ -165,7 +167,8 @@ class Array(Operators):
             raise Unsupported(
                 f"astype: cannot cast {self.dtype} to {np.dtype(dtype)} by the rule {casting!r}"
             )
-        return cast(Self, elementwise.astype(here("astype"), self, dtype, copy=copy))
+        result = elementwise.astype(here("astype"), self, dtype, copy=copy)
+        return cast(Self, result if order == "K" else placing.in_order(here("astype"), result, order, self))
 
     def compress(self, condition: Any, axis: int | None = None) -> Any:
         return dispatch.namespace.compress(condition, self, axis)
@@ -214,7 +217,8 @@ class Array(Operators):
         return conversion.array(here("tolist"), self, None, None).tolist()
 
     def tobytes(self, order: Any = "C") -> bytes:
-        return conversion.array(here("tobytes"), self, None, None).tobytes(order)
+        axes = orders.in_memory("tobytes", self, order if order in ("F", "A") else "C")
+        return conversion.array(here("tobytes"), self, None, None).transpose(axes).tobytes()
 
     def __bool__(self) -> bool:
         return bool(conversion.element(here("bool"), self))

@@ -30,6 +30,7 @@ class Spec:
     __slots__ = (
         "__weakref__",
         "dtype",
+        "is_permuted",
         "is_sharded",
         "layouts",
         "mask",
@@ -47,6 +48,7 @@ class Spec:
         self.dtype, self.shape = DType.named(view.dtype), view.shape
         self.view = view
         """The layout that it would have if all of it were on one worker."""
+        self.is_permuted = view.is_permuted
         self.size = view.size
         self.nbytes = self.size * self.dtype.itemsize
         self.placement = placement

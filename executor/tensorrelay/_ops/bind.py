@@ -10,7 +10,7 @@ from tensorrelay._ir.primitive import Primitive
 from tensorrelay._ir.site import op_of
 from tensorrelay._ir.strategy import Apart
 from tensorrelay._ir.windows import shifts_of
-from tensorrelay._ops import checks
+from tensorrelay._ops import checks, orders
 from tensorrelay._ops.handle import Handle, Tensor, tensor_of
 from tensorrelay._passes import mirrors, replicas
 from tensorrelay._passes.calls import Planned
@@ -98,6 +98,7 @@ def bind(
             capture = None if is_plain else stream.capture()
             buffers.append(stream.dispatcher.new_buffer(spec.mask, spec.shard_bytes, capture))
             results.append(tensor_of(stream, buffers[-1], spec))
+            orders.inherit(results[-1], inputs)
         if is_plain:
             if may_wait and type(scalars) is tuple and plan.instructions and not (after or externals):
                 replayer, call = stream.replayer, plan.calls.get(site)

@@ -13,7 +13,7 @@ from tensorrelay._ir.site import op_of
 from tensorrelay._ir.spec import CACHED, Spec
 from tensorrelay._ir.strategy import Rule
 from tensorrelay._ir.windows import kin_of
-from tensorrelay._ops import checks, elementwise, promotion
+from tensorrelay._ops import checks, elementwise, orders, promotion
 from tensorrelay._ops.bind import bind
 from tensorrelay._ops.handle import Tensor, blank
 from tensorrelay._passes.calls import Joining
@@ -93,6 +93,7 @@ def joined(site: str, parts: Sequence[Tensor], axis: int) -> Tensor:
         out = blank(stream, _result(op, axis, *(kin_of(part._spec) for part in parts)))
     except strategy.Apart as apart:
         raise checks.misplaced(site, apart.worker, parts[apart.position]) from None
+    orders.inherit(out, parts)
     dtype, start = out._spec.dtype, 0
     if len(parts) <= MAX_INPUTS and not any(part._spec.moving for part in parts):
         _stage(site, [elementwise.in_dtype(site, part, dtype) for part in parts], axis, out)

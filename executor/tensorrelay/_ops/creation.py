@@ -9,7 +9,7 @@ import numpy as np
 from tensorrelay._ir import layouts
 from tensorrelay._ir.placement import Placement
 from tensorrelay._ir.site import here, op_of
-from tensorrelay._ops import checks, elementwise, memory, placing, sequences
+from tensorrelay._ops import checks, elementwise, memory, orders, placing, sequences
 from tensorrelay._ops.handle import Tensor
 from tensorrelay._ops.sequences import Draw, Draws, Target
 from tensorrelay._passes.stream import Stream
@@ -59,6 +59,7 @@ def like(site: str, x: Any, value: Any, dtype: Any) -> Tensor:
     x._require_alive(op_of(site))
     out = _filled(stream, site, x.shape, value, x.dtype if dtype is None else dtype, x._spec.placement, ())
     out._buffer.halo = placing.halo_of(x)
+    orders.inherit(out, (x,))
     return out
 
 

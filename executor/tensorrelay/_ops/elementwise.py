@@ -18,7 +18,7 @@ from tensorrelay._ir.spec import CACHED, Spec
 from tensorrelay._ir.strategy import Apart, Rule
 from tensorrelay._ir.windows import Moving, kin_of, shifts_of
 from tensorrelay._ops import bind as binding
-from tensorrelay._ops import checks, library, memory, promotion, transfer
+from tensorrelay._ops import checks, library, memory, orders, promotion, transfer
 from tensorrelay._ops.bind import bind
 from tensorrelay._ops.handle import Tensor
 from tensorrelay._ops.promotion import REAL_SCALARS, SCALARS
@@ -212,7 +212,8 @@ def submit(
 
 def _defer(call: calls.Elementwise, tensors: Sequence[Tensor], scalars: Sequence[Any]) -> Tensor:
     """This is most of an operator's cost."""
-    stream, spec, buffers, is_plain = tensors[0]._stream, call.spec, [], True
+    stream, spec, buffers = tensors[0]._stream, call.spec, []
+    is_plain = is_in_order = True
     if call.has_windows:
         scalars = [*scalars, *shifts_of(*[x._spec for x in tensors])]
     with stream.lock:
@@ -220,6 +221,8 @@ def _defer(call: calls.Elementwise, tensors: Sequence[Tensor], scalars: Sequence
             buffers.append(buffer := x._buffer)
             if buffer.is_special or x._ended or x._stream is not stream:
                 is_plain = False
+            if buffer.is_reordered or x._spec.is_permuted:
+                is_in_order = False
         table = stream.table
         table.last_id += 1
         buffer = Buffer(
@@ -233,6 +236,8 @@ def _defer(call: calls.Elementwise, tensors: Sequence[Tensor], scalars: Sequence
         if not spec.shape:  # As in NumPy, what is computed from a scalar is one.
             buffer.read_only = ReadOnly.ELEMENT if any(each.is_element for each in buffers) else None
             buffer.is_number = call.loop.op != "astype" or buffers[0].is_number
+        elif not is_in_order:
+            orders.inherit(result, tensors)
         if call.has_interval:
             buffer.interval = call.interval(buffers, scalars, buffer.capture)
         buffers.append(buffer)

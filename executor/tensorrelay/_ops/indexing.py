@@ -47,6 +47,7 @@ def getitem(x: Tensor, key: Any) -> Tensor:
         if chosen.mask is not None:
             return masks.compress(site, x._view("indexing", chosen.spec), chosen.mask, chosen.axis)
         copy = _gather(site, x, chosen)
+        copy._buffer.is_reordered |= chosen.axis > 0  # NumPy puts the picks outermost in memory.
         if not (copy.shape or keys.has_ellipsis(key)):
             copy._buffer.read_only = ReadOnly.ELEMENT
         return copy

@@ -5,13 +5,15 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from tensorrelay._ir import strategy
+import numpy as np
+
+from tensorrelay._ir import strategy, views
 from tensorrelay._ir.basics import Copy
 from tensorrelay._ir.placement import Kind, Placement
 from tensorrelay._ir.primitive import Outline
 from tensorrelay._ir.site import op_of
 from tensorrelay._ir.spec import Spec
-from tensorrelay._ops import checks, files, memory, transfer
+from tensorrelay._ops import checks, files, memory, orders, transfer
 from tensorrelay._ops.bind import bind
 from tensorrelay._ops.checkpoint_order import Ticket
 from tensorrelay._ops.handle import Tensor, tensor_of
@@ -133,9 +135,33 @@ _DUPLICATE = Duplicate(True)
 
 def copy(site: str, x: Tensor) -> Tensor:
     out = bind(site, _DUPLICATE, x).result
+    out._buffer.is_reordered = False
     if x._buffer.halo:
         out._buffer.halo = halo_of(x)
     return out
+
+
+def in_order(site: str, x: Tensor, order: Any, source: Any = None, *, must_copy: bool = False) -> Tensor:
+    """`x` if it lies as NumPy's `order=` asks, and otherwise a copy. `x` is new, unless it is its own
+    `source`.
+
+    "K" gives C's order, since kernels are fastest where all of their operands have it.
+    """
+    op = op_of(site)
+    order = orders.letter(op, order)
+    if order == "F" or (order == "A" and isinstance(source, Tensor) and orders.is_fortran(source)):
+        flipped = (*range(x.ndim),)[::-1]
+        transposed = x._view(op, views.permuted(x._spec, flipped))
+        if transposed._spec.view.is_contiguous and not must_copy:
+            return x
+        own = copy(site, transposed)
+        return own._view(op, views.permuted(own._spec, flipped))
+    if must_copy or (order == "C" and not x._spec.view.is_contiguous):
+        x = copy(site, x)
+    if x is not source:
+        is_array = isinstance(source, Tensor | np.ndarray)
+        x._buffer.is_reordered = order != "C" and is_array and orders.is_doubtful(source)
+    return x
 
 
 def _divide(x: Tensor) -> None:

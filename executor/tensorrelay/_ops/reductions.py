@@ -22,7 +22,7 @@ from tensorrelay._ir.site import here
 from tensorrelay._ir.spec import CACHED, Spec
 from tensorrelay._ir.strategy import Rule
 from tensorrelay._ir.windows import Moving, kin_of, shifts_of
-from tensorrelay._ops import checks, elementwise, promotion
+from tensorrelay._ops import checks, elementwise, orders, promotion
 from tensorrelay._ops.folds import NOWHERE, Aligned, Finish, Slabs, fold, if_best, map_own, widened
 from tensorrelay._ops.handle import Tensor, blank
 from tensorrelay._passes.calls import Ending
@@ -217,6 +217,8 @@ def reduce(
     with stream.lock:
         out = blank(stream, call.output)
         out._buffer.is_number = not call.output.shape
+        if len(call.output.shape) > 1:
+            orders.inherit(out, (x,))
         if op in ("argmin", "argmax"):
             out._buffer.interval = 0, count - 1
         buffers, is_odd = (x._buffer, out._buffer), x._buffer.is_special or x._ended

@@ -21,7 +21,7 @@ from tensorrelay._ir.program import Ref
 from tensorrelay._ir.site import op_of
 from tensorrelay._ir.spec import Spec
 from tensorrelay._ir.windows import kin_of
-from tensorrelay._ops import checks, joins
+from tensorrelay._ops import checks, joins, orders
 from tensorrelay._ops.bind import bind, issue
 from tensorrelay._ops.handle import Tensor, blank, tensor_of
 from tensorrelay._passes.capture import outside
@@ -135,6 +135,7 @@ def upload(site: str, dst: Tensor, host: NDArray[Any], after: Any = ()) -> Token
 
 def uploaded(stream: Stream, site: str, host: NDArray[Any], placement: Placement) -> Tensor:
     tensor = blank(stream, Spec.fresh(checks.dtype(op_of(site), host.dtype), host.shape, placement))
+    tensor._buffer.is_reordered = orders.is_doubtful(host)
     upload(site, tensor, host)
     return tensor
 

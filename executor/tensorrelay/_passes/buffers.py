@@ -52,6 +52,7 @@ class Buffer:
         "id",
         "interval",
         "is_number",
+        "is_reordered",
         "is_special",
         "later",
         "mask",
@@ -98,6 +99,8 @@ class Buffer:
         self.read_only: ReadOnly | None = None
         self.is_number = False
         """Whether it is a 0-d result, such as a sum, for which NumPy would give a scalar."""
+        self.is_reordered = False
+        """Whether NumPy might have laid it out in another order than C's. See _ops/orders.py."""
         self.is_special = capture is not None
         """Whether any of the next four has been set, so that most ops need look at none of them."""
         self.capture = capture

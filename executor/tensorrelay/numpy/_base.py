@@ -72,6 +72,12 @@ def asarray(
     like: Any = None,
 ) -> Any:
     """A tensor as it is. Anything else is uploaded, and split over the workers if it is large."""
+    if order not in (None, "K"):
+        x = asarray(a, dtype, device=device, copy=copy, like=like)
+        ordered = placing.in_order(here("asarray"), x, order, a)
+        if copy is False and ordered is not x:
+            raise UsageError(f"asarray: copy is False, but the tensor is not in the order {order!r}")
+        return ordered
     if isinstance(a, Tensor):
         if dtype is None and device is None and not copy:
             return a

@@ -1,4 +1,4 @@
-"""New arrays, and arrays from elsewhere. `order` is taken and has no effect: all are C-ordered."""
+"""New arrays, and arrays from elsewhere."""
 
 import math
 from collections.abc import Callable
@@ -9,7 +9,7 @@ import numpy as np
 from tensorrelay._api.ndarray import Array
 from tensorrelay._ir import layouts
 from tensorrelay._ir.site import here
-from tensorrelay._ops import checks, creation, elementwise, manipulation, placing, sequences
+from tensorrelay._ops import checks, creation, elementwise, manipulation, orders, placing, sequences
 from tensorrelay._ops.handle import Tensor
 from tensorrelay.numpy._base import arrays, asarray, is_number, is_text, placed, stream_of
 from tensorrelay_workers.files import dlpack
@@ -36,7 +36,7 @@ class ndarray(metaclass=_AnyTensor):
     """Every tensor is an instance. Calling it is `empty`."""
 
     def __new__(cls, shape: Any, dtype: Any = float, order: Any = None) -> Any:
-        return empty(shape, dtype)
+        return empty(shape, dtype, order)
 
     def __class_getitem__(cls, _: Any) -> type:
         return cls
@@ -55,7 +55,7 @@ def array(
     """Text, such as the names of classes, is no work for a worker, and gives a NumPy array."""
     if dtype is None and is_text(object):
         return np.array(object, copy=copy, ndmin=ndmin)
-    x = asarray(object, dtype, copy=copy, like=like)
+    x = asarray(object, dtype, order, copy=copy, like=like)
     return x if x.ndim >= ndmin else x.reshape((1,) * (ndmin - x.ndim) + x.shape)
 
 
@@ -63,30 +63,29 @@ asanyarray = asarray
 
 
 def ascontiguousarray(a: Any, dtype: Any = None, *, like: Any = None) -> Any:
-    x = array(a, dtype, copy=None, ndmin=1, like=like)
-    return x if x._spec.view.is_contiguous else x.copy()
+    return array(a, dtype, copy=None, order="C", ndmin=1, like=like)
 
 
 def asfortranarray(a: Any, dtype: Any = None, *, like: Any = None) -> Any:
-    return ascontiguousarray(asarray(a, dtype, like=like).T).T
+    return array(a, dtype, copy=None, order="F", ndmin=1, like=like)
 
 
 def require(a: Any, dtype: Any = None, requirements: Any = None) -> Any:
     x, wanted = asarray(a, dtype), {each.upper() for each in requirements or ()} - {"E", "ENSUREARRAY"}
-    if all(x.flags[each] for each in wanted):
-        return x
-    return x.T.copy().T if wanted & {"F", "F_CONTIGUOUS", "FORTRAN"} else x.copy()
+    is_c, is_f = wanted & {"C", "C_CONTIGUOUS", "CONTIGUOUS"}, wanted & {"F", "F_CONTIGUOUS", "FORTRAN"}
+    x = asarray(x, order=(order := "F" if is_f else "C" if is_c else "A"))
+    return x if all(x.flags[each] for each in wanted) else x.copy(order)
 
 
 def asarray_chkfinite(a: Any, dtype: Any = None, order: Any = None) -> Any:
     """It blocks."""
-    if not elementwise.apply(here("isfinite"), "isfinite", x := asarray(a, dtype)).all():  # type: ignore[attr-defined]
+    if not elementwise.apply(here("isfinite"), "isfinite", x := asarray(a, dtype, order)).all():  # type: ignore[attr-defined]
         raise UsageError("asarray_chkfinite: the array has an infinity or a NaN")
     return x
 
 
 def copy(a: Any, order: Any = "K", subok: bool = False) -> Any:
-    return a.copy() if isinstance(a, Array) else asarray(a)
+    return a.copy(order or "K") if isinstance(a, Array) else asarray(a, order=order)
 
 
 def astype(x: Any, dtype: Any, /, *, copy: bool = True, device: Any = None) -> Any:
@@ -117,37 +116,42 @@ def _where(op: str, dtype: Any) -> creation.Where:
     return creation.Where(0, None, 8 if dtype is None else checks.dtype(op, dtype).itemsize)
 
 
-def _constant(op: str, shape: Any, value: Any, dtype: Any, device: Any, like: Any) -> Any:
+def _constant(op: str, shape: Any, value: Any, dtype: Any, order: Any, device: Any, like: Any) -> Any:
     stream, where = stream_of(value, like, device=device), _where(op, dtype or getattr(value, "dtype", None))
-    return creation.full(stream, here(op), shape, value, dtype, where, ())
+    return _as_asked(op, creation.full(stream, here(op), shape, value, dtype, where, ()), order)
+
+
+def _as_asked(op: str, new: Any, order: Any) -> Any:
+    return new if order == "C" else placing.in_order(here(op), new, orders.letter(op, order, "FC"))
 
 
 def zeros(shape: Any, dtype: Any = None, order: Any = "C", *, device: Any = None, like: Any = None) -> Any:
-    return _constant("zeros", shape, 0.0, dtype, device, like)
+    return _constant("zeros", shape, 0.0, dtype, order, device, like)
 
 
 def empty(shape: Any, dtype: Any = None, order: Any = "C", *, device: Any = None, like: Any = None) -> Any:
-    return _constant("empty", shape, 0.0, dtype, device, like)
+    return _constant("empty", shape, 0.0, dtype, order, device, like)
 
 
 def ones(shape: Any, dtype: Any = None, order: Any = "C", *, device: Any = None, like: Any = None) -> Any:
-    return _constant("ones", shape, 1.0, dtype, device, like)
+    return _constant("ones", shape, 1.0, dtype, order, device, like)
 
 
 def full(
     shape: Any, fill_value: Any, dtype: Any = None, order: Any = "C", *, device: Any = None, like: Any = None
 ) -> Any:
-    return _constant("full", shape, fill_value, dtype, device, like)
+    return _constant("full", shape, fill_value, dtype, order, device, like)
 
 
-def _like(op: str, x: Any, value: Any, dtype: Any, shape: Any, device: Any) -> Any:
+def _like(op: str, x: Any, value: Any, dtype: Any, order: Any, shape: Any, device: Any) -> Any:
     x = manipulation.tensor_or_host(op, x)
     is_beside = isinstance(x, Tensor) and stream_of(x, device=device) is x._stream
     if is_beside and shape is None and 0 not in x._spec.view.strides:
-        return creation.like(here(op), x, value, dtype)
-    return _constant(
-        op, x.shape if shape is None else shape, value, x.dtype if dtype is None else dtype, device, x
-    )
+        new = creation.like(here(op), x, value, dtype)
+    else:
+        dtype = x.dtype if dtype is None else dtype
+        new = _constant(op, x.shape if shape is None else shape, value, dtype, "C", device, x)
+    return placing.in_order(here(op), new, order, x)
 
 
 def _filler(op: str, value: int) -> Callable[..., Any]:
@@ -160,7 +164,7 @@ def _filler(op: str, value: int) -> Callable[..., Any]:
         *,
         device: Any = None,
     ) -> Any:
-        return _like(op, a, value, dtype, shape, device)
+        return _like(op, a, value, dtype, order, shape, device)
 
     like.__name__ = op
     return like
@@ -183,7 +187,7 @@ def full_like(
     *,
     device: Any = None,
 ) -> Any:
-    return _like("full_like", a, fill_value, dtype, shape, device)
+    return _like("full_like", a, fill_value, dtype, order, shape, device)
 
 
 # Ranges
@@ -284,7 +288,7 @@ def eye(
     N: int, M: int | None = None, k: int = 0, dtype: Any = None, order: Any = "C", *, device: Any = None
 ) -> Any:
     rows, columns = positions("eye", (N, N if M is None else M), device=device)
-    return (columns - rows == k).astype(float if dtype is None else dtype)
+    return _as_asked("eye", (columns - rows == k).astype(float if dtype is None else dtype), order)
 
 
 def identity(n: int, dtype: Any = None) -> Any:

@@ -190,7 +190,10 @@ def fill_diagonal(a: Any, val: Any, wrap: bool = False) -> None:
         return
     while x.ndim > 1:
         x = diagonal(x)
-    x[...] = val if is_number(val) else resize(asarray(val, like=x), len(x))
+    if is_number(val):
+        x[...] = val
+    elif (values := asarray(val, like=x)).size:
+        x[...] = resize(values, len(x))
 
 
 def diag_indices(n: int, ndim: int = 2) -> tuple[Any, ...]:

@@ -1,6 +1,6 @@
 """Python code for each element: `vectorize` on the workers, and the iterators in this process."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -9,7 +9,7 @@ from tensorrelay._api import conversion
 from tensorrelay._ir.errors import Unsupported
 from tensorrelay._ir.placement import Placement
 from tensorrelay._ir.site import here
-from tensorrelay._ops import call, checks, mapping, memory
+from tensorrelay._ops import call, checks, mapping, memory, orders
 from tensorrelay._ops.handle import Tensor
 from tensorrelay.numpy._base import arrays, asarray, placed
 from tensorrelay.numpy._creation import zeros
@@ -55,7 +55,7 @@ class vectorize:
         keys = [key for key, each in given.items() if key not in self.excluded and _is_array(each)]
         if not keys:
             return np.vectorize(self.pyfunc, self.otypes, excluded=self.excluded)(*args, **kwargs)
-        site, operands = here("vectorize"), _split_alike(arrays(*(given[key] for key in keys)))
+        site, operands = here("vectorize"), _split_alike(tensors := arrays(*(given[key] for key in keys)))
         lead, split = operands[0], dict(zip(keys, operands, strict=True))
         if self.otypes is None:
             dtypes = self._first_dtypes(site, lead, given, split)
@@ -67,7 +67,9 @@ class vectorize:
         whole = _copied(site, given, split, lead._spec.placement.along(None))
         arguments, stream = (self.pyfunc, dtypes, self.excluded, whole | split), lead._stream
         if len(dtypes) == 1:
-            return mapping.map_shards(stream, site, parts.by_element, arguments, lead.shape, dtypes[0])
+            result = mapping.map_shards(stream, site, parts.by_element, arguments, lead.shape, dtypes[0])
+            orders.inherit(result, tensors)
+            return result
         ends = np.cumsum([dtype.itemsize for dtype in dtypes]).tolist()
         packed: Any = mapping.map_shards(
             stream, site, parts.by_element, arguments, (*lead.shape, ends[-1]), "uint8"
@@ -127,7 +129,8 @@ class nditer:
         self.operands = tuple(arrays(*op) if isinstance(op, list | tuple) else arrays(op))
         self._views = broadcast_arrays(*self.operands)
         self.shape, self.itersize, self.iterindex = self._views[0].shape, self._views[0].size, 0
-        self._order: Any = order if order in ("C", "F") else _order_in_memory(self._views)
+        self._axes, self._backwards = _walk(self._views, order)
+        self._has_started = False
         self._index_order: Any = "F" if "f_index" in (flags or ()) else "C"
 
     @property
@@ -136,7 +139,11 @@ class nditer:
 
     @property
     def multi_index(self) -> tuple[int, ...]:
-        return tuple(map(int, np.unravel_index(self.iterindex, self.shape, self._order)))
+        counts = np.unravel_index(self.iterindex, [self.shape[at] for at in self._axes])
+        return tuple(
+            int(self.shape[at] - 1 - count if at in self._backwards else count)
+            for at, count in sorted(zip(self._axes, counts, strict=True))
+        )
 
     @property
     def index(self) -> int:
@@ -151,7 +158,7 @@ class nditer:
         return not self.finished
 
     def reset(self) -> None:
-        self.iterindex = 0
+        self.iterindex, self._has_started = 0, False
 
     def __getitem__(self, at: int) -> Any:
         return self._views[at][(*self.multi_index, ...)]
@@ -159,10 +166,15 @@ class nditer:
     def __setitem__(self, at: int, value: Any) -> None:
         self[at][...] = value
 
-    def __iter__(self) -> Iterator[Any]:
-        while not self.finished:
-            yield self.value
-            self.iternext()
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        self.iterindex += self._has_started
+        self._has_started = True
+        if self.finished:
+            raise StopIteration
+        return self.value
 
     def __enter__(self) -> Self:
         return self
@@ -171,12 +183,13 @@ class nditer:
         """Every write has gone straight to its array."""
 
 
-def _order_in_memory(views: Iterable[Any]) -> str:
-    steps = [
-        [step for step, size in zip(x._spec.view.strides, x.shape, strict=True) if step and size > 1]
-        for x in views
-    ]
-    for order in "CF":
-        if all(own == sorted(map(abs, own), reverse=order == "C") for own in steps):
-            return order
-    raise Unsupported("nditer: the operands lie in neither C's order nor Fortran's. Give order=\"C\"")
+def _walk(views: Sequence[Any], order: Any) -> tuple[tuple[int, ...], set[int]]:
+    """The axes, outermost first, and those that are walked backwards."""
+    order = orders.letter("nditer", order)
+    whole = [x for x in views if 0 not in x._spec.view.strides]
+    nestings = {orders.in_memory("nditer", x, order) for x in whole or views}
+    if len(nestings) > 1:
+        raise Unsupported('nditer: the operands lie in memory in different orders. Give the order "C" or "F"')
+    steps = zip(*(x._spec.view.strides for x in views), strict=True)
+    backwards = {at for at, own in enumerate(steps) if order == "K" and min(own) < 0 and max(own) <= 0}
+    return nestings.pop(), backwards

@@ -90,7 +90,10 @@ def polyder(p: Any, m: int = 1) -> Any:
 @_keeping_poly1d
 def polyint(p: Any, m: int = 1, k: Any = None) -> Any:
     x = asarray(p)
-    for constant in np.broadcast_to(0 if k is None else k, m):
+    constants = [0] if k is None else [k] if is_count(k) else [*k]
+    if 1 != len(constants) < m:
+        raise UsageError(f"polyint: k must be one constant or {m}, got {len(constants)}")
+    for constant in (constants * m)[:m]:
         x = concatenate([x / arange(len(x), 0, -1, like=x), [constant]])
     return x
 
@@ -199,6 +202,13 @@ class poly1d:
     def __getitem__(self, power: int) -> Any:
         return self.coeffs[len(self) - power] if 0 <= power <= len(self) else self.coeffs.dtype.type(0)
 
+    def __setitem__(self, power: int, value: Any) -> None:
+        if power < 0:
+            raise UsageError(f"poly1d: has no negative powers, got {power}")
+        if power > len(self):
+            self.coeffs = pad(self.coeffs, (power - len(self), 0))
+        self.coeffs[len(self) - power] = value
+
     def __neg__(self) -> "poly1d":
         return poly1d(-self.coeffs)
 
@@ -221,6 +231,9 @@ class poly1d:
 
     def __truediv__(self, other: Any) -> Any:
         return poly1d(self.coeffs / other) if is_count(other) else polydiv(self, other)
+
+    def __rtruediv__(self, other: Any) -> Any:
+        return poly1d(other / self.coeffs) if is_count(other) else polydiv(other, self)
 
     def __pow__(self, power: int) -> Any:
         if int(power) != power or power < 0:

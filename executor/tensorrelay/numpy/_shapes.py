@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from tensorrelay._ir.site import here
-from tensorrelay._ops import checks, manipulation
+from tensorrelay._ops import checks, manipulation, orders
 from tensorrelay._ops.handle import Tensor
 from tensorrelay._passes.buffers import Buffer
 from tensorrelay.numpy._base import ALL, along, arrays, asarray, is_text
@@ -20,26 +20,17 @@ __all__ = [
 
 
 def reshape(a: Any, shape: Any, order: str = "C", *, copy: bool | None = None) -> Any:
-    x = asarray(a)
-    if order == "F" or (order == "A" and x.T._spec.view.is_contiguous and not x._spec.view.is_contiguous):
+    x, order = asarray(a), orders.letter("reshape", order, "AFC")
+    if order == "F" or orders.in_memory("reshape", x, order) != (*range(x.ndim),):
         return reshape(x.T, tuple(shape)[::-1] if np.iterable(shape) else shape, copy=copy).T
-    if order not in ("C", "A", "K", None):
-        raise UsageError(f'reshape: order must be "C" or "F", got {order!r}')
     return manipulation.reshaped(here("reshape"), x, shape, copy)
 
 
 def ravel(a: Any, order: str = "C") -> Any:
     """A view only if the elements already lie one after another in that order."""
     x = asarray(a)
-    if order == "K":
-        # An axis that repeats has no place in memory, and keeps the one that it has.
-        strides = [abs(stride) for stride in x._spec.view.strides]
-        moved = [at for at in range(x.ndim) if strides[at]]
-        x = moveaxis(x, sorted(moved, key=lambda at: -strides[at]), moved)
-    elif order == "F" or (order == "A" and x.T._spec.view.is_contiguous):
-        x = x.T
-    elif order not in ("C", "A", None):
-        raise UsageError(f'ravel: order must be "C", "F", "A" or "K", got {order!r}')
+    if order != "C":
+        x = transpose(x, orders.in_memory("ravel", x, order or "C"))
     return x.reshape(-1, copy=None if x._spec.view.is_contiguous and not x._is_scalar else True)
 
 

@@ -9,7 +9,17 @@ import numpy as np
 from tensorrelay._api import equality
 from tensorrelay._ir.errors import Unsupported
 from tensorrelay._ir.site import here
-from tensorrelay._ops import checks, elementwise, indexing, manipulation, ordering, reductions, scans
+from tensorrelay._ops import (
+    checks,
+    elementwise,
+    indexing,
+    manipulation,
+    ordering,
+    orders,
+    placing,
+    reductions,
+    scans,
+)
 from tensorrelay._ops.handle import Tensor
 from tensorrelay.numpy import _creation, _indexing
 from tensorrelay.numpy._base import along, arrays, asarray, into, is_number, operand
@@ -52,6 +62,9 @@ class ufunc:
     ) -> Any:
         """Of numbers alone it gives NumPy's scalar, as there is no array to compute on."""
         name, nin = self.__name__, self.nin
+        if order != "K" and out is None and len(args) == nin:
+            results = self(*args, where=where, dtype=dtype, casting=casting)
+            return _in_order(name, results, order, args)
         if len(args) != nin:
             if not nin < len(args) <= self.nargs or out is not None:
                 raise Unsupported(
@@ -225,6 +238,17 @@ class Equality(ufunc):
             if answer is not NotImplemented:
                 args = (answer, self._op == "equal", *args[2:])
         return super().__call__(*args, **kwargs)
+
+
+def _in_order(op: str, result: Any, order: Any, operands: Sequence[Any]) -> Any:
+    if isinstance(result, tuple):
+        return tuple(_in_order(op, each, order, operands) for each in result)
+    if not (isinstance(result, Tensor) and result.ndim > 1):
+        return result
+    if (order := orders.letter(op, order)) == "A":
+        matrices = [each for each in operands if isinstance(each, Tensor) and each.ndim > 1]
+        order = "F" if matrices and all(map(orders.is_fortran, matrices)) else "K"
+    return result if order == "K" else placing.in_order(here(op), result, order)
 
 
 def is_plain(value: Any) -> bool:

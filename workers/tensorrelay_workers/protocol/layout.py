@@ -72,6 +72,14 @@ class Layout(NamedTuple):
         )
 
     @property
+    def is_permuted(self) -> bool:
+        """Whether a later axis takes longer steps than an earlier one, as after a transpose."""
+        steps = [
+            abs(step) for extent, step in zip(self.shape, self.strides, strict=True) if step and extent > 1
+        ]
+        return steps != sorted(steps, reverse=True)
+
+    @property
     def span(self) -> tuple[int, int]:
         """The lowest element touched, and one past the highest."""
         if self.size == 0:
