@@ -1,8 +1,11 @@
 """Which executor a function runs on, where its arrays lie, and what reaches the driver."""
 
+import os
+import pickle
 import subprocess
 import sys
 import threading
+from pathlib import Path
 from unittest import mock
 
 import numpy
@@ -10,7 +13,8 @@ import pytest
 
 import tensorrelay as tr
 import tensorrelay.numpy as np
-from tensorrelay._ops import transfer
+from tensorrelay._ops import checkpoint_order, transfer
+from tensorrelay_workers.protocol.pickling import pickled
 from tests.namespace.table import block
 from tests.support.sandbox import ROOT, Sandbox
 
@@ -128,6 +132,31 @@ def test_in_a_function_on_a_worker_the_namespace_is_numpy(ex):
         assert ex.call(lambda kind: kind is numpy.float32, np.float32).result(60)
         with pytest.raises(tr.OpError, match="would start an executor"):
             ex.call(eval, "__import__('tensorrelay.numpy').numpy.ones(1)", {}).result(60)
+
+
+def test_what_the_namespace_names_goes_to_a_worker_as_numpys_and_its_other_objects_are_refused():
+    pairs = [(np.mgrid, numpy.mgrid), (np.random.rand, numpy.random.rand), (np.add.at, numpy.add.at)]
+    pairs += (np.finfo("f4"), numpy.finfo("f4")), (np.linalg.norm, numpy.linalg.norm), (np.bfloat16,) * 2
+    for ours, theirs in pairs:
+        assert pickled(ours).open() == theirs
+    for own in np.random.default_rng(0), np.random.RandomState(0).rand, np.erf:
+        with pytest.raises(pickle.PicklingError, match="needs the executor"):
+            pickled(own)
+
+
+def test_a_tensor_is_not_equal_to_a_token_or_another_kind_of_handle():
+    with block(1) as ex:
+        x = np.ones(2)
+        assert [ex.create_object(list), x.token, x].index(x) == 2
+
+
+def test_a_file_is_overwritten_only_after_the_loads_that_read_it(tmp_path):
+    with block(1), mock.patch.object(checkpoint_order, "_resolved", wraps=os.fspath) as waited:
+        x = np.ones(2)
+        x.tofile(tmp_path / "a")
+        np.savetxt(fname=tmp_path / "b", X=x)
+        np.savez(file=tmp_path / "c")
+        assert [Path(call.args[0]).name for call in waited.call_args_list] == ["a", "b", "c.npz"]
 
 
 def test_text_and_archives_are_written_and_read_back(tmp_path):

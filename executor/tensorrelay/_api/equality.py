@@ -6,9 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from tensorrelay._client.token import Token
 from tensorrelay._ir.errors import Unsupported
 from tensorrelay._ops import checks, elementwise
-from tensorrelay._ops.handle import Tensor
+from tensorrelay._ops.handle import Handle, Tensor
+from tensorrelay._ops.sparse_memory import Sparse
 
 _NO_NUMBERS = "OSUM"
 """NumPy's kinds for objects, bytes, text and dates."""
@@ -31,6 +33,8 @@ def is_foreign(value: Any) -> bool:
 
 def compare(site: str, op: str, x: Tensor, other: Any) -> Any:
     """As in NumPy, each element is compared with it, and what is no number equals none."""
+    if isinstance(other, Handle | Sparse | Token):  # So that a list may hold all of an executor's handles.
+        return NotImplemented
     if not isinstance(other, np.ndarray | np.generic) and (
         hasattr(other, "__array_ufunc__") or hasattr(other, "__array_priority__")
     ):

@@ -1,6 +1,7 @@
 """The methods and attributes of a NumPy array, and the protocols by which other libraries take one."""
 
 import math
+import os
 import sys
 from typing import Any, Self, cast
 
@@ -16,6 +17,7 @@ from tensorrelay._ir import views
 from tensorrelay._ir.errors import Unsupported
 from tensorrelay._ir.site import here
 from tensorrelay._ops import elementwise, manipulation, orders, placing
+from tensorrelay._ops.checkpoint_order import finish_uses
 from tensorrelay_workers.protocol.errors import UsageError
 from tensorrelay_workers.protocol.layout import row_major
 
@@ -50,7 +52,10 @@ class Array(Operators):
         with self._stream.lock:
             if type(view) is not type(self) or hasattr(self, "_shards") or self._stream.captures:
                 raise Unsupported("shape: cannot be set in a capture, or on this split tensor. Use reshape")
-            self._buffer, self._spec, view._buffer, view._spec = *view._value, *self._value
+            # The handles trade places, so each buffer keeps its count, and the view's end releases the old
+            # one.
+            self._buffer, view._buffer = view._buffer, self._buffer
+            self._spec, view._spec = view._spec, self._spec
 
     @property
     def base(self) -> Any:
@@ -206,6 +211,8 @@ class Array(Operators):
         return cast(NDArray[Any], out)
 
     def tofile(self, fid: Any, sep: str = "", format: str = "%s") -> None:
+        if isinstance(fid, str | bytes | os.PathLike):
+            finish_uses(os.fsdecode(fid))
         conversion.array(here("tofile"), self, None, None).tofile(fid, sep, format)
 
     def item(self, *index: Any) -> Any:

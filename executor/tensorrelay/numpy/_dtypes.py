@@ -136,6 +136,9 @@ class finfo:
         is_narrow = isinstance(value, np.float32 | np.float16 | ml_dtypes.bfloat16 | ml_dtypes.float8_e4m3fn)
         return float(value) if is_narrow else value
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return finfo, (self.dtype,)
+
     def __repr__(self) -> str:
         return repr(self._own)
 

@@ -104,8 +104,9 @@ def _downloading(function: Any, suffix: str | None = None) -> Callable[..., Any]
     """One with a suffix writes the file that is its first argument, and adds that to the name."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        if suffix is not None and args and sources.is_path(args[0]):
-            finish_uses(os.fsdecode(args[0]).removesuffix(suffix) + suffix)
+        file: Any = args[0] if args else kwargs.get("file", kwargs.get("fname"))
+        if suffix is not None and sources.is_path(file):
+            finish_uses(os.fsdecode(file).removesuffix(suffix) + suffix)
         return function(*map(_on_host, args), **{name: _on_host(each) for name, each in kwargs.items()})
 
     call.__name__, call.__doc__ = function.__name__, f"It downloads, for `numpy.{function.__name__}`."

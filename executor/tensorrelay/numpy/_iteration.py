@@ -11,7 +11,7 @@ from tensorrelay._ir.placement import Placement
 from tensorrelay._ir.site import here
 from tensorrelay._ops import call, checks, mapping, memory, orders
 from tensorrelay._ops.handle import Tensor
-from tensorrelay.numpy._base import arrays, asarray, placed
+from tensorrelay.numpy._base import arrays, asarray, is_text, placed
 from tensorrelay.numpy._creation import zeros
 from tensorrelay.numpy._shapes import broadcast_arrays
 from tensorrelay_workers.protocol import parts
@@ -53,7 +53,7 @@ class vectorize:
             return vectorize(args[0], self.otypes, excluded=self.excluded)
         given: Arguments = dict([*enumerate(args), *kwargs.items()])
         keys = [key for key, each in given.items() if key not in self.excluded and _is_array(each)]
-        if not keys:
+        if all(is_text(given[key]) for key in keys):  # Text, like plain numbers, is no work for a worker.
             return np.vectorize(self.pyfunc, self.otypes, excluded=self.excluded)(*args, **kwargs)
         site, operands = here("vectorize"), _split_alike(tensors := arrays(*(given[key] for key in keys)))
         lead, split = operands[0], dict(zip(keys, operands, strict=True))
@@ -100,7 +100,9 @@ def _copied(site: str, given: Arguments, but: Arguments, placement: Placement) -
 
 
 def _is_array(value: Any) -> bool:
-    return isinstance(value, Tensor | np.ndarray | list | tuple | range)
+    return isinstance(value, Tensor | list | tuple | range) or (
+        isinstance(value, np.ndarray) and value.ndim > 0
+    )
 
 
 def _split_alike(given: list[Any]) -> list[Any]:

@@ -29,6 +29,9 @@ _INSTEAD = {
 
 
 def missing(owner: str, name: str) -> AttributeError:
-    """`owner` is the path within the namespace."""
-    instead = next((text for names, text in _INSTEAD.items() if name in names.split()), dispatch.INSTEAD)
+    """`owner` is the path within the namespace of one of CuPy's modules or classes, or empty."""
+    otherwise = (
+        "docs/numpy.md lists what has a meaning here, under CuPy programs" if owner else dispatch.INSTEAD
+    )
+    instead = next((text for names, text in _INSTEAD.items() if name in names.split()), otherwise)
     return AttributeError(f"{f'tensorrelay.numpy.{owner}'.rstrip('.')} has no {name}. {instead}")

@@ -3,8 +3,9 @@
 import io
 import pickle
 import pkgutil
+import sys
 from collections.abc import Callable
-from types import MethodType, ModuleType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -36,8 +37,8 @@ class _Pickler(CloudPickler):
         if kind is ObjectRef:
             self.refs.append(value)
             return lifted_ref, (len(self.refs) - 1,)
-        if (path := _path_in_numpy(value)) is not None:
-            return pkgutil.resolve_name, (path,)
+        if (reduction := _as_numpys(value)) is not None:
+            return reduction
         if kind.__name__ == "ndarray" and kind.__module__.startswith("cupy"):
             value = value.get()  # The receiver may have no GPU.
         if type(value) is np.ndarray and not value.dtype.hasobject and value.itemsize:
@@ -54,17 +55,36 @@ class _ReferringPickler(_Pickler):
         return self.refer(value)
 
 
+def _as_numpys(value: Any) -> Any:
+    """A function on a worker has plain arrays, so there the namespace and all that it names are NumPy's own.
+
+    Gives a reduction for pickle, or None for the usual one.
+    """
+    if (path := _path_in_numpy(value)) is not None:
+        return pkgutil.resolve_name, (path,)
+    if isinstance(value, MethodType) and _path_in_numpy(value.__self__):
+        return getattr, (value.__self__, value.__name__)
+    # NumPy's class would be given our object's state.
+    if (path := _path_in_numpy(type(value))) and "__reduce__" not in vars(type(value)):
+        raise pickle.PicklingError(
+            f"this {type(value).__name__} of {_NAMESPACE} needs the executor, and a worker has only NumPy. "
+            f"Use a {path} there"
+        )
+    return None
+
+
 def _path_in_numpy(value: Any) -> str | None:
-    """A function on a worker has plain arrays, so there the namespace and its functions are NumPy's own."""
     is_module = isinstance(value, ModuleType)
-    if not (is_module or callable(value)) or isinstance(value, MethodType):
-        return None
-    module = getattr(value, "__name__" if is_module else "__module__", None)
+    owner = value if isinstance(value, type | FunctionType | MethodType) else type(value)
+    module = value.__name__ if is_module else owner.__module__
     if not (isinstance(module, str) and f"{module}.".startswith(f"{_NAMESPACE}.")):
         return None
-    path = [part for part in module.split(".")[1:] if not part.startswith("_")]
-    path += [] if is_module else [getattr(value, "__name__", "")]
-    found: Any = np
-    for part in path[1:]:
-        found = getattr(found, part, None)
-    return None if found is None else ".".join(path)
+    package = ".".join(part for part in module.split(".") if not part.startswith("_"))
+    names = [name for name, each in vars(sys.modules[package]).items() if each is value]
+    for path in [package] if is_module else [f"{package}.{name}" for name in names]:
+        found: Any = np
+        for part in path.split(".")[2:]:
+            found = getattr(found, part, None)
+        if found is not None:
+            return path.removeprefix("tensorrelay.")
+    return None
