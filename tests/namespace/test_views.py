@@ -58,11 +58,13 @@ def test_an_element_of_windows_that_span_workers_is_no_scalar_however_small_they
         assert int(total) == 5
 
 
-def test_the_order_of_memory_is_refused_where_numpys_result_would_have_kept_its_operands():
+def test_the_order_of_memory_is_refused_where_numpys_result_would_have_kept_its_operands(tmp_path):
+    numpy.save(tmp_path / "f.npy", numpy.eye(3).T)
     with block(2):
         x = np.zeros((3, 4, 2), order="F")
         results = x + 1, -x * 2, np.copy(x), x.astype(int), np.ones_like(x), x.sum(0), np.sort(x)
-        for y in *results, np.concatenate([x, x]), np.asarray(numpy.eye(3).T), np.eye(3)[:, [0, 1]]:
+        others = np.asarray(numpy.eye(3).T), np.load(tmp_path / "f.npy"), np.eye(3)[:, [0, 1]]
+        for y in *results, np.concatenate([x, x]), *others:
             for walk in y.ravel, y.flatten, y.tobytes, partial(y.reshape, -1), partial(np.nditer, y):
                 with pytest.raises(tr.UsageError, match='Give the order "C" or "F"'):
                     walk(order="A")

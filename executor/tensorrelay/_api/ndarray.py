@@ -224,7 +224,8 @@ class Array(Operators):
         return conversion.array(here("tolist"), self, None, None).tolist()
 
     def tobytes(self, order: Any = "C") -> bytes:
-        axes = orders.in_memory("tobytes", self, order if order in ("F", "A") else "C")
+        order = orders.letter("tobytes", order)
+        axes = orders.in_memory("tobytes", self, "C" if order == "K" else order)
         return conversion.array(here("tobytes"), self, None, None).transpose(axes).tobytes()
 
     def __bool__(self) -> bool:

@@ -87,6 +87,7 @@ def loaded(
         raise UsageError(f"{op}: {stored.label}: holds {dtype}, and a tensor is one of {', '.join(DTYPES)}")
     placement = place(shape) if place else automatic(stream, shape, DTYPES[dtype].itemsize)
     out = fresh(stream, op, dtype, shape, placement, halo)
+    out._buffer.is_reordered = stored.fortran_order
     with stream.lock:
         stream.wait_for_capacity(stream.workers)
         with stream.client.withdrawing():

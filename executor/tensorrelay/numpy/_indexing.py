@@ -9,7 +9,7 @@ import numpy as np
 from tensorrelay._ir import views
 from tensorrelay._ir.errors import Unsupported
 from tensorrelay._ir.site import here
-from tensorrelay._ops import checks, elementwise, functions, indexing
+from tensorrelay._ops import checks, elementwise, functions, indexing, orders
 from tensorrelay._ops.handle import Tensor
 from tensorrelay.numpy import _creation
 from tensorrelay.numpy._base import arrays, asarray, in_common, into, is_number, operand
@@ -119,6 +119,7 @@ def unravel_index(indices: Any, shape: Any, order: str = "C") -> tuple[Any, ...]
     if is_number(indices):
         return np.unravel_index(indices, shape, order)  # type: ignore[call-overload, no-any-return]
     flat, sizes = asarray(indices), np.atleast_1d(shape).tolist()
+    order = orders.letter("unravel_index", order, "FC")
     others = [sizes[at + 1 :] if order == "C" else sizes[:at] for at in range(len(sizes))]
     return tuple(flat // math.prod(inner) % size for inner, size in zip(others, sizes, strict=True))
 
@@ -129,7 +130,7 @@ def ravel_multi_index(
     """With the mode "raise" it blocks, to check the indices."""
     modes = [mode] * len(dims) if isinstance(mode, str) else mode
     axes, flat = [*zip(arrays(*multi_index), dims, modes, strict=True)], 0
-    for index, size, own in axes if order == "C" else axes[::-1]:
+    for index, size, own in axes if orders.letter("ravel_multi_index", order, "FC") == "C" else axes[::-1]:
         if own == "raise" and ((index < 0) | (index >= size)).any():
             raise UsageError(f"ravel_multi_index: an index is out of range for an axis of size {size}")
         flat = flat * size + _within("ravel_multi_index", index.astype("int64"), size, own, index)

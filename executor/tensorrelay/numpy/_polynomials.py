@@ -33,8 +33,8 @@ def _keeping_poly1d(function: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        result = function(*map(_coefficients, args), **kwargs)
-        if not any(isinstance(each, poly1d) for each in args):
+        result = function(*map(_coefficients, args), **{key: _coefficients(kwargs[key]) for key in kwargs})
+        if not any(isinstance(each, poly1d) for each in (*args, *kwargs.values())):
             return result
         return tuple(map(poly1d, result)) if isinstance(result, tuple) else poly1d(result)
 

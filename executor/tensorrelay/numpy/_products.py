@@ -15,7 +15,7 @@ from tensorrelay.numpy._base import arrays, asarray, into, is_number
 from tensorrelay.numpy._dtypes import outline
 from tensorrelay.numpy._indexing import diagonal
 from tensorrelay.numpy._joining import stack
-from tensorrelay.numpy._shapes import moveaxis, unstack
+from tensorrelay.numpy._shapes import may_share_memory, moveaxis, unstack
 from tensorrelay_workers.protocol.errors import UsageError
 
 __all__ = [
@@ -133,7 +133,9 @@ def einsum_path(*operands: Any, optimize: Any = "greedy") -> Any:
     return np.einsum_path(*map(outline, operands), optimize=optimize)
 
 
-def einsum(*operands: Any, out: Any = None, dtype: Any = None, optimize: Any = True, **_: Any) -> Any:
+def einsum(
+    *operands: Any, out: Any = None, dtype: Any = None, order: Any = "K", optimize: Any = True, **_: Any
+) -> Any:
     """It always plans the order of the products, or takes that of `einsum_path`."""
     subscripts, given = _spelt(operands)
     given = arrays(*given)
@@ -158,7 +160,10 @@ def einsum(*operands: Any, out: Any = None, dtype: Any = None, optimize: Any = T
             other = others.pop()
             term = _contract(other, term, result + "".join(own for _, own in (*terms, *others)))
         terms.append(term)
-    return into("einsum", out, _arranged(_summed(terms[0], result), result))
+    total = _arranged(_summed(terms[0], result), result)
+    if order != "K" and out is None and not may_share_memory(total, given[0]):  # A view stays one.
+        total = asarray(total, order=order)
+    return into("einsum", out, total)
 
 
 def _spelt(operands: Sequence[Any]) -> tuple[str, Sequence[Any]]:

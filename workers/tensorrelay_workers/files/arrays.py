@@ -85,6 +85,10 @@ def _read(stream: Stream, position: int, out: NDArray[np.uint8]) -> None:
 class ArrayFile(StoredArray):
     header: Header
 
+    @property
+    def fortran_order(self) -> bool:
+        return self.header.fortran_order
+
     @classmethod
     def of(cls, file: File, header: Header) -> "ArrayFile":
         is_archived = header.member is not None

@@ -47,6 +47,10 @@ class StoredArray(ABC):
             done += len(rows)
 
     @property
+    def fortran_order(self) -> bool:
+        return False
+
+    @property
     def paths(self) -> list[str]:
         """Of its local files."""
         return [file.path for file in self.files if isinstance(file, LocalFile)]
