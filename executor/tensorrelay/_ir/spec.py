@@ -37,6 +37,7 @@ class Spec:
         "moving",
         "nbytes",
         "placement",
+        "repeats",
         "shape",
         "shard_bytes",
         "size",
@@ -48,7 +49,7 @@ class Spec:
         self.dtype, self.shape = DType.named(view.dtype), view.shape
         self.view = view
         """The layout that it would have if all of it were on one worker."""
-        self.is_permuted = view.is_permuted
+        self.is_permuted, self.repeats = view.is_permuted, 0 in view.strides
         self.size = view.size
         self.nbytes = self.size * self.dtype.itemsize
         self.placement = placement

@@ -38,7 +38,8 @@ class Window(Spec):
         self.kin, self.shift, self.moving = kin, shift, Moving(kin)
         self.dtype, self.shape, self.placement = kin.dtype, kin.shape, kin.placement
         self.mask, self.is_sharded, self.shard_bytes = kin.mask, kin.is_sharded, kin.shard_bytes
-        self.size, self.nbytes, self.is_permuted = kin.size, kin.nbytes, kin.is_permuted
+        self.size, self.nbytes = kin.size, kin.nbytes
+        self.is_permuted, self.repeats = kin.is_permuted, kin.repeats
         self._real: Spec | None = None
 
     @property

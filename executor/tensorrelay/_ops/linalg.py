@@ -70,7 +70,7 @@ def matmul(x1: Any, x2: Any, /) -> Any:
         site, MatMul((), False, dtype), lhs, rhs, scalars=(1.0, 0.0) if dtype.is_inexact else (1, 0)
     ).result
     product._buffer.is_number = not product._spec.shape
-    product._buffer.is_reordered &= product.ndim > 2  # NumPy keeps only the order of the batch axes.
+    product._buffer.is_reordered &= len(product._spec.shape) > 2  # NumPy keeps the order of batch axes.
     return product
 
 

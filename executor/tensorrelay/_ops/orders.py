@@ -30,9 +30,11 @@ def inherit(result: Handle, operands: Sequence[Handle]) -> None:
     """Notes whether NumPy might not have made this result C-ordered. One whole operand that is settles it."""
     shape, is_reordered = result._spec.shape, False
     for x in operands if len(shape) > 1 else ():
-        if is_doubtful(x):
+        spec = x._spec
+        # This is `is_doubtful`, spelt out for the cost of a call.
+        if spec.is_permuted or (x._buffer.is_reordered and len(spec.shape) > 1):
             is_reordered = True
-        elif x._spec.shape == shape and 0 not in kin_of(x._spec).view.strides:
+        elif spec.shape == shape and not spec.repeats:
             return
     result._buffer.is_reordered = is_reordered
 

@@ -146,7 +146,7 @@ def full(
 def _like(op: str, x: Any, value: Any, dtype: Any, order: Any, shape: Any, device: Any) -> Any:
     x = manipulation.tensor_or_host(op, x)
     is_beside = isinstance(x, Tensor) and stream_of(x, device=device) is x._stream
-    if is_beside and shape is None and 0 not in x._spec.view.strides:
+    if is_beside and shape is None and not x._spec.repeats:
         new = creation.like(here(op), x, value, dtype)
     else:
         dtype = x.dtype if dtype is None else dtype

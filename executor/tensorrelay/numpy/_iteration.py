@@ -188,7 +188,7 @@ class nditer:
 def _walk(views: Sequence[Any], order: Any) -> tuple[tuple[int, ...], set[int]]:
     """The axes, outermost first, and those that are walked backwards."""
     order = orders.letter("nditer", order)
-    whole = [x for x in views if 0 not in x._spec.view.strides]
+    whole = [x for x in views if not x._spec.repeats]
     nestings = {orders.in_memory("nditer", x, order) for x in whole or views}
     if len(nestings) > 1:
         raise Unsupported('nditer: the operands lie in memory in different orders. Give the order "C" or "F"')
