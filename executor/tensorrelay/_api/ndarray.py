@@ -1,6 +1,7 @@
 """The methods and attributes of a NumPy array, and the protocols by which other libraries take one."""
 
 import math
+import os
 import sys
 from typing import Any, Self, cast
 
@@ -15,7 +16,8 @@ from tensorrelay._api.operators import Operators
 from tensorrelay._ir import views
 from tensorrelay._ir.errors import Unsupported
 from tensorrelay._ir.site import here
-from tensorrelay._ops import elementwise, manipulation, placing
+from tensorrelay._ops import elementwise, manipulation, orders, placing
+from tensorrelay._ops.checkpoint_order import finish_uses
 from tensorrelay_workers.protocol.errors import UsageError
 from tensorrelay_workers.protocol.layout import row_major
 
@@ -50,7 +52,10 @@ class Array(Operators):
         with self._stream.lock:
             if type(view) is not type(self) or hasattr(self, "_shards") or self._stream.captures:
                 raise Unsupported("shape: cannot be set in a capture, or on this split tensor. Use reshape")
-            self._buffer, self._spec, view._buffer, view._spec = *view._value, *self._value
+            # The handles trade places, so each buffer keeps its count, and the view's end releases the old
+            # one.
+            self._buffer, view._buffer = view._buffer, self._buffer
+            self._spec, view._spec = view._spec, self._spec
 
     @property
     def base(self) -> Any:
@@ -148,14 +153,16 @@ class Array(Operators):
         return self.reshape(-1, copy=True) if order == "C" else self.ravel(order).copy()
 
     def copy(self, order: str = "C") -> Self:
-        """A C-ordered copy in the same placement."""
-        return cast(Self, placing.copy(here("copy"), self))
+        """A copy in the same placement."""
+        if order == "C":
+            return cast(Self, placing.copy(here("copy"), self))
+        return cast(Self, placing.in_order(here("copy"), self, order or "C", self, must_copy=True))
 
     def __copy__(self) -> Self:
-        return self.copy()
+        return self.copy("K")
 
     def __deepcopy__(self, _: Any) -> Self:
-        return self.copy()
+        return self.copy("K")
 
     def astype(
         self, dtype: Any, order: str = "K", casting: Any = "unsafe", subok: bool = True, copy: bool = True
@@ -165,7 +172,8 @@ class Array(Operators):
             raise Unsupported(
                 f"astype: cannot cast {self.dtype} to {np.dtype(dtype)} by the rule {casting!r}"
             )
-        return cast(Self, elementwise.astype(here("astype"), self, dtype, copy=copy))
+        result = elementwise.astype(here("astype"), self, dtype, copy=copy)
+        return cast(Self, result if order == "K" else placing.in_order(here("astype"), result, order, self))
 
     def compress(self, condition: Any, axis: int | None = None) -> Any:
         return dispatch.namespace.compress(condition, self, axis)
@@ -203,6 +211,8 @@ class Array(Operators):
         return cast(NDArray[Any], out)
 
     def tofile(self, fid: Any, sep: str = "", format: str = "%s") -> None:
+        if isinstance(fid, str | bytes | os.PathLike):
+            finish_uses(os.fsdecode(fid))
         conversion.array(here("tofile"), self, None, None).tofile(fid, sep, format)
 
     def item(self, *index: Any) -> Any:
@@ -214,7 +224,9 @@ class Array(Operators):
         return conversion.array(here("tolist"), self, None, None).tolist()
 
     def tobytes(self, order: Any = "C") -> bytes:
-        return conversion.array(here("tobytes"), self, None, None).tobytes(order)
+        order = orders.letter("tobytes", order)
+        axes = orders.in_memory("tobytes", self, "C" if order == "K" else order)
+        return conversion.array(here("tobytes"), self, None, None).transpose(axes).tobytes()
 
     def __bool__(self) -> bool:
         return bool(conversion.element(here("bool"), self))

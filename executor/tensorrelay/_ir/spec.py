@@ -30,12 +30,14 @@ class Spec:
     __slots__ = (
         "__weakref__",
         "dtype",
+        "is_permuted",
         "is_sharded",
         "layouts",
         "mask",
         "moving",
         "nbytes",
         "placement",
+        "repeats",
         "shape",
         "shard_bytes",
         "size",
@@ -47,6 +49,7 @@ class Spec:
         self.dtype, self.shape = DType.named(view.dtype), view.shape
         self.view = view
         """The layout that it would have if all of it were on one worker."""
+        self.is_permuted, self.repeats = view.is_permuted, 0 in view.strides
         self.size = view.size
         self.nbytes = self.size * self.dtype.itemsize
         self.placement = placement

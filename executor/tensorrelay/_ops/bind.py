@@ -10,7 +10,7 @@ from tensorrelay._ir.primitive import Primitive
 from tensorrelay._ir.site import op_of
 from tensorrelay._ir.strategy import Apart
 from tensorrelay._ir.windows import shifts_of
-from tensorrelay._ops import checks
+from tensorrelay._ops import checks, orders
 from tensorrelay._ops.handle import Handle, Tensor, tensor_of
 from tensorrelay._passes import mirrors, replicas
 from tensorrelay._passes.calls import Planned
@@ -85,8 +85,8 @@ def bind(
             after = checks.dependencies(stream, site, after)
         for at in plan.writes:
             buffers[at].interval = None
-            if buffers[at].is_element:
-                handles[at]._refuse_if_element(op_of(site))
+            if buffers[at].read_only:
+                handles[at]._refuse_if_read_only(op_of(site))
         if not is_plain:
             for at in plan.reads:
                 replicas.require_equal(stream, site, handles[at]._value)
@@ -98,6 +98,7 @@ def bind(
             capture = None if is_plain else stream.capture()
             buffers.append(stream.dispatcher.new_buffer(spec.mask, spec.shard_bytes, capture))
             results.append(tensor_of(stream, buffers[-1], spec))
+            orders.inherit(results[-1], inputs)
         if is_plain:
             if may_wait and type(scalars) is tuple and plan.instructions and not (after or externals):
                 replayer, call = stream.replayer, plan.calls.get(site)
@@ -137,7 +138,7 @@ def issue(
             buffers, ids, parts = [], [], [site, primitive, outputs, len(scalars)]
             for handle in handles:
                 buffer = handle._buffer
-                if buffer.is_special or buffer.is_element or handle._ended or handle._stream is not stream:
+                if buffer.is_special or buffer.read_only or handle._ended or handle._stream is not stream:
                     break
                 buffers.append(buffer)
                 ids.append(buffer.id)

@@ -18,12 +18,12 @@ from tensorrelay._ir.spec import CACHED, Spec
 from tensorrelay._ir.strategy import Apart, Rule
 from tensorrelay._ir.windows import Moving, kin_of, shifts_of
 from tensorrelay._ops import bind as binding
-from tensorrelay._ops import checks, library, memory, promotion, transfer
+from tensorrelay._ops import checks, library, memory, orders, promotion, transfer
 from tensorrelay._ops.bind import bind
 from tensorrelay._ops.handle import Tensor
 from tensorrelay._ops.promotion import REAL_SCALARS, SCALARS
 from tensorrelay._passes import calls, mirrors, replicas
-from tensorrelay._passes.buffers import Buffer
+from tensorrelay._passes.buffers import Buffer, ReadOnly
 from tensorrelay._passes.stream import Stream
 from tensorrelay_workers.protocol.dtypes import DType
 from tensorrelay_workers.protocol.errors import UsageError
@@ -212,7 +212,8 @@ def submit(
 
 def _defer(call: calls.Elementwise, tensors: Sequence[Tensor], scalars: Sequence[Any]) -> Tensor:
     """This is most of an operator's cost."""
-    stream, spec, buffers, is_plain = tensors[0]._stream, call.spec, [], True
+    stream, spec, buffers = tensors[0]._stream, call.spec, []
+    is_plain = is_in_order = True
     if call.has_windows:
         scalars = [*scalars, *shifts_of(*[x._spec for x in tensors])]
     with stream.lock:
@@ -220,6 +221,8 @@ def _defer(call: calls.Elementwise, tensors: Sequence[Tensor], scalars: Sequence
             buffers.append(buffer := x._buffer)
             if buffer.is_special or x._ended or x._stream is not stream:
                 is_plain = False
+            if buffer.is_reordered or x._spec.is_permuted:
+                is_in_order = False
         table = stream.table
         table.last_id += 1
         buffer = Buffer(
@@ -231,8 +234,10 @@ def _defer(call: calls.Elementwise, tensors: Sequence[Tensor], scalars: Sequence
         )
         result: Tensor = stream.tensor_types[spec.is_sharded](stream, buffer, spec)
         if not spec.shape:  # As in NumPy, what is computed from a scalar is one.
-            buffer.is_element = any(each.is_element for each in buffers)
+            buffer.read_only = ReadOnly.ELEMENT if any(each.is_element for each in buffers) else None
             buffer.is_number = call.loop.op != "astype" or buffers[0].is_number
+        elif not is_in_order:
+            orders.inherit(result, tensors)
         if call.has_interval:
             buffer.interval = call.interval(buffers, scalars, buffer.capture)
         buffers.append(buffer)
@@ -271,7 +276,7 @@ def in_dtype(site: str, x: Tensor, dtype: str) -> Tensor:
 def element(site: str, view: Tensor) -> Tensor:
     """The value that a 0-d view has now. As a pending result, it is copied before its source changes."""
     value = astype(site, view, view._spec.dtype)
-    value._buffer.is_element = True
+    value._buffer.read_only = ReadOnly.ELEMENT
     return value
 
 
@@ -299,7 +304,7 @@ def assign(site: str, dst: Tensor, value: Any) -> None:
         return
     op = op_of(site)
     _require_writable(op, spec)
-    dst._refuse_if_element(op)
+    dst._refuse_if_read_only(op)
     if not isinstance(value, Tensor):
         if value is None:
             raise Unsupported(f"{op}: takes a tensor, a number or a host array, got None")
@@ -361,8 +366,8 @@ def _stage(site: str, dst: Tensor, given: list[Tensor], is_update: bool, is_in_p
     except Apart as apart:
         checks.require_usable(stream, site, (dst, *given))
         raise checks.misplaced(site, apart.worker, given[0]) from None
-    if buffer.is_element:
-        dst._refuse_if_element(op_of(site))
+    if buffer.read_only:
+        dst._refuse_if_read_only(op_of(site))
     buffers = source, _ = given[0]._buffer, buffer
     if source is buffer and value is spec:  # Python ends `x[key] += y` by assigning the view to itself.
         if dst._ended or given[0]._ended or stream.loop.closed:
