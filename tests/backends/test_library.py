@@ -1,13 +1,14 @@
 """The table on each back end. Pieces are cut tiny here, so that small tensors cross many of their edges."""
 
 import math
+import tracemalloc
 from functools import partial
 
 import numpy as np
 import pytest
 
 from tensorrelay_workers.backends.cuda import indexing
-from tensorrelay_workers.backends.library import on_cupy
+from tensorrelay_workers.backends.library import on_cupy, ordering
 from tensorrelay_workers.protocol.dtypes import DTYPES, FLOATS
 from tensorrelay_workers.protocol.errors import OutOfMemoryError
 from tensorrelay_workers.protocol.signature import READ, WRITE, Operand, Signature
@@ -146,6 +147,22 @@ def test_a_sort_keeps_the_order_of_zeros_and_of_nans_to_the_bit(backend, dtype, 
     run(backend, "argsort", uses, dtype=dtype, descending=descending, stable=True)
     assert_same_bits(order, expected)
     assert_same_bits(out.view(bits), np.take_along_axis(x.view(bits), expected, -1))
+
+
+@pytest.mark.parametrize("backend", ["cpu"], indirect=True)
+@pytest.mark.parametrize("dtype", ["float64", "float32", "int64", "int8"])
+def test_a_long_sort_on_the_cpu_needs_about_two_copies_and_no_more_than_it_reserves(
+    backend, dtype, monkeypatch
+):
+    x, reserved = np.zeros(1 << 20, dtype), []
+    monkeypatch.setattr(backend._library, "require_room", reserved.append)
+    bits, out = x.view(f"u{x.itemsize}"), np.ones(len(x), f"u{x.itemsize}")
+    tracemalloc.start()
+    ordering.sort(backend._library, bits, out, dtype=dtype, descending=True)
+    taken = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert not out.any()
+    assert taken - 20_000 < reserved[0] <= 2.5 * x.nbytes
 
 
 def test_the_temporaries_of_a_long_sort_count_against_the_limit(cut, monkeypatch):

@@ -46,6 +46,10 @@ class Library(ABC):
 
     def adopt(self, function: str, programs: Sequence[Any]) -> None: ...  # noqa: B027
 
+    def sort_bytes(self, itemsize: int, *, is_float: bool) -> int:
+        """The temporaries that a `sort` takes for each element."""
+        return 4 * itemsize + 16 * is_float
+
     def sum_at_once(self, x: Array, out: Array, carry: Array, axis: int) -> bool:
         """Does the whole of a `scan` of sums, if it has a kernel for these arrays."""
         return False

@@ -125,6 +125,12 @@ class OnNumpy(Library):
             return packed.view(np.int64)
         return np.argsort(keys, stable=stable or keys.itemsize < 4)
 
+    def sort_bytes(self, itemsize: int, *, is_float: bool) -> int:
+        if is_float and itemsize < 4:
+            return super().sort_bytes(itemsize, is_float=True)
+        # The sorted copy, and either a radix sort's second or two masks and the zeros that they select.
+        return 2 * itemsize + 2 * is_float
+
     def sort_integers(self, values: Array) -> Array:
         # For the narrow ones, the stable sort is a radix sort.
         return np.sort(values, stable=values.itemsize < 4)

@@ -37,7 +37,7 @@ def searchsorted(library: Library, ordered: Array, values: Array, out: Array, *,
 
 
 def sort(library: Library, x: Array, out: Array, *, dtype: str, descending: bool) -> None:
-    for rows in _rows(library, x, 4 * x.itemsize + 16 * (dtype in FLOATS)):
+    for rows in _rows(library, x, library.sort_bytes(x.itemsize, is_float=dtype in FLOATS)):
         bits = x[rows]
         if dtype not in FLOATS:
             ordered = library.sort_integers(bits if dtype == "bool" else bits.view(dtype)).view(bits.dtype)
