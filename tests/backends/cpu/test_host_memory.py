@@ -117,11 +117,11 @@ def test_spare_memory_goes_back_when_the_worker_is_idle(cpu, monkeypatch):
 
 
 def test_spare_memory_gives_way_to_the_limit(patient):
-    cpu = open_backend("cpu", threads=1, memory_limit=10 * MIB)
+    cpu = open_backend("cpu", threads=1, memory_limit=12 * MIB)
     mapping = looped(cpu)
     with cpu.scratch(MIB):
         assert mapping() is not None
-    with cpu.scratch(10 * MIB):
+    with cpu.scratch(12 * MIB):
         assert mapping() is None
 
 
@@ -130,3 +130,25 @@ def test_spare_memory_gives_way_when_the_machine_runs_short(cpu, patient, monkey
     monkeypatch.setattr(memory, "available", lambda: 70 * MIB)
     with cpu.scratch(44 * MIB):
         assert mapping() is None
+
+
+@pytest.mark.parametrize(("size", "is_reused"), [(35, True), (47, True), (30, False), (52, False)])
+def test_memory_is_reused_for_a_similar_size(cpu, patient, size, is_reused):
+    mapping = looped(cpu, 40 * MIB)
+    with cpu.scratch(size * MIB + 8) as block:
+        assert (block.mapping is mapping()) == is_reused
+        cpu.clear(block)
+        assert not cpu.array(block, Layout.dense("uint8", (size * MIB + 8,)), writable=False).any()
+
+
+def test_a_smaller_block_gives_back_the_rest_of_the_memory_that_it_reuses(cpu, patient):
+    looped(cpu, 80 * MIB)
+    before = psutil.Process().memory_info().rss
+    with cpu.scratch(64 * MIB):
+        assert 14 * MIB < before - psutil.Process().memory_info().rss < 18 * MIB
+
+
+def test_a_block_that_grows_again_and_again_stays_within_its_memory(cpu, patient):
+    for size in range(8, 24):
+        with cpu.scratch(size * MIB) as block:
+            assert block.start + block.nbytes <= len(block.mapping)

@@ -61,21 +61,21 @@ class CpuBackend(Backend):
         self.numerics = f"{self.compiler.target} NumPy {np.__version__} {blas}"
 
     def _allocate(self, nbytes: int) -> Block | None:
-        if nbytes >= memory.MAPPED and (spare := self._spares.take(nbytes)):
-            return spare
+        spare = self._spares.take(nbytes) if nbytes >= memory.MAPPED else None
+        fresh = max(nbytes - spare.nbytes, 0) if spare else nbytes
         if self.memory_limit is not None and self.used + nbytes + self._spares.nbytes > self.memory_limit:
             self._spares.clear()
-        if self._unchecked + nbytes < _UNCHECKED_BYTES:
-            self._unchecked += nbytes
-        elif nbytes <= (available := self._available()):
+        if self._unchecked + fresh < _UNCHECKED_BYTES:
+            self._unchecked += fresh
+        elif fresh <= (available := self._available()):
             self._unchecked = 0
-            if available - nbytes < 2 * self._spares.nbytes:
+            if available - fresh < 2 * self._spares.nbytes:
                 self._spares.clear()
         else:
             self._spares.clear()
             return None
         try:
-            return memory.HostBlock(nbytes)
+            return memory.HostBlock(nbytes, spare.mapping if spare else None)
         except (MemoryError, OSError):
             return None
 

@@ -19,6 +19,9 @@ ALIGNMENT = 64
 _HUGE_PAGE = 2 << 20
 # From this size a block is a mapping of its own, which the system takes back when the block is freed.
 MAPPED = 1 << 20
+# From this size it is in huge pages.
+HUGE = 2 * _HUGE_PAGE
+_MOST_SLACK = 64 << 20
 
 _first_byte = ctypes.c_char.from_buffer
 
@@ -29,31 +32,40 @@ class HostBlock(Block):
     __slots__ = ("mapping", "start")
 
     def __init__(self, nbytes: int, mapping: mmap.mmap | None = None) -> None:
-        """`mapping` is that of an earlier block of the same size."""
-        self.mapping = mapping
+        """`mapping` is that of an earlier block, and `has_room` for this one."""
+        is_huge = nbytes >= HUGE
+        alignment = _HUGE_PAGE if is_huge else ALIGNMENT
         if nbytes < MAPPED:
-            alignment = ALIGNMENT
             self.owner = bytearray(nbytes + alignment)
         else:
-            alignment = _HUGE_PAGE if nbytes >= 2 * _HUGE_PAGE else ALIGNMENT
-            if self.mapping is None:
-                self.mapping = mmap.mmap(-1, nbytes + alignment, flags=mmap.MAP_PRIVATE)
+            if mapping is None:
+                # The slack lets a larger block reuse it, and takes no memory until then.
+                slack = min(nbytes // 4, _MOST_SLACK) * is_huge
+                mapping = mmap.mmap(-1, nbytes + slack + alignment, flags=mmap.MAP_PRIVATE)
             # An object of its own, whose death shows that the mapping is free for another block.
-            self.owner = np.frombuffer(self.mapping, np.uint8)
+            self.owner = np.frombuffer(mapping, np.uint8)
         base = ctypes.addressof(_first_byte(self.owner))
+        self.mapping = mapping
         self.start = -base % alignment
         self.address = base + self.start
         self.nbytes = nbytes
-        if alignment == _HUGE_PAGE and mapping is None and self.mapping is not None:
+        if is_huge and mapping is not None:
+            # What a larger block has left beyond this one goes back to the system.
+            if (end := self.start + nbytes + -nbytes % _HUGE_PAGE) < len(mapping):
+                mapping.madvise(mmap.MADV_DONTNEED, end)
             # Not every system has huge pages.
             with contextlib.suppress(AttributeError, OSError):
-                self.mapping.madvise(mmap.MADV_HUGEPAGE, self.start, nbytes)
+                mapping.madvise(mmap.MADV_HUGEPAGE, self.start, nbytes)
 
     def shifted(self, nbytes: int) -> Block:
         block = object.__new__(HostBlock)
         block.owner, block.nbytes = self.owner, self.nbytes
         block.address, block.start = self.address + nbytes, self.start + nbytes
         return block
+
+
+def has_room(mapping: mmap.mmap, nbytes: int) -> bool:
+    return nbytes + (_HUGE_PAGE if nbytes >= HUGE else ALIGNMENT) <= len(mapping)
 
 
 def view(block: Block, layout: Layout) -> NDArray[Any]:

@@ -1,4 +1,4 @@
-"""Large blocks that a loop frees and asks for again.
+"""Large blocks that a program frees and asks for again.
 
 The system zeroes a new mapping page by page, which takes almost as long as a simple kernel that fills it.
 """
@@ -8,56 +8,65 @@ import threading
 import time
 import weakref
 from collections import deque
+from typing import NamedTuple
 
-from tensorrelay_workers.backends.cpu.memory import HostBlock
+from tensorrelay_workers.backends.cpu.memory import HUGE, HostBlock, has_room
 
 MAX_BLOCKS = 8
 MAX_BYTES = 512 << 20
 KEPT_SECONDS = 1.0
 
 
+class Spare(NamedTuple):
+    nbytes: int
+    mapping: mmap.mmap
+    deadline: float
+
+
 class Spares:
-    """A size is kept only once it has been freed and then wanted again, and never for long."""
+    """A size is kept only once it has been freed and a similar one then wanted, and never for long."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._freed: deque[int] = deque(maxlen=4 * MAX_BLOCKS)
         self._recurring: deque[int] = deque(maxlen=4 * MAX_BLOCKS)
-        self._kept: list[tuple[int, mmap.mmap, float]] = []
-        """The size, the memory and its deadline, oldest first."""
+        self._kept: list[Spare] = []
+        """Oldest first."""
         self._watched = False
 
     @property
     def nbytes(self) -> int:
-        return sum(size for size, _, _ in self._kept)
+        return sum(spare.nbytes for spare in self._kept)
 
-    def take(self, nbytes: int) -> HostBlock | None:
-        if nbytes in self._freed and nbytes not in self._recurring:
-            self._recurring.append(nbytes)
+    def take(self, nbytes: int) -> Spare | None:
+        """The nearest in size, and of those the latest, which is the likeliest to be in the cache."""
         with self._lock:
-            for at in reversed(range(len(self._kept))):
-                if self._kept[at][0] == nbytes:
-                    return HostBlock(nbytes, self._kept.pop(at)[1])
-        return None
+            if nbytes not in self._recurring and any(_are_similar(nbytes, each) for each in self._freed):
+                self._recurring.append(nbytes)
+            suitable = [
+                spare
+                for spare in reversed(self._kept)
+                if _are_similar(spare.nbytes, nbytes) and has_room(spare.mapping, nbytes)
+            ]
+            if not suitable:
+                return None
+            self._kept.remove(best := min(suitable, key=lambda spare: abs(spare.nbytes - nbytes)))
+            return best
 
     def release(self, block: HostBlock) -> None:
         """Takes the memory from a mapped block. It is reused only if no array over it is left."""
-        mapping, owner = block.mapping, weakref.ref(block.owner)
+        nbytes, mapping, owner = block.nbytes, block.mapping, weakref.ref(block.owner)
         block.mapping = block.owner = None
-        if block.nbytes not in self._freed:
-            self._freed.append(block.nbytes)
-        if (
-            mapping is None
-            or owner() is not None
-            or block.nbytes not in self._recurring
-            or block.nbytes > MAX_BYTES
-        ):
-            return
         with self._lock:
-            self._kept.append((block.nbytes, mapping, time.monotonic() + KEPT_SECONDS))
-            while len(self._kept) > MAX_BLOCKS or self.nbytes > MAX_BYTES:
-                del self._kept[0]
-            self._watch()
+            if nbytes not in self._freed:
+                self._freed.append(nbytes)
+            if mapping is None or owner() is not None or nbytes > MAX_BYTES:
+                return
+            if any(_are_similar(nbytes, each) for each in self._recurring):
+                self._kept.append(Spare(nbytes, mapping, time.monotonic() + KEPT_SECONDS))
+                while len(self._kept) > MAX_BLOCKS or self.nbytes > MAX_BYTES:
+                    del self._kept[0]
+                self._watch()
 
     def clear(self) -> None:
         with self._lock:
@@ -65,7 +74,7 @@ class Spares:
 
     def _watch(self) -> None:
         if self._kept and not self._watched:
-            timer = threading.Timer(self._kept[0][2] - time.monotonic(), self._expire)
+            timer = threading.Timer(self._kept[0].deadline - time.monotonic(), self._expire)
             timer.daemon = True
             try:
                 timer.start()
@@ -77,5 +86,11 @@ class Spares:
     def _expire(self) -> None:
         with self._lock:
             now, self._watched = time.monotonic(), False
-            self._kept = [each for each in self._kept if each[2] > now]
+            self._kept = [each for each in self._kept if each.deadline > now]
             self._watch()
+
+
+def _are_similar(first: int, second: int) -> bool:
+    """Uneven shards, transforms and selections give sizes that differ a little."""
+    least, most = sorted((first, second))
+    return least == most or (least >= HUGE and 4 * most <= 5 * least)
