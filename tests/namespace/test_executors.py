@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import re
 import subprocess
 import sys
 import threading
@@ -72,6 +73,19 @@ def test_a_missing_function_shows_how_to_run_it():
         pytest.raises(tr.UsageError, match=r"numpy\.is_busday does not run.*ex\.call.*ex\.map_shards"),
     ):
         numpy.is_busday(np.ones(3))
+
+
+@pytest.mark.parametrize("workers", [1, 3])
+def test_the_advice_for_a_missing_function_works_as_it_is_written(workers):
+    with pytest.raises(AttributeError) as raised:
+        _ = np.is_busday
+    with block(workers) as ex:
+        x = np.arange(12.0)
+        for advice in re.findall(r"ex\.\w+\(fn, x\S*\)", str(raised.value)):
+            result = eval(advice, {"ex": ex, "fn": numpy.negative, "x": x})
+            values = result.result() if isinstance(result, tr.Token) else result
+            assert values.tolist() == [-at for at in range(12)]
+    assert advice.startswith("ex.map_shards")
 
 
 def run(*args):

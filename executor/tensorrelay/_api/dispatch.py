@@ -9,8 +9,8 @@ from tensorrelay._ir.errors import Unsupported
 from tensorrelay._ops import linalg
 
 INSTEAD = (
-    "Run it on a worker with ex.call(fn, x), or on each worker's part with ex.map_shards(fn, x), or download "
-    "with numpy.asarray(x) first"
+    "Run it on one worker with ex.call(fn, x.to(0)), or on each worker's part with ex.map_shards(fn, x), or "
+    "download with numpy.asarray(x) first"
 )
 
 namespace: Any = None

@@ -88,7 +88,7 @@ class Handle:
     __del__ = _end
 
     def __reduce__(self) -> NoReturn:
-        what = "one of its .shards" if self._spec.is_sharded else "it"
+        what = "tensor.to(0), or one of its .shards," if self._spec.is_sharded else "it"
         raise UsageError(
             f"{self!r} does not pickle: it is a handle that only its executor can use. "
             f"Pass {what} to ex.call as an argument, or give a Ray task ex.read(tensor).ref"
