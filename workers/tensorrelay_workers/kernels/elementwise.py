@@ -104,9 +104,21 @@ struct args {
 _C_ROW = Template("""
 $head(const struct args *a, i64 n, $parameters) {
     $constants
-    for (i64 i = 0; i < n; i++) $statement
+    $loop
 }
 """)
+
+_C_PLAIN = Template("for (i64 i = 0; i < n; i++) $statement")
+
+# A draw is one long chain of dependent steps, so the processor idles unless several vectors go together.
+_C_INTERLEAVED = Template("""i64 i = 0;
+#ifdef __clang__
+#pragma clang loop interleave_count(4)
+    for (; i < (n & -32); i++) $statement
+#endif
+    for (; i < n; i++) $statement""")
+_MOST_INTERLEAVED_COST = 24
+"""Room for one draw. Several in one expression overlap by themselves."""
 
 _C_MOVE = Template("""
 static __attribute__((noinline))
@@ -305,11 +317,16 @@ class _Loop:
         for at in self.formula.positions:
             steps += f" const i64 step{at} = a->dim[0].stride[{at}];"
             elements[at] = f"p{at} + i * step{at}"
+        draws = any(
+            isinstance(node, ir.Apply) and node.op.startswith("random_")
+            for node in ir.in_order(self.formula.value)
+        )
+        loop = _C_INTERLEAVED if draws and self.formula.cost <= _MOST_INTERLEAVED_COST else _C_PLAIN
         return _C_ROW.substitute(
             head=head,
             parameters=", ".join(map(self._declaration, self.tensors)),
             constants=self._constants() + steps,
-            statement=self._statement(elements),
+            loop=loop.substitute(statement=self._statement(elements)),
         )
 
     def _cuda_line(self) -> str:

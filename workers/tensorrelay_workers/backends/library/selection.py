@@ -36,11 +36,20 @@ def sort_near(library: Library, runs: Array, guesses: Array, length: int) -> Non
     ordered = np.sort(guesses)
     for at in np.ndindex(runs.shape[:-1]):
         rest = runs[at][:length]
-        for low, high in zip(np.sort(ordered[at][:, 0]), np.sort(ordered[at][:, -1]), strict=True):
+        for low, high in _merged(np.sort(ordered[at][:, 0]), np.sort(ordered[at][:, -1])):
             rest = rest[_move_first(rest, rest < low if low == low else rest == rest) :]
             between = _move_first(rest, rest <= high) if high == high else len(rest)
             rest[:between].sort()
             rest = rest[between:]
+
+
+def _merged(lows: Array, highs: Array) -> list[Array]:
+    """Joins the intervals that overlap, as those of neighbouring ranks do. Each costs passes over the run."""
+    intervals: list[Array] = []
+    for low, high in zip(lows, highs, strict=True):
+        joins = intervals and low <= intervals[-1][1]
+        intervals.append((intervals.pop()[0] if joins else low, high))
+    return intervals
 
 
 def _move_first(line: Array, is_first: Array) -> int:
