@@ -1,3 +1,5 @@
+from unittest import mock
+
 import numpy as np
 import pytest
 
@@ -97,3 +99,15 @@ def test_fill_writes_the_given_bits_to_any_view(backend, dtype):
         dst = sample(dtype, (5, 37))[cut]
         device.run(backend, "fill", {"dst": (dst, WRITE)}, (int.from_bytes(element, "little"),))
         assert dst.tobytes() == element * dst.size
+
+
+def test_the_device_is_seldom_asked_for_its_free_memory_while_little_of_that_is_wanted(backend):
+    with mock.patch.object(backend, "_available", return_value=1 << 30) as asked:
+        assert backend.available(1 << 62) == 1 << 30
+        with backend.scratch(1000):
+            assert {backend.available(1 << 20) for _ in range(20)} == {(1 << 30) - 1000}
+        assert asked.call_count == 1
+        asked.return_value = 1 << 28
+        assert backend.available(1 << 29) == 1 << 28
+        asked.return_value = 1 << 27
+        assert [backend.available(1 << 20) for _ in range(100)][-1] == 1 << 27

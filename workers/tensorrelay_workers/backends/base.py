@@ -156,6 +156,10 @@ def one_by_one(steps: Sequence[Step]) -> CommandBuffer:
     return command_buffer
 
 
+_REUSES = 64
+"""How often one reading of the free memory serves, while far less than that is wanted."""
+
+
 def _refuse(lacking: int, complaint: str) -> None:
     raise OutOfMemoryError(complaint)
 
@@ -174,6 +178,9 @@ class Backend(ABC):
         self.used = 0
         self.make_room: Callable[[int, str], None] = _refuse
         """The store's. It takes the bytes that lack and the start of an error, and frees some or raises."""
+        self._reading = 0, 0
+        """What the device last said was free, and what was in use then."""
+        self._reuses = 0
 
     def allocate(self, nbytes: int) -> Block:
         """Uninitialised memory, counted against the limit. `nbytes` may be 0."""
@@ -193,7 +200,15 @@ class Backend(ABC):
     def available(self, wanted: int) -> float:
         """Bytes that could still be allocated. For a small `wanted`, asking the device is not worth it."""
         room = math.inf if self.memory_limit is None else self.memory_limit - self.used
-        return min(room, self._available()) if wanted >= 1 << 20 else room
+        if wanted < 1 << 20:
+            return room
+        # Asking takes as long as several small ops, and a worker that has fallen behind comes here for each.
+        free, used = self._reading
+        self._reuses -= 1
+        if self._reuses < 0 or wanted > free // 8 or self.used - used > free // 64:
+            free, used = self._reading = self._available(), self.used
+            self._reuses = _REUSES
+        return min(room, free + used - self.used)
 
     def free(self, block: Block) -> None:
         """Work already started on the block stays safe."""
