@@ -42,6 +42,9 @@ DISCRETE = {
     "poisson(0.5)": stats.poisson(0.5),
     "poisson(1e4)": stats.poisson(1e4),
     "poisson(np.full(N, 2.0))": stats.poisson(2),
+    "poisson(np.full(N, 1e9))": stats.poisson(1e9),
+    "binomial(np.full(N, 10**15), 2e-14)": stats.binom(10**15, 2e-14),
+    "negative_binomial(np.full(N, 3), 0.2)": stats.nbinom(3, 0.2),
     "binomial(50, 0.9)": stats.binom(50, 0.9),
     "negative_binomial(0.5, 0.2)": stats.nbinom(0.5, 0.2),
 }
@@ -80,6 +83,14 @@ def test_orders_hold_every_element_once(split):
     for each in map(numpy.asarray, (rows, picked, mixed, x)):
         assert numpy.sort(each, 0).ravel().tolist() == [*range(60)] != each.ravel().tolist()
     assert sorted(rng.choice(5, 2, False, [0.5, 0, 0, 0.5, 0]).tolist()) == [0, 3]
+
+
+def test_a_few_distinct_picks_take_no_shuffle_of_all(split):
+    rng = np.random.default_rng(0)
+    assert len({*rng.choice(10**15, 5, replace=False).tolist()}) == 5
+    picks = rng.choice(8001, 1000, replace=False).get()
+    assert len({*picks}) == 1000
+    assert stats.kstest(picks[:200] / 8001, "uniform").pvalue > 1e-3
 
 
 def test_vectors_have_their_means_and_covariances(split):

@@ -1,5 +1,6 @@
 """NumPy's Generator. With no size and plain numbers, a draw is a 0-d tensor."""
 
+import itertools
 import math
 from typing import Any
 
@@ -11,12 +12,15 @@ from tensorrelay._ops.handle import Tensor
 from tensorrelay._ops.sequences import Draws
 from tensorrelay.numpy import linalg
 from tensorrelay.numpy._base import arrays, asarray, into, is_count, is_number, is_text
-from tensorrelay.numpy._creation import full, ones_like
+from tensorrelay.numpy._creation import full, zeros
 from tensorrelay.numpy._indexing import take_along_axis, where
-from tensorrelay.numpy._joining import stack
+from tensorrelay.numpy._joining import concatenate, stack
 from tensorrelay.numpy._math import ceil, clip, exp, expm1, log, log1p, maximum, minimum, sign, sqrt, tan
+from tensorrelay.numpy.random import _counts
 from tensorrelay.numpy.random._source import Source
 from tensorrelay_workers.protocol.errors import UsageError
+
+_FEW_TO_SHUFFLE = 4096
 
 
 class Generator:
@@ -83,6 +87,17 @@ class Generator:
     def _order(self, op: str, shape: Any, axis: int, like: Any = None) -> Any:
         return Source(self._draws, op, shape, like).bits().argsort(axis)
 
+    def _distinct(self, count: int, wanted: int, like: Any) -> Any:
+        """The first distinct ones of some independent picks, for at most an eighth of `count`.
+
+        The chance that there are too few is under 1e-18.
+        """
+        picks = Source(self._draws, "choice", 2 * wanted + 32, like).below(count).astype("int64")
+        ordered = picks[order := picks.argsort()]
+        repeats = zeros(len(picks), bool, like=picks)
+        repeats[order[1:]] = ordered[1:] == ordered[:-1]
+        return picks[repeats.argsort()[:wanted]]
+
     def permutation(self, x: Any, axis: int = 0) -> Any:
         if is_count(x):
             return self._order("permutation", x, 0, x)
@@ -130,7 +145,9 @@ class Generator:
             if not isinstance(p, Tensor) and (np.min(p) < 0 or not abs(np.sum(p) - 1) < 1e-3):
                 raise UsageError(f"choice: p must not be negative and must sum to 1, got {p!r:.80}")
             p = asarray(p, "float64", like=x)
-        if not replace:
+        if not replace and p is None and count > max(_FEW_TO_SHUFFLE, 8 * math.prod(shape)):
+            picks = self._distinct(count, math.prod(shape), x).reshape(shape)
+        elif not replace:
             # The order in which clocks of those rates ring is that of drawing one after another.
             source = Source(self._draws, "choice", count, x, p=1 if p is None else p)
             picks = (source.exponential() / source.values[0]).argsort()[: math.prod(shape)].reshape(shape)
@@ -237,21 +254,28 @@ class Generator:
 
     def poisson(self, lam: Any = 1.0, size: Any = None) -> Any:
         source, lam = self._positive("poisson", size, lam=lam)
+        if not is_number(lam):
+            return _counts.poisson(source, lam)
         return source.count(lam * 1.0, lam * 1.0, lambda k: lam / (k + 1))
 
     def binomial(self, n: Any, p: Any, size: Any = None) -> Any:
         source, n, p = self._positive("binomial", size, n=n, p=p)
         source.require("p", 0, 1)
         rarer = minimum(p, 1 - p)
-        odds = rarer / (1 - rarer)
-        count = source.count(
-            n * rarer * 1.0, n * rarer * (1.0 - rarer), lambda k: maximum(n - k, 0) / (k + 1) * odds
-        )
+        if is_number(n) and is_number(p):
+            odds = rarer / (1 - rarer)
+            count = source.count(
+                n * rarer * 1.0, n * rarer * (1.0 - rarer), lambda k: maximum(n - k, 0) / (k + 1) * odds
+            )
+        else:
+            count = _counts.binomial(source, n, rarer)
         return asarray(where(p > 0.5, n - count, count), "int64")
 
     def negative_binomial(self, n: Any, p: Any, size: Any = None) -> Any:
         source, n, p = self._positive("negative_binomial", size, may_be_zero=False, n=n, p=p)
         source.require("p", 0, 1, is_open=True)
+        if not (is_number(n) and is_number(p)):
+            return _counts.poisson(source, source.gamma(n) * (1 - p) / p)
         mean = n * (1 - p) / p
         # Its tail falls off as a geometric one does, however small n is.
         return source.count(mean, maximum(n, 1) * (1 - p) / p**2, lambda k: (k + n) / (k + 1) * (1 - p), 40)
@@ -266,14 +290,22 @@ class Generator:
         return shares / shares.sum(-1, keepdims=True)
 
     def multinomial(self, n: Any, pvals: Any, size: Any = None) -> Any:
-        """A binomial for each outcome, one after another."""
-        chances = asarray(pvals, "float64")
-        shape = _leading("multinomial", size) or np.broadcast_shapes(np.shape(n), chances.shape[:-1])
-        left, rest, counts = full(shape, n, "int64", like=chances), ones_like(chances[..., 0]), []
-        for at in range(chances.shape[-1] - 1):
-            counts.append(self.binomial(left, where(rest > 0, clip(chances[..., at] / rest, 0, 1), 0), shape))
-            left, rest = left - counts[-1], rest - chances[..., at]
-        return stack([*counts, left], -1)
+        """A binomial shares the trials between two halves of the outcomes, and so on within each half."""
+        given = asarray(pvals, "float64")
+        if not (given.ndim and (count := given.shape[-1])):
+            raise UsageError(f"multinomial: pvals needs an axis of outcomes, got shape {given.shape}")
+        shape = _leading("multinomial", size) or np.broadcast_shapes(np.shape(n), given.shape[:-1])
+        # As in NumPy, the last outcome has whatever chance the others leave.
+        last = maximum(1 - given[..., :-1].sum(-1, keepdims=True), 0)
+        spare = zeros((*given.shape[:-1], (1 << (count - 1).bit_length()) - count), like=given)
+        levels = [concatenate([given[..., :-1], last, spare], -1)]
+        while levels[-1].shape[-1] > 1:
+            levels.append(levels[-1][..., ::2] + levels[-1][..., 1::2])
+        counts = full(shape, n, "int64", like=given)[..., None]
+        for whole, halves in itertools.pairwise(levels[::-1]):
+            firsts = self.binomial(counts, where(whole > 0, halves[..., ::2] / whole, 0), counts.shape)
+            counts = stack([firsts, counts - firsts], -1).reshape(*shape, halves.shape[-1])
+        return counts[..., :count].copy()
 
     def multivariate_normal(self, mean: Any, cov: Any, size: Any = None, **_: Any) -> Any:
         mean, cov = arrays(mean, cov)

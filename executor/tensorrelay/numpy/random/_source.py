@@ -14,7 +14,7 @@ from tensorrelay._ops.sequences import Draws
 from tensorrelay.numpy._base import asarray, is_number, stream_of
 from tensorrelay.numpy._creation import arange
 from tensorrelay.numpy._indexing import where
-from tensorrelay.numpy._math import floor, log, maximum, sqrt
+from tensorrelay.numpy._math import log, sqrt
 from tensorrelay_workers.protocol.errors import UsageError
 
 GAMMA_ROUNDS = 10
@@ -40,6 +40,10 @@ class Source:
         if not all(layouts.broadcasts(shape, self.shape) for shape in shapes):
             raise UsageError(f"{op}: size is {self.shape}, which parameters of {shapes} do not broadcast to")
         self._target = sequences.Target(stream, site, self.shape, placing.automatic(stream, self.shape, 8))
+
+    def resized(self, like: Any) -> "Source":
+        """For a part of the same call, in the shape of a tensor."""
+        return Source(self._draws, self._op, like.shape, like)
 
     def require(self, name: str, least: float = 0, most: float = math.inf, *, is_open: bool = False) -> None:
         """Checks a parameter, unless it is a tensor: that would block, and a bad one gives NaN."""
@@ -106,26 +110,14 @@ class Source:
             log(self.inside()) < z * z / 2 + centre * (1 - cube + log(cube)), centre * cube, otherwise
         )
 
-    def count(self, mean: Any, variance: Any, ratio: Callable[[Any], Any], reach: int = _WINDOW) -> Any:
-        """By inversion. `ratio` gives the chance of k + 1 over that of k, and `reach` is how many standard
-        deviations above the mean may have any. With arrays of parameters it blocks, and loops over those."""
-        first, u = maximum(floor(mean - _WINDOW * sqrt(variance)), 0), self.uniform()
-        widest = float(variance if is_number(variance) else variance.max(initial=0))
-        width = math.ceil((_WINDOW + reach) * math.sqrt(widest)) + 4 * reach
-        if is_number(mean):
-            totals = ratio(arange(width, like=u) + float(first)).cumprod().cumsum() + 1
-            wanted = u * totals[-1]
-            return totals.searchsorted(wanted, "right") + (wanted >= 1) + int(first)
-        chance, total = 1.0, 1.0
-        for step in range(width):
-            chance = chance * ratio(first + step)
-            total = total + chance
-        chance, left, found = 1.0, u * total - 1, first.astype("int64")
-        for step in range(width):
-            found = found + (left >= 0)
-            chance = chance * ratio(first + step)
-            left = left - chance
-        return found
+    def count(self, mean: float, variance: float, ratio: Callable[[Any], Any], reach: int = _WINDOW) -> Any:
+        """By inversion of one table. `ratio` gives the chance of k + 1 over that of k, and `reach` is how
+        many standard deviations above the mean may have any."""
+        first, u = max(math.floor(mean - _WINDOW * math.sqrt(variance)), 0), self.uniform()
+        width = math.ceil((_WINDOW + reach) * math.sqrt(variance)) + 4 * reach
+        totals = ratio(arange(width, like=u) + float(first)).cumprod().cumsum() + 1
+        wanted = u * totals[-1]
+        return totals.searchsorted(wanted, "right") + (wanted >= 1) + first
 
 
 def _high_product(x: Any, y: Any) -> Any:
