@@ -1,6 +1,5 @@
 """Only `np.asarray`, `float`, `int` and `bool` download."""
 
-import operator
 import warnings
 
 import numpy as np
@@ -63,7 +62,6 @@ def test_numpy_leaves_the_result_on_the_worker(x, name, monkeypatch):
 REFUSED = {
     "ufunc": scipy.special.gamma,
     "function": np.is_busday,
-    "into the host": lambda x: operator.iadd(HOST.copy(), x),
 }
 
 

@@ -169,3 +169,35 @@ def test_text_and_archives_are_written_and_read_back(tmp_path):
         archived = np.load(tmp_path / "a.npz")["x"], np.load(tmp_path / "b.npz")["arr_0"]
         for each in *archived, np.loadtxt(tmp_path / "c"), np.fromfile(tmp_path / "d"):
             assert np.array_equal(each, x)
+
+
+def test_a_file_may_change_as_soon_as_load_has_returned(tmp_path):
+    with block(3):
+        numpy.save(tmp_path / "a.npy", [1, 2, 3])
+        x = np.load(tmp_path / "a.npy")
+        numpy.save(tmp_path / "a.npy", [4])
+        assert x.tolist() == [1, 2, 3]
+
+
+def test_text_in_a_file_is_loaded_as_numpys_array(tmp_path):
+    with block(1):
+        np.savez(tmp_path / "a", name="run", x=np.ones(2))
+        np.save(tmp_path / "b", np.array(["a", "bc"]))
+        assert str(np.load(tmp_path / "a.npz")["name"]) == "run"
+        assert np.load(tmp_path / "b.npy").tolist() == ["a", "bc"]
+
+
+def test_the_other_byte_order_is_read_but_never_pretended():
+    other = numpy.dtype("uint16").newbyteorder()
+    with block(1):
+        x = np.frombuffer(numpy.array([1, 2], other).tobytes(), other)
+        assert x.tolist() == [1, 2]
+        for make in x.astype, x.view, lambda dtype: np.array([1], dtype), lambda dtype: np.ones(1, dtype):
+            with pytest.raises(tr.UsageError, match="byte order"):
+                make(other)
+
+
+@pytest.mark.parametrize("position", [4, -1])
+def test_unravel_index_fails_for_a_position_out_of_range(position):
+    with block(1), pytest.raises(tr.Error, match="out of range"):
+        np.unravel_index(np.array([0, position]), (2, 2))[0].get()

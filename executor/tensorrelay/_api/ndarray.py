@@ -16,7 +16,7 @@ from tensorrelay._api.operators import Operators
 from tensorrelay._ir import views
 from tensorrelay._ir.errors import Unsupported
 from tensorrelay._ir.site import here
-from tensorrelay._ops import elementwise, manipulation, orders, placing
+from tensorrelay._ops import checks, elementwise, manipulation, orders, placing
 from tensorrelay._ops.checkpoint_order import finish_uses
 from tensorrelay_workers.protocol.errors import UsageError
 from tensorrelay_workers.protocol.layout import row_major
@@ -137,7 +137,9 @@ class Array(Operators):
 
     def view(self, dtype: Any = None) -> Any:
         """The same memory, as another dtype."""
-        return manipulation.reinterpret(here("view"), self, self.dtype if dtype is None else dtype)
+        return manipulation.reinterpret(
+            here("view"), self, self.dtype if dtype is None else checks.native_dtype("view", dtype)
+        )
 
     def transpose(self, *axes: Any) -> Any:
         return dispatch.namespace.transpose(self, (axes[0] if len(axes) == 1 else axes) if axes else None)
@@ -172,7 +174,7 @@ class Array(Operators):
             raise Unsupported(
                 f"astype: cannot cast {self.dtype} to {np.dtype(dtype)} by the rule {casting!r}"
             )
-        result = elementwise.astype(here("astype"), self, dtype, copy=copy)
+        result = elementwise.astype(here("astype"), self, checks.native_dtype("astype", dtype), copy=copy)
         return cast(Self, result if order == "K" else placing.in_order(here("astype"), result, order, self))
 
     def compress(self, condition: Any, axis: int | None = None) -> Any:

@@ -211,6 +211,17 @@ def dtype(op: str, value: Any) -> DType:
     return DType.named(name)
 
 
+def native_dtype(op: str, value: Any) -> DType:
+    """For a dtype that a NumPy program asks for. It asks for the other byte order to get at the bytes."""
+    name = dtype(op, value)
+    if isinstance(value, str | np.dtype) and value not in DTYPES and not np.dtype(value).isnative:
+        raise Unsupported(
+            f"{op}: a tensor has this machine's byte order, and {np.dtype(value).str} has the other. "
+            "Download it with x.get(), and convert that"
+        )
+    return name
+
+
 def host_array(op: str, value: Any, cast_to: DType | None = None) -> NDArray[Any]:
     """In native byte order; the caller's own memory where that is possible."""
     if isinstance(value, np.ma.MaskedArray):

@@ -79,6 +79,8 @@ def loaded(
     stored: StoredArray,
     place: Callable[[Shape], Placement] | None = None,
     halo: Any = 0,
+    *,
+    waits: bool = False,
 ) -> Tensor:
     """Each worker reads its own part. By default the size decides the placement."""
     op = op_of(site)
@@ -97,7 +99,7 @@ def loaded(
             files.count_once(stream, tokens)
             for path in stored.paths:  # A later write of this path waits for the load.
                 Ticket(stream.client, site, path).end_after(tokens)
-    if stored.is_writable:  # The caller may change it as soon as this returns.
+    if waits or stored.is_writable:  # The caller may change it as soon as this returns.
         for token in tokens:
             token.result()
     return out

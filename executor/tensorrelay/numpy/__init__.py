@@ -1,12 +1,12 @@
 """NumPy's spelling and the array API standard, on every worker: `import tensorrelay.numpy as np`."""
 
 import sys
-import typing
+from typing import NoReturn as _NoReturn
 
 from numpy import __version__
 
 from tensorrelay._api import dispatch
-from tensorrelay.numpy import _missing, cuda, fft, lib, linalg, random, testing
+from tensorrelay.numpy import _missing, cuda, fft, lib, linalg, random, testing, typing
 from tensorrelay.numpy._bits import *
 from tensorrelay.numpy._calculus import *
 from tensorrelay.numpy._creation import *
@@ -20,6 +20,7 @@ from tensorrelay.numpy._iteration import *
 from tensorrelay.numpy._joining import *
 from tensorrelay.numpy._masks import *
 from tensorrelay.numpy._math import *
+from tensorrelay.numpy._padding import *
 from tensorrelay.numpy._polynomials import *
 from tensorrelay.numpy._products import *
 from tensorrelay.numpy._quantiles import *
@@ -37,5 +38,5 @@ __array_api_version__ = "2025.12"
 dispatch.namespace = sys.modules[__name__]
 
 
-def __getattr__(name: str) -> typing.NoReturn:
+def __getattr__(name: str) -> _NoReturn:
     raise _missing.missing("", name)

@@ -82,7 +82,7 @@ def asarray(
         if dtype is None and device is None and not copy:
             return a
         if stream_of(a, device=device) is a._stream:
-            name = a._spec.dtype if dtype is None else checks.dtype("asarray", dtype)
+            name = a._spec.dtype if dtype is None else checks.native_dtype("asarray", dtype)
             if copy is False and name != a._spec.dtype:
                 raise UsageError(f"asarray: copy is False, but {a.dtype} cannot become {name} without one")
             if copy and (a._is_scalar or a._buffer.is_element):
@@ -94,9 +94,13 @@ def asarray(
     if dtype is not None and is_text(a):
         a = np.asarray(a, dtype)  # Numbers that are still to be parsed.
     if (stored := sources.adopt(a)) is not None:
-        return asarray(placing.loaded(stream_of(like, device=device), here("asarray"), stored), dtype)
+        return asarray(
+            placing.loaded(stream_of(like, device=device), here("asarray"), stored, waits=True), dtype
+        )
     try:
-        host = checks.host_array("asarray", a, None if dtype is None else checks.dtype("asarray", dtype))
+        host = checks.host_array(
+            "asarray", a, None if dtype is None else checks.native_dtype("asarray", dtype)
+        )
     except checks.TensorInside:
         parts = arrays(*a, device=device)
         return asarray(manipulation.stack(parts), dtype)
@@ -166,18 +170,19 @@ def scalar_if_0d(result: Any) -> Any:
 
 
 def into(op: str, out: Any, result: Any, casting: Any = "same_kind", *, broadcasts: bool = False) -> Any:
-    """Gives the result, in `out` if there is one."""
+    """Gives the result, in `out` if there is one. A NumPy array as `out` takes a download."""
     if isinstance(out, tuple):
         (out,) = out
     if out is None:
         return scalar_if_0d(result)
-    if not isinstance(out, Tensor):
-        raise Unsupported(
-            f"{op}: out must be a tensor, got {type(out).__name__}. To download, use numpy.asarray"
-        )
+    if not isinstance(out, Tensor | np.ndarray):
+        raise Unsupported(f"{op}: out must be an array, got {type(out).__name__}")
     if result.shape != out.shape and not (broadcasts and layouts.broadcasts(result.shape, out.shape)):
         raise UsageError(f"{op}: the result is {result.shape}, which does not fit out, {out.shape}")
     if not np.can_cast(result.dtype, out.dtype, casting):
         raise Unsupported(f"{op}: the result is {result.dtype}, which out, of {out.dtype}, cannot take")
-    elementwise.assign(here(op), out, result)
+    if isinstance(out, Tensor):
+        elementwise.assign(here(op), out, result)
+    else:
+        out[...] = np.asarray(result)
     return out

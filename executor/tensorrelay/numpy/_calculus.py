@@ -1,16 +1,19 @@
 """Differences, integrals and convolutions. On a split axis only edge rows move."""
 
 import functools
+import itertools
 import math
 from typing import Any
 
 import numpy as np
 
-from tensorrelay._ops import checks, scans
+from tensorrelay._ir.site import here
+from tensorrelay._ops import checks, scans, sliding
 from tensorrelay.numpy import _creation, _math
 from tensorrelay.numpy._base import along, arrays, asarray, inexact, is_number
 from tensorrelay.numpy._indexing import where
-from tensorrelay.numpy._joining import concatenate, pad
+from tensorrelay.numpy._joining import concatenate
+from tensorrelay.numpy._padding import pad
 from tensorrelay.numpy._shapes import atleast_1d, broadcast_to
 from tensorrelay_workers.protocol.errors import UsageError
 from tensorrelay_workers.protocol.layout import resized
@@ -18,6 +21,9 @@ from tensorrelay_workers.protocol.layout import resized
 __all__ = [
     "convolve", "correlate", "diff", "ediff1d", "gradient", "trapezoid", "unwrap",
 ]  # fmt: skip
+
+_FEW_TAPS = 24
+"""Up to this many, an op for each tap makes faster kernels than a sum over each window."""
 
 
 def _cut(x: Any, axis: int, start: int | None, stop: int | None) -> Any:
@@ -117,11 +123,14 @@ def _sequences(op: str, a: Any, v: Any, mode: str) -> list[Any]:
 
 
 def _convolved(x: Any, taps: Any, mode: str, lead: int) -> Any:
-    """An op for each of the taps, which are the fewer. `lead` is where "same" starts within "full"."""
+    """The taps are the fewer. `lead` is where "same" starts within "full"."""
     size, count = len(x), len(taps)
     start, stop = {"full": (0, size + count - 1), "same": (lead, lead + size), "valid": (count - 1, size)}[
         mode
     ]
+    if count > _FEW_TAPS:
+        cuts = sorted({start, count - 1, size, stop})
+        return concatenate([_window_sums(x, taps[::-1].copy(), *ends) for ends in itertools.pairwise(cuts)])
     padded = pad(x, count - 1) if mode != "valid" else x
     offset = 0 if mode == "valid" else count - 1
     # No tap meets the padding, as zero times an infinite one would be NaN.
@@ -130,6 +139,24 @@ def _convolved(x: Any, taps: Any, mode: str, lead: int) -> Any:
     if mode != "valid" and x.dtype.kind not in "biu":
         terms = (where((steps >= at) & (steps < size + at), term, 0) for at, term in enumerate(terms))
     return functools.reduce(_math.add, terms)
+
+
+def _window_sums(x: Any, weights: Any, start: int, stop: int) -> Any:
+    """That part of the full convolution, as one fused reduction."""
+    size, count = len(x), len(weights)
+    first = start - count + 1
+    widths = max(-first, 0), max(stop - size, 0)
+    part = x[max(first, 0) : stop]
+    padded = pad(part, widths) if any(widths) else part
+    windows = sliding.windows(here("convolve"), padded, (0,), (count,))
+    # No matrix is given a name, since one that is held would be stored.
+    if not any(widths) or x.dtype.kind in "biu":
+        return (windows * weights).sum(1, x.dtype)
+    # Zero times an infinite tap would be NaN.
+    is_inside = sliding.windows(
+        here("convolve"), pad(_creation.ones_like(part, bool), widths), (0,), (count,)
+    )
+    return where(is_inside, windows * weights, 0).sum(1)
 
 
 def convolve(a: Any, v: Any, mode: str = "full") -> Any:

@@ -117,6 +117,7 @@ def _where(op: str, dtype: Any) -> creation.Where:
 
 
 def _constant(op: str, shape: Any, value: Any, dtype: Any, order: Any, device: Any, like: Any) -> Any:
+    dtype = None if dtype is None else checks.native_dtype(op, dtype)
     stream, where = stream_of(value, like, device=device), _where(op, dtype or getattr(value, "dtype", None))
     return _as_asked(op, creation.full(stream, here(op), shape, value, dtype, where, ()), order)
 
@@ -144,7 +145,7 @@ def full(
 
 
 def _like(op: str, x: Any, value: Any, dtype: Any, order: Any, shape: Any, device: Any) -> Any:
-    x = manipulation.tensor_or_host(op, x)
+    x, dtype = manipulation.tensor_or_host(op, x), None if dtype is None else checks.native_dtype(op, dtype)
     is_beside = isinstance(x, Tensor) and stream_of(x, device=device) is x._stream
     if is_beside and shape is None and not x._spec.repeats:
         new = creation.like(here(op), x, value, dtype)

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -14,6 +15,7 @@ from tensorrelay._ops.checkpoint_order import finish_uses, finish_writes
 from tensorrelay._ops.handle import Tensor
 from tensorrelay._passes.stream import Stream
 from tensorrelay.numpy._base import asarray, stream_of
+from tensorrelay.numpy._host import downloaded, is_labels
 from tensorrelay_workers.files import sources
 from tensorrelay_workers.protocol.errors import UsageError
 
@@ -33,7 +35,8 @@ class NpzFile(Mapping[str, Any]):
     def __getitem__(self, name: str) -> Any:
         if name not in self.files:
             raise KeyError(f"{name} is not an array of {self._path}")
-        return _loaded(self._stream, f"{self._path}:{name}")
+        by_numpy = None if "://" in self._path else partial(_member, self._path, name)
+        return _loaded(self._stream, f"{self._path}:{name}", by_numpy)
 
     def __contains__(self, name: object) -> bool:
         return name in self.files
@@ -57,28 +60,45 @@ class NpzFile(Mapping[str, Any]):
         self.close()
 
 
+def _member(path: str, name: str) -> Any:
+    with np.load(path) as archive:
+        return archive[name]
+
+
 def load(file: Any, mmap_mode: Any = None, allow_pickle: bool = False) -> Any:
-    """Takes whatever `Executor.shard` reads in parts. A .npz gives a mapping by name."""
+    """Takes whatever `Executor.shard` reads in parts. A .npz gives a mapping by name.
+
+    It blocks, since a program may change or remove the file on its next line.
+    """
     if mmap_mode not in (None, "r", "c"):
         raise UsageError(f"load: a tensor is a copy, so mmap_mode={mmap_mode!r} would not write. Use np.save")
     stream = stream_of()
     if hasattr(file, "read"):
         held = np.load(file)
         if isinstance(held, np.ndarray):
-            return asarray(held)
-        return {name: asarray(values) for name, values in held.items()}
+            return _uploaded(held)
+        return {name: _uploaded(values) for name, values in held.items()}
     if sources.is_path(file):
         finish_writes(stream.client, [file])
         with files.prefixed("load"):
             names = sources.archived(file)
         if names is not None:
             return NpzFile(stream, os.fsdecode(file), names)
-    return _loaded(stream, file)
+    is_npy = sources.is_path(file) and os.fsdecode(file).endswith(".npy") and os.path.isfile(file)
+    return _loaded(stream, file, partial(np.load, file) if is_npy else None)
 
 
-def _loaded(stream: Stream, source: Any) -> Any:
+def _uploaded(values: Any) -> Any:
+    return values if is_labels(values) else asarray(values)
+
+
+def _loaded(stream: Stream, source: Any, by_numpy: Callable[[], Any] | None) -> Any:
+    """`by_numpy` reads it in this process, which is where text and dates stay."""
     if (stored := files.find(stream, "load", source)) is not None:
-        return placing.loaded(stream, here("load"), stored)
+        if by_numpy and is_labels(stored):
+            return by_numpy()
+        conversion.warn_of_blocking(stream, "np.load()", "ex.shard()", 4)
+        return placing.loaded(stream, here("load"), stored, waits=True)
     if not (hasattr(source, "shape") or hasattr(source, "__dlpack__")):
         raise UsageError(f"load: expected a path, a list of them or a stored array, got {source!r:.80}")
     return asarray(source, device=Device(stream))
@@ -107,14 +127,10 @@ def _downloading(function: Any, suffix: str | None = None) -> Callable[..., Any]
         file: Any = args[0] if args else kwargs.get("file", kwargs.get("fname"))
         if suffix is not None and sources.is_path(file):
             finish_uses(os.fsdecode(file).removesuffix(suffix) + suffix)
-        return function(*map(_on_host, args), **{name: _on_host(each) for name, each in kwargs.items()})
+        return function(*map(downloaded, args), **{name: downloaded(each) for name, each in kwargs.items()})
 
     call.__name__, call.__doc__ = function.__name__, f"It downloads, for `numpy.{function.__name__}`."
     return call
-
-
-def _on_host(value: Any) -> Any:
-    return np.asarray(value) if isinstance(value, Tensor) else value
 
 
 savez, savez_compressed = _downloading(np.savez, ".npz"), _downloading(np.savez_compressed, ".npz")

@@ -13,6 +13,7 @@ from tensorrelay._ops import checks, elementwise, functions, indexing, orders
 from tensorrelay._ops.handle import Tensor
 from tensorrelay.numpy import _creation
 from tensorrelay.numpy._base import arrays, asarray, in_common, into, is_number, operand
+from tensorrelay.numpy._host import takes_labels, writes_host_arrays
 from tensorrelay.numpy._joining import resize, stack
 from tensorrelay.numpy._shapes import broadcast_arrays, broadcast_to, moveaxis
 from tensorrelay_workers.protocol.errors import UsageError
@@ -24,6 +25,7 @@ __all__ = [
 ]  # fmt: skip
 
 
+@takes_labels(3)
 def where(condition: Any, x: Any = None, y: Any = None, /) -> Any:
     """With the condition alone, its `nonzero`."""
     if x is None and y is None:
@@ -56,6 +58,7 @@ def take_along_axis(arr: Any, indices: Any, axis: int | None = -1) -> Any:
     return indexing.take_along_axis(asarray(arr, like=indices), indices, axis)
 
 
+@writes_host_arrays
 def put(a: Any, ind: Any, v: Any, mode: str = "raise") -> None:
     x: Any = checks.tensor("put", "a", a)
     index = asarray(_within("put", ind, x.size, mode, x), like=x).reshape(-1)
@@ -64,10 +67,11 @@ def put(a: Any, ind: Any, v: Any, mode: str = "raise") -> None:
         values = resize(values, index.size)
     if x.ndim < 2:
         x.reshape(-1)[index] = values
-    else:  # Left as it is, the first index shows a position that is out of range.
-        x[(index // math.prod(x.shape[1:]), *unravel_index(index, x.shape)[1:])] = values
+    else:
+        x[tuple(_coordinates(index, x.shape))] = values
 
 
+@writes_host_arrays
 def put_along_axis(arr: Any, indices: Any, values: Any, axis: int | None) -> None:
     x, index = arrays(checks.tensor("put_along_axis", "arr", arr), indices)
     if axis is None:
@@ -78,6 +82,7 @@ def put_along_axis(arr: Any, indices: Any, values: Any, axis: int | None) -> Non
     x[tuple(key)] = values
 
 
+@writes_host_arrays
 def putmask(a: Any, /, mask: Any, values: Any) -> None:
     x: Any = checks.tensor("putmask", "a", a)
     if not is_number(values) and (values := asarray(values, like=x)).shape != x.shape:
@@ -85,6 +90,7 @@ def putmask(a: Any, /, mask: Any, values: Any) -> None:
     x[...] = where(asarray(mask, like=x).reshape(x.shape), asarray(values, x.dtype, like=x), x)
 
 
+@writes_host_arrays
 def copyto(dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) -> None:
     x = checks.tensor("copyto", "dst", dst)
     value = operand(src, x)
@@ -115,13 +121,21 @@ def ix_(*args: Any) -> tuple[Any, ...]:
 
 
 def unravel_index(indices: Any, shape: Any, order: str = "C") -> tuple[Any, ...]:
-    """A tensor's positions are not checked, and wrap round."""
     if is_number(indices):
         return np.unravel_index(indices, shape, order)  # type: ignore[call-overload, no-any-return]
     flat, sizes = asarray(indices), np.atleast_1d(shape).tolist()
-    order = orders.letter("unravel_index", order, "FC")
-    others = [sizes[at + 1 :] if order == "C" else sizes[:at] for at in range(len(sizes))]
-    return tuple(flat // math.prod(inner) % size for inner, size in zip(others, sizes, strict=True))
+    step = 1 if orders.letter("unravel_index", order, "FC") == "C" else -1
+    slowest, *others = _coordinates(flat.astype("int64", casting="same_kind"), sizes[::step])
+    # A gather fails for a position that is out of range, with no wait here.
+    size = sizes[::step][0]
+    checked = _creation.arange(size, like=flat).take(where(slowest < 0, slowest - size, slowest))
+    return (checked, *others)[::step]
+
+
+def _coordinates(flat: Any, shape: Sequence[int]) -> list[Any]:
+    """In C order. The first shows a position that is out of range."""
+    counts = [flat // math.prod(shape[at + 1 :]) for at in range(len(shape))]
+    return [counts[0], *(count % size for count, size in zip(counts[1:], shape[1:], strict=True))]
 
 
 def ravel_multi_index(
@@ -182,6 +196,7 @@ def diagflat(v: Any, k: int = 0) -> Any:
     return diag(asarray(v).reshape(-1), k)
 
 
+@writes_host_arrays
 def fill_diagonal(a: Any, val: Any, wrap: bool = False) -> None:
     x: Any = checks.tensor("fill_diagonal", "a", a)
     if x.ndim < 2 or (x.ndim > 2 and len({*x.shape}) > 1):

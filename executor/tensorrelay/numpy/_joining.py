@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,14 +13,14 @@ from tensorrelay._ops import checks, manipulation
 from tensorrelay._ops.handle import Tensor
 from tensorrelay.numpy import _creation
 from tensorrelay.numpy._base import along, arrays, asarray, into, is_count, is_number, placed
+from tensorrelay.numpy._host import takes_labels
 from tensorrelay.numpy._shapes import atleast_1d, atleast_2d, atleast_3d, broadcast_to, moveaxis
 from tensorrelay_workers.protocol.errors import UsageError
-from tensorrelay_workers.protocol.layout import resized
 
 __all__ = [
     "append", "apply_along_axis", "apply_over_axes", "array_split", "block", "c_", "column_stack", "concat",
-    "concatenate", "dsplit", "dstack", "hsplit", "hstack", "pad", "r_", "resize", "roll", "split", "stack",
-    "tile", "vsplit", "vstack",
+    "concatenate", "dsplit", "dstack", "hsplit", "hstack", "r_", "resize", "roll", "split", "stack", "tile",
+    "vsplit", "vstack",
 ]  # fmt: skip
 
 
@@ -29,6 +30,7 @@ def _parts(op: str, given: Any, dtype: Any = None) -> list[Any]:
     return [asarray(part, dtype) for part in arrays(*given)]
 
 
+@takes_labels(1)
 def concatenate(
     arrays: Any, /, axis: int | None = 0, out: Any = None, *, dtype: Any = None, casting: Any = "same_kind"
 ) -> Any:
@@ -81,11 +83,19 @@ def block(arrays: Any) -> Any:
 
 
 class _Joiner:
-    def __init__(self, join: Callable[[Any], Any]) -> None:
-        self._join = join
+    """A leading string, as in `r_["0,2,1", a, b]`, replaces the first of its three numbers, or more."""
+
+    def __init__(self, axis: int, rank: int, start: int) -> None:
+        """An item of fewer axes than `rank` gains some, and its own then begin at `start`."""
+        self._numbers = axis, rank, start
 
     def __getitem__(self, key: Any) -> Any:
-        items = key if isinstance(key, tuple) else (key,)
+        items, given = [*key] if isinstance(key, tuple) else [key], []
+        if isinstance(items[0], str):
+            if not re.fullmatch(r"( *-?\d+ *,){1,3}", f"{items[0]},"):
+                raise UsageError(f"r_ and c_: a string must be up to three integers, got {items[0]!r}")
+            given = [*map(int, items.pop(0).split(","))]
+        axis, rank, start = *given, *self._numbers[len(given) :]
         like = next((item for item in items if isinstance(item, Tensor)), None)
         parts = [
             _creation.spelt_range(item, getattr(like, "device", None))
@@ -96,10 +106,16 @@ class _Joiner:
             for item in items
         ]
         dtype = np.result_type(*(getattr(part, "dtype", part) for part in parts))
-        return self._join([atleast_1d(asarray(part, dtype, like=like)) for part in parts])
+        return concatenate([_widened(asarray(part, dtype, like=like), rank, start) for part in parts], axis)
 
 
-r_, c_ = _Joiner(concatenate), _Joiner(column_stack)
+def _widened(x: Any, rank: int, start: int) -> Any:
+    missing = max(rank - x.ndim, 0)
+    before = start % (missing + 1)
+    return x[(*[None] * before, ..., *[None] * (missing - before))]
+
+
+r_, c_ = _Joiner(0, 1, -1), _Joiner(-1, 2, 0)
 
 
 def array_split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Any]:
@@ -150,60 +166,6 @@ def resize(a: Any, new_shape: Any) -> Any:
     if not x.size:
         return _creation.zeros(new_shape, x.dtype, like=x)
     return tile(x, -(-size // x.size))[:size].reshape(new_shape)
-
-
-def pad(array: Any, pad_width: Any, mode: str = "constant", **kwargs: Any) -> Any:
-    x = asarray(array)
-    if kwargs.get("reflect_type") == "even":
-        del kwargs["reflect_type"]
-    if isinstance(pad_width, dict):
-        given = {checks.axis("pad", axis, x.shape): width for axis, width in pad_width.items()}
-        pad_width = [np.broadcast_to(given.get(axis, 0), 2) for axis in range(x.ndim)]
-    option = {"constant": "constant_values", "linear_ramp": "end_values"}.get(mode)
-    if mode not in (*_MIRRORS, *_STATISTICS, "constant", "empty", "linear_ramp") or kwargs.keys() - {option}:
-        raise UsageError(f"pad: has no mode {mode!r}" + "".join(f" with {name}=" for name in kwargs))
-    widths, values = (np.broadcast_to(each, (x.ndim, 2)) for each in (pad_width, kwargs.get(option or "", 0)))
-    if widths.dtype.kind not in "iu" or (widths < 0).any():
-        raise UsageError(f"pad: pad_width must be integers that are not negative, got {pad_width!r:.80}")
-    for axis, ((before, after), (first, last)) in enumerate(zip(widths.tolist(), values, strict=True)):
-        if before or after:
-            size = x.shape[axis]
-            ends = np.arange(-before, 0), np.arange(size, size + after)
-            parts = (
-                _padding(x, axis, places, mode, value)
-                for places, value in zip(ends, (first, last), strict=True)
-            )
-            x = concatenate([next(parts), x, next(parts)], axis)
-    return x if widths.any() else x.copy()
-
-
-_MIRRORS: dict[str, Callable[[Any, int], Any]] = {
-    "edge": lambda at, size: np.clip(at, 0, size - 1),
-    "wrap": lambda at, size: at % size,
-    "symmetric": lambda at, size: np.minimum(at % (2 * size), ~at % (2 * size)),
-    "reflect": lambda at, size: np.minimum(at % max(2 * size - 2, 1), -at % max(2 * size - 2, 1)),
-}
-"""For each mode that repeats elements, the position within the array of a position beyond it."""
-_STATISTICS = {"maximum": "max", "minimum": "min", "mean": "mean"}
-
-
-def _padding(x: Any, axis: int, places: Any, mode: str, value: Any) -> Any:
-    size, shape = x.shape[axis], resized(x.shape, axis, len(places))
-    if mode in ("constant", "empty") or not len(places):
-        return _creation.full(shape, value, x.dtype, like=x)
-    if not size:
-        raise UsageError(f"pad: axis {axis} is empty, so only a constant can extend it")
-    if mode in _MIRRORS:
-        sources = _MIRRORS[mode](places, size)
-        if len(sources) == 1:
-            return x[along(axis, slice(sources[0], sources[0] + 1))]
-        return x.take(sources, axis)
-    if mode == "linear_ramp":
-        edge = x[along(axis, 0 if places[0] < 0 else -1)]
-        ramp = _creation.linspace(value, edge, len(places), endpoint=False, dtype=x.dtype, axis=axis)
-        return ramp if places[0] < 0 else ramp[along(axis, slice(None, None, -1))]
-    statistic = getattr(x, _STATISTICS[mode])(axis, keepdims=True)
-    return broadcast_to((statistic.round() if x.dtype.kind in "iu" else statistic).astype(x.dtype), shape)
 
 
 def apply_along_axis(func1d: Callable[..., Any], axis: int, arr: Any, *args: Any, **kwargs: Any) -> Any:

@@ -11,6 +11,7 @@ from tensorrelay._ops import blocking, checks, indexing, manipulation, masks, sc
 from tensorrelay._ops.handle import Tensor
 from tensorrelay.numpy import _creation
 from tensorrelay.numpy._base import ALL, along, arrays, asarray, into
+from tensorrelay.numpy._host import writes_host_arrays
 from tensorrelay.numpy._indexing import where
 from tensorrelay.numpy._joining import concatenate, resize, stack
 from tensorrelay.numpy._shapes import broadcast_to, moveaxis
@@ -52,6 +53,7 @@ def extract(condition: Any, arr: Any) -> Any:
     return compress(mask.reshape(-1), x)
 
 
+@writes_host_arrays
 def place(arr: Any, mask: Any, vals: Any) -> None:
     x: Any = checks.tensor("place", "arr", arr)
     chosen, values = asarray(mask, bool, like=x).reshape(x.shape), asarray(vals, like=x).reshape(-1)

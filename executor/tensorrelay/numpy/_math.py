@@ -12,6 +12,7 @@ from tensorrelay._ops import elementwise, functions
 from tensorrelay._ops.handle import Tensor
 from tensorrelay.numpy import _creation
 from tensorrelay.numpy._base import arrays, asarray, in_common, inexact, into, is_number, operand
+from tensorrelay.numpy._host import asks_containers
 from tensorrelay.numpy._indexing import where
 from tensorrelay.numpy._ufunc import Equality, ufunc
 from tensorrelay_workers.protocol.errors import UsageError
@@ -129,6 +130,7 @@ def fix(x: Any, out: Any = None) -> Any:
     return trunc(x, out=out)
 
 
+@asks_containers
 def round(a: Any, decimals: int = 0, out: Any = None) -> Any:
     """Halves go to the even side."""
     if is_number(a) and out is None:
@@ -143,6 +145,7 @@ def round(a: Any, decimals: int = 0, out: Any = None) -> Any:
 around = round
 
 
+@asks_containers
 def clip(
     a: Any, min: Any = None, max: Any = None, out: Any = None, *, a_min: Any = None, a_max: Any = None
 ) -> Any:
@@ -169,7 +172,7 @@ def nan_to_num(x: Any, copy: bool = True, nan: Any = 0.0, posinf: Any = None, ne
         high = where(part == math.inf, largest if posinf is None else posinf, part)
         finite = where(part == -math.inf, -largest if neginf is None else neginf, high)
         part[...] = where(isnan(part), nan, finite)
-    return result
+    return into("nan_to_num", x, result) if isinstance(x, np.ndarray) and not copy else result
 
 
 def isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Any:

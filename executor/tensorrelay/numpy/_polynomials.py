@@ -11,8 +11,9 @@ from tensorrelay.numpy import linalg
 from tensorrelay.numpy._base import arrays, asarray, inexact, is_count, on_one_worker
 from tensorrelay.numpy._calculus import convolve
 from tensorrelay.numpy._creation import arange, eye, ones, vander, zeros, zeros_like
-from tensorrelay.numpy._joining import concatenate, pad
+from tensorrelay.numpy._joining import concatenate
 from tensorrelay.numpy._masks import trim_zeros
+from tensorrelay.numpy._padding import pad
 from tensorrelay.numpy._shapes import atleast_1d
 from tensorrelay.numpy._sorting import sort
 from tensorrelay.numpy.linalg._operands import epsilon

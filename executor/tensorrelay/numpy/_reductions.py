@@ -9,6 +9,7 @@ from tensorrelay._ir.site import here
 from tensorrelay._ops import checks, reductions
 from tensorrelay.numpy import _math
 from tensorrelay.numpy._base import arrays, asarray, inexact, into
+from tensorrelay.numpy._host import asks_containers, takes_labels
 from tensorrelay.numpy._indexing import where as choose
 from tensorrelay.numpy._shapes import broadcast_to
 from tensorrelay.numpy._ufunc import ufunc
@@ -36,7 +37,7 @@ def _total(name: str, combiner: ufunc) -> Callable[..., Any]:
         return combiner.reduce(a, axis, dtype, out, keepdims, initial, where)
 
     total.__name__ = name
-    return total
+    return asks_containers(total)
 
 
 def _extreme(name: str, combiner: ufunc) -> Callable[..., Any]:
@@ -53,7 +54,7 @@ def _extreme(name: str, combiner: ufunc) -> Callable[..., Any]:
         return combiner.reduce(a, axis, None, out, keepdims, initial, where)
 
     extreme.__name__ = name
-    return extreme
+    return asks_containers(extreme)
 
 
 sum, prod = _total("sum", _math.add), _total("prod", _math.multiply)
@@ -62,10 +63,12 @@ max = amax = _extreme("max", _math.maximum)
 any, all = _extreme("any", _math.logical_or), _extreme("all", _math.logical_and)
 
 
+@asks_containers
 def argmin(a: Any, axis: int | None = None, out: Any = None, *, keepdims: bool = False) -> Any:
     return into("argmin", out, reductions.argmin(asarray(a), axis, keepdims=keepdims))
 
 
+@asks_containers
 def argmax(a: Any, axis: int | None = None, out: Any = None, *, keepdims: bool = False) -> Any:
     return into("argmax", out, reductions.argmax(asarray(a), axis, keepdims=keepdims))
 
@@ -84,6 +87,7 @@ def _count(x: Any, axis: Any, mask: Any, keepdims: bool) -> Any:
     return count_nonzero(broadcast_to(asarray(mask, like=x), x.shape), axis, keepdims=keepdims)
 
 
+@asks_containers
 def mean(
     a: Any,
     axis: Any = None,
@@ -132,7 +136,7 @@ def _spread(name: str, *, skips_nan: bool) -> Callable[..., Any]:
         return into(name, out, _math.sqrt(variance) if name == "std" else variance)
 
     spread.__name__ = "nan" * skips_nan + name
-    return spread
+    return spread if skips_nan else asks_containers(spread)
 
 
 var, std = _spread("var", skips_nan=False), _spread("std", skips_nan=False)
@@ -202,6 +206,7 @@ def allclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool
     return bool(_math.isclose(a, b, rtol, atol, equal_nan).all())
 
 
+@takes_labels(2)
 def array_equal(a1: Any, a2: Any, equal_nan: bool = False) -> bool:
     if a1 is None or a2 is None:
         return a1 is a2

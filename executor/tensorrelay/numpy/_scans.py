@@ -6,6 +6,7 @@ from typing import Any
 from tensorrelay._ir.site import here
 from tensorrelay._ops import scans
 from tensorrelay.numpy._base import asarray, into
+from tensorrelay.numpy._host import asks_containers
 from tensorrelay.numpy._masks import flat_or_along
 from tensorrelay.numpy._reductions import without_nan
 
@@ -41,5 +42,5 @@ def _flattening(op: str, reduction: str, for_nan: int | None = None) -> Callable
 
 
 cumulative_sum, cumulative_prod = _standard("sum"), _standard("prod")
-cumsum, cumprod = _flattening("cumsum", "sum"), _flattening("cumprod", "prod")
+cumsum, cumprod = map(asks_containers, (_flattening("cumsum", "sum"), _flattening("cumprod", "prod")))
 nancumsum, nancumprod = _flattening("nancumsum", "sum", 0), _flattening("nancumprod", "prod", 1)

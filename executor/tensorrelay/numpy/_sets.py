@@ -8,6 +8,7 @@ from tensorrelay._ops import blocking, checks, ordering
 from tensorrelay.numpy import _creation, _math
 from tensorrelay.numpy._base import arrays, asarray
 from tensorrelay.numpy._calculus import diff
+from tensorrelay.numpy._host import takes_labels
 from tensorrelay.numpy._joining import concatenate
 from tensorrelay.numpy._masks import flatnonzero
 from tensorrelay.numpy._scans import cumsum
@@ -76,6 +77,7 @@ def _tallied(x: Any, equal_nan: bool, with_counts: bool) -> tuple[Any, Any]:
     return ordered[firsts], _lengths(flatnonzero(firsts), len(x)) if with_counts else None
 
 
+@takes_labels(1)
 def unique(
     ar: Any,
     return_index: bool = False,
@@ -127,6 +129,7 @@ def unique_values(x: Any, /) -> Any:
     return unique(x, equal_nan=False)
 
 
+@takes_labels(2)
 def isin(
     element: Any,
     test_elements: Any,
@@ -147,6 +150,7 @@ def isin(
     return ~found if invert else found
 
 
+@takes_labels(2)
 def union1d(ar1: Any, ar2: Any) -> Any:
     return unique(concatenate(arrays(ar1, ar2), None))
 
@@ -155,6 +159,7 @@ def _as_sets(ar1: Any, ar2: Any, assume_unique: bool) -> list[Any]:
     return [x.reshape(-1) if assume_unique else unique(x) for x in arrays(ar1, ar2)]
 
 
+@takes_labels(2)
 def intersect1d(ar1: Any, ar2: Any, assume_unique: bool = False, return_indices: bool = False) -> Any:
     if not return_indices:
         both = sort(concatenate(_as_sets(ar1, ar2, assume_unique)))
@@ -166,11 +171,13 @@ def intersect1d(ar1: Any, ar2: Any, assume_unique: bool = False, return_indices:
     return both[:-1][is_pair], origins[:-1][is_pair], origins[1:][is_pair]
 
 
+@takes_labels(2)
 def setxor1d(ar1: Any, ar2: Any, assume_unique: bool = False) -> Any:
     values, counts = unique_counts(concatenate(_as_sets(ar1, ar2, assume_unique)))
     return values[counts == 1]
 
 
+@takes_labels(2)
 def setdiff1d(ar1: Any, ar2: Any, assume_unique: bool = False) -> Any:
     first, second = _as_sets(ar1, ar2, assume_unique)
     return first[isin(first, second, invert=True)]

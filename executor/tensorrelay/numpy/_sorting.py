@@ -9,6 +9,7 @@ from tensorrelay._ir.site import here
 from tensorrelay._ops import checks, manipulation, ordering, selection
 from tensorrelay.numpy import _math
 from tensorrelay.numpy._base import arrays, asarray, scalar_if_0d
+from tensorrelay.numpy._host import takes_labels
 from tensorrelay.numpy._indexing import take, take_along_axis, where
 from tensorrelay.numpy._joining import concatenate
 from tensorrelay.numpy._masks import flat_or_along
@@ -27,6 +28,7 @@ def _require_known(op: str, kind: str | None, order: Any) -> None:
         raise UsageError(f"{op}: a tensor has no fields to order by. Use lexsort")
 
 
+@takes_labels(1)
 def sort(
     a: Any,
     axis: int | None = -1,
@@ -41,6 +43,7 @@ def sort(
     return ordering.sort(asarray(a), axis, descending=descending)
 
 
+@takes_labels(1)
 def argsort(
     a: Any,
     axis: int | None = -1,
@@ -93,6 +96,7 @@ def argpartition(
     return argsort(*_partitioned("argpartition", a, kth, axis), kind, order, stable=False)
 
 
+@takes_labels(2)
 def searchsorted(a: Any, v: Any, side: str = "left", sorter: Any = None) -> Any:
     ordered, values = arrays(a, v)
     if sorter is not None:

@@ -7,22 +7,23 @@ from typing import Any
 import numpy as np
 
 from tensorrelay._api import equality
-from tensorrelay._ir.errors import Unsupported
+from tensorrelay._ir.errors import OutOfRange, Unsupported
 from tensorrelay._ir.site import here
 from tensorrelay._ops import (
+    blocking,
     checks,
     elementwise,
     indexing,
     manipulation,
-    ordering,
     orders,
     placing,
     reductions,
     scans,
 )
 from tensorrelay._ops.handle import Tensor
-from tensorrelay.numpy import _creation, _indexing
+from tensorrelay.numpy import _creation, _grouped, _host, _indexing
 from tensorrelay.numpy._base import along, arrays, asarray, into, is_number, operand
+from tensorrelay.numpy._joining import concatenate
 from tensorrelay_workers.protocol.errors import UsageError
 
 _REDUCTIONS = {"add": "sum", "multiply": "prod", "minimum": "min", "maximum": "max"}
@@ -30,6 +31,10 @@ _SCANS = _REDUCTIONS | {"logical_and": "min", "logical_or": "max"}
 _REDUCTIONS |= {"logical_and": "all", "logical_or": "any"}
 _ASSOCIATIVE = {*_REDUCTIONS, "fmin", "fmax", "gcd", "lcm", "hypot", "logaddexp", "logaddexp2", "logical_xor"}
 _ASSOCIATIVE |= {"bitwise_and", "bitwise_or", "bitwise_xor"}
+_EXTREMES = {"minimum", "maximum", "fmin", "fmax", "bitwise_and", "bitwise_or"}
+_KINDS = {"b": 0, "i": 1, "u": 1, "f": 2, "V": 2, "c": 3}
+_FEW_SEGMENTS = 16
+"""Up to this many, a reduction for each is faster than a pass for all."""
 
 
 class ufunc:
@@ -76,12 +81,14 @@ class ufunc:
                 return elementwise.apply(here(name), self._op, *args)
             if self._is_numpys and all(map(is_number, args)):
                 return self._like(*args, dtype=dtype, casting=casting)
+            if self._is_numpys and dtype is None and _is_for_a_container(args):
+                return self._like(*args)
         outs = out if isinstance(out, tuple) else (out,) * self.nout
         results = self._function(*self._operands(args, outs, dtype, casting))
         results = [*results] if self.nout > 1 else [results]
         for at, target in enumerate(outs):
             if where is not True:
-                kept = target if isinstance(target, Tensor) else results[at].dtype.type(0)
+                kept = target if isinstance(target, Tensor | np.ndarray) else results[at].dtype.type(0)
                 results[at] = elementwise.apply(here(name), "where", where, results[at], kept)
             results[at] = into(name, target, results[at], casting, broadcasts=True)
         return tuple(results) if self.nout > 1 else results[0]
@@ -95,14 +102,11 @@ class ufunc:
         given = [operand(each, lead) for each in given]
         if dtype is None and self._is_op and any(isinstance(each, Tensor) for each in given):
             return given
-        kinds = [
-            getattr(each, "dtype", np.dtype(bool) if type(each) is bool else type(each)) for each in given
-        ]
         wanted = None if dtype is None else np.dtype(dtype)
         try:
             signature = (*[None] * self.nin, *[wanted] * self.nout)
             takes = self._like.resolve_dtypes(
-                (*kinds, *[None] * self.nout), signature=signature, casting=casting
+                (*map(_kind, given), *[None] * self.nout), signature=signature, casting=casting
             )
         except TypeError as error:
             raise Unsupported(f"{self.__name__}: {error}") from None
@@ -135,7 +139,13 @@ class ufunc:
         if neutral is None and where is not True:
             raise UsageError(f"{op}: has no identity, so where= needs initial=")
         if where is not True:
-            x = elementwise.apply(here(op), "where", where, x, neutral)
+            x = elementwise.apply(
+                here(op),
+                "where",
+                where,
+                x,
+                asarray(neutral, x.dtype, like=x) if self.identity is None else neutral,
+            )
         shape = reductions.reduced_shape(x.shape, axes, keepdims)
         if neutral is not None and 0 in (x.shape[at] for at in axes):
             result = self._folded(_creation.full(shape, neutral, x.dtype, like=x), dtype)
@@ -173,7 +183,7 @@ class ufunc:
             return into(op, out, scans.scan(here(op), _SCANS[self.__name__], x, axis, wanted), "unsafe")
         x = self._folded(x, dtype).copy()
         if self.__name__ in _ASSOCIATIVE:
-            for shift in _doublings(x.shape[axis]):
+            for shift in _grouped.doublings(x.shape[axis]):
                 later = x[along(axis, slice(shift, None))]
                 self(x[along(axis, slice(-shift))], later, out=later)
         else:
@@ -182,13 +192,25 @@ class ufunc:
         return into(op, out, x, "unsafe")
 
     def reduceat(self, array: Any, indices: Any, axis: int = 0, dtype: Any = None, out: Any = None) -> Any:
-        """It reads the indices, and takes an op for each."""
-        op, x, starts = self._require_binary("reduceat"), asarray(array), np.asarray(indices).tolist()
+        """It blocks, to check the indices."""
+        op, (x, starts) = self._require_binary("reduceat"), arrays(array, indices)
         axis = checks.axis(op, axis, x.shape)
-        parts = [
-            self.reduce(x[along(axis, slice(start, max(stop, start + 1)))], axis, dtype)
-            for start, stop in zip(starts, [*starts[1:], x.shape[axis]], strict=True)
-        ]
+        if starts.ndim != 1 or (starts.size and starts.dtype.kind not in "iu"):
+            raise UsageError(f"{op}: needs a vector of integers, got {starts.dtype} {starts.shape}")
+        if not starts.size:
+            return into(op, out, self._folded(x[along(axis, slice(0))], dtype).copy(), "unsafe")
+        starts, size = asarray(starts, "int64"), x.shape[axis]
+        stops = concatenate([starts[1:], [size]]).clip(starts + 1)
+        limits = manipulation.stack([starts.min(), starts.max(), (stops - starts).max()])
+        least, greatest, longest = blocking.read(here(op), limits).tolist()
+        if least < 0 or greatest >= size:
+            raise OutOfRange(f"{op}: the indices run from {least} to {greatest}, and the axis has {size}")
+        if self.__name__ in _ASSOCIATIVE and len(starts) > _FEW_SEGMENTS:
+            rows = self._folded(x, dtype).swapaxes(0, axis)
+            result = _grouped.segments(self, rows, starts, stops, longest).swapaxes(0, axis)
+            return into(op, out, asarray(result, order="C"), "unsafe")
+        ends = blocking.read(here(op), manipulation.stack([starts, stops], 1)).tolist()
+        parts = [self.reduce(x[along(axis, slice(*each))], axis, dtype) for each in ends]
         return into(op, out, manipulation.stack(parts, axis), "unsafe")
 
     def outer(self, A: Any, B: Any, /, **kwargs: Any) -> Any:
@@ -198,32 +220,44 @@ class ufunc:
 
     def at(self, a: Any, indices: Any, b: Any = None, /) -> None:
         """In place, and once for each time that an element is named."""
-        op, name = self._require_binary("at"), self.__name__
-        x: Any = checks.tensor(op, "a", a)
-        values = operand(b, x)
-        if name == "subtract":
-            if type(values) not in (
-                int,
-                float,
-                complex,
-            ):  # A bool or an unsigned value has no negative of its own.
-                values = asarray(values, np.result_type(x.dtype, getattr(values, "dtype", bool)), like=x)
-            ufunc("add").at(x, indices, -values)
+        op, name, given = f"{self.__name__}.at", self.__name__, [] if b is None else [b]
+        if (self.nin, self.nout) != (len(given) + 1, 1):
+            raise UsageError(f"{op}: needs a function of one result, and `b` if it has two operands")
+        if isinstance(a, np.ndarray):
+            self._like.at(a, *_host.downloaded([indices, *given]))
             return
-        if name not in _ASSOCIATIVE:
-            raise Unsupported(f"{op}: depends on the order of the indices, so it does not run on the workers")
-        if name == "add" and isinstance(indices, Tensor | np.ndarray) and indices.dtype.kind in "iu":
+        x: Any = checks.tensor(op, "a", a)
+        if type(b) is float and b.is_integer() and name in ("add", "subtract") and x.dtype.kind in "iu":
+            b = int(b)
+        values = None if b is None else operand(b, x)
+        # Otherwise NumPy casts after each element, so their order matters.
+        keeps_kind = b is not None and _KINDS[self._result_dtype(x, values).kind] == _KINDS[x.dtype.kind]
+        if keeps_kind and name == "subtract":
+            # A bool or an unsigned value has no negative of its own.
+            name, values = "add", -asarray(values, self._result_dtype(x, values), like=x)
+        is_sum = keeps_kind and name == "add"
+        if is_sum and isinstance(indices, Tensor | np.ndarray) and indices.dtype.kind in "iu":
             indexing.scatter_add(x, indices, values)
             return
         flat = _indexing.flat_positions(x, indices)
+        if b is None:
+            _grouped.apply_at(here(op), self, x, flat.reshape(-1))
+            return
         values = manipulation.broadcast_to(asarray(values, like=x), flat.shape).reshape(-1)
-        order = ordering.argsort(flat := flat.reshape(-1))
-        flat, values = flat[order], values[order]
-        # Each run of equal positions ends in its total, and of a scatter's duplicates the last wins.
-        for shift in _doublings(len(flat)):
-            later = values[shift:]
-            self(values[:-shift], later, out=later, where=flat[shift:] == flat[:-shift])
-        _indexing.put(x, flat, self(x.take(flat), values))
+        if is_sum:
+            _grouped.add_at(x, flat.reshape(-1), values)
+        elif keeps_kind and name in _ASSOCIATIVE:
+            values = asarray(values, self._result_dtype(x, values))
+            is_extreme = name in _EXTREMES and values.dtype == x.dtype
+            (_grouped.extreme_at if is_extreme else _grouped.combine_at)(self, x, flat.reshape(-1), values)
+        else:
+            _grouped.apply_at(here(op), self, x, flat.reshape(-1), values)
+
+    def _result_dtype(self, *operands: Any) -> np.dtype[Any]:
+        try:
+            return self._like.resolve_dtypes((*map(_kind, operands), None))[-1]
+        except TypeError as error:
+            raise Unsupported(f"{self.__name__}: {error}") from None
 
 
 class Equality(ufunc):
@@ -251,9 +285,14 @@ def _in_order(op: str, result: Any, order: Any, operands: Sequence[Any]) -> Any:
     return result if order == "K" else placing.in_order(here(op), result, order)
 
 
+def _is_for_a_container(operands: Sequence[Any]) -> bool:
+    return any(map(_host.is_container, operands)) and not any(isinstance(each, Tensor) for each in operands)
+
+
+def _kind(operand: Any) -> Any:
+    """As `resolve_dtypes` takes it."""
+    return getattr(operand, "dtype", np.dtype(bool) if type(operand) is bool else type(operand))
+
+
 def is_plain(value: Any) -> bool:
     return isinstance(value, Tensor | int | float)
-
-
-def _doublings(length: int) -> list[int]:
-    return [1 << power for power in range(max(length - 1, 0).bit_length())]
