@@ -1,6 +1,7 @@
 """Elementwise functions. All are fused."""
 
 import builtins
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -199,11 +200,18 @@ def select(condlist: Sequence[Any], choicelist: Sequence[Any], default: Any = 0)
 def piecewise(
     x: Any, condlist: Any, funclist: Sequence[Callable[..., Any] | float], *args: Any, **kwargs: Any
 ) -> Any:
-    """Each function is given all of `x`, so it must be elementwise."""
+    """It blocks for each function, which is given only the elements that its condition selects."""
     x = asarray(x)
     conditions = [condlist] if isinstance(condlist, Tensor) and condlist.ndim == x.ndim else [*condlist]
     if len(funclist) - len(conditions) not in (0, 1):
         raise UsageError(f"piecewise: {len(conditions)} conditions take as many functions, or one more")
-    values = [each(x, *args, **kwargs) if callable(each) else each for each in funclist]
-    otherwise = values.pop() if len(values) > len(conditions) else _creation.zeros_like(x)
-    return select(conditions[::-1], values[::-1], otherwise).astype(x.dtype)
+    masks = [asarray(each, bool, like=x) for each in conditions]
+    if len(funclist) > len(masks):
+        masks.append(~functools.reduce(logical_or, masks))
+    result = _creation.zeros_like(x)
+    for mask, each in zip(masks, funclist, strict=True):
+        if not callable(each):
+            result[mask] = each
+        elif (chosen := x[mask]).size:
+            result[mask] = each(chosen, *args, **kwargs)
+    return result
