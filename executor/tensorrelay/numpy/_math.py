@@ -1,6 +1,7 @@
 """Elementwise functions. All are fused."""
 
 import builtins
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,6 +13,7 @@ from tensorrelay._ops import elementwise, functions
 from tensorrelay._ops.handle import Tensor
 from tensorrelay.numpy import _creation
 from tensorrelay.numpy._base import arrays, asarray, in_common, inexact, into, is_number, operand
+from tensorrelay.numpy._host import asks_containers
 from tensorrelay.numpy._indexing import where
 from tensorrelay.numpy._ufunc import Equality, ufunc
 from tensorrelay_workers.protocol.errors import UsageError
@@ -129,6 +131,7 @@ def fix(x: Any, out: Any = None) -> Any:
     return trunc(x, out=out)
 
 
+@asks_containers
 def round(a: Any, decimals: int = 0, out: Any = None) -> Any:
     """Halves go to the even side."""
     if is_number(a) and out is None:
@@ -143,6 +146,7 @@ def round(a: Any, decimals: int = 0, out: Any = None) -> Any:
 around = round
 
 
+@asks_containers
 def clip(
     a: Any, min: Any = None, max: Any = None, out: Any = None, *, a_min: Any = None, a_max: Any = None
 ) -> Any:
@@ -169,7 +173,7 @@ def nan_to_num(x: Any, copy: bool = True, nan: Any = 0.0, posinf: Any = None, ne
         high = where(part == math.inf, largest if posinf is None else posinf, part)
         finite = where(part == -math.inf, -largest if neginf is None else neginf, high)
         part[...] = where(isnan(part), nan, finite)
-    return result
+    return into("nan_to_num", x, result) if isinstance(x, np.ndarray) and not copy else result
 
 
 def isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Any:
@@ -196,11 +200,18 @@ def select(condlist: Sequence[Any], choicelist: Sequence[Any], default: Any = 0)
 def piecewise(
     x: Any, condlist: Any, funclist: Sequence[Callable[..., Any] | float], *args: Any, **kwargs: Any
 ) -> Any:
-    """Each function is given all of `x`, so it must be elementwise."""
+    """It blocks for each function, which is given only the elements that its condition selects."""
     x = asarray(x)
     conditions = [condlist] if isinstance(condlist, Tensor) and condlist.ndim == x.ndim else [*condlist]
     if len(funclist) - len(conditions) not in (0, 1):
         raise UsageError(f"piecewise: {len(conditions)} conditions take as many functions, or one more")
-    values = [each(x, *args, **kwargs) if callable(each) else each for each in funclist]
-    otherwise = values.pop() if len(values) > len(conditions) else _creation.zeros_like(x)
-    return select(conditions[::-1], values[::-1], otherwise).astype(x.dtype)
+    masks = [asarray(each, bool, like=x) for each in conditions]
+    if len(funclist) > len(masks):
+        masks.append(~functools.reduce(logical_or, masks))
+    result = _creation.zeros_like(x)
+    for mask, each in zip(masks, funclist, strict=True):
+        if not callable(each):
+            result[mask] = each
+        elif (chosen := x[mask]).size:
+            result[mask] = each(chosen, *args, **kwargs)
+    return result
