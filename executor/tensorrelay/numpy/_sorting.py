@@ -138,7 +138,12 @@ def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None, period
         heights = concatenate([heights[-1:], heights, heights[:1]])
     at = _math.maximum(searchsorted(knots, points, "right") - 1, 0)
     slopes = concatenate([(heights[1:] - heights[:-1]) / (knots[1:] - knots[:-1]), heights[:1]])
-    start, base = take(knots, at), take(heights, at)
-    inside = where(points == start, base, take(slopes, at) * (points - start) + base)
+    start, base, slope = take(knots, at), take(heights, at), take(slopes, at)
+    end, top = take(knots, at + 1, mode="clip"), take(heights, at + 1, mode="clip")
+    # An infinite knot or height, such as a logarithm of 0, gives NaN from one end and a value from the other.
+    inside = slope * (points - start) + base
+    inside = where(_math.isnan(inside), slope * (points - end) + top, inside)
+    is_level = (base == top) & _math.isnan(inside) & (~_math.isnan(points) | (len(knots) == 1))
+    inside = where((points == start) | is_level, base, inside)
     inside = where(points < knots[0], heights[0] if left is None else left, inside)
     return where(points > knots[-1], heights[-1] if right is None else right, inside)
