@@ -196,6 +196,7 @@ def test_the_folder_holds_a_whole_checkpoint_at_every_step_of_a_save(two, tmp_pa
         assert not strays(left)
 
 
+@pytest.mark.slow
 def test_a_killed_worker_fails_the_save_and_its_replacement_restores_the_last(cluster, gate, tmp_path):
     with tr.Executor(2, device="cpu") as ex:
         ex.save(tmp_path, state(ex, 1)).result(60)

@@ -51,6 +51,7 @@ def test_a_failed_input_fails_every_participant_and_a_whole_write_clears_it(ex):
     assert baseline(ex).live_bytes == before.live_bytes + 32
 
 
+@pytest.mark.slow
 def test_a_killed_worker_fails_every_participant_and_its_replacement_takes_part(cluster, gate):
     with tr.Executor(2, device="cpu") as ex:
         x, (closed, _) = ones(ex), gate()

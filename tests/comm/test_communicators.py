@@ -152,7 +152,8 @@ def test_a_path_that_does_not_suit_the_cards_is_refused(path, cards):
     ranks = [Rank(path, rank, 2, card) for rank, card in enumerate(cards)]
     for each in ranks:
         each.gpu.has_peer_access = False
-    with pytest.raises(PathError):
+    # Nothing here tells a rank that its peer was refused, so it may wait out its time.
+    with mock.patch.multiple(base, PROOF_SECONDS=2), pytest.raises(PathError):
         connected(ranks)
 
 

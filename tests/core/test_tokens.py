@@ -109,6 +109,7 @@ def test_refs_and_results_outlive_their_executor(cluster):
         np.testing.assert_array_equal(values, np.arange(500_000))
 
 
+@pytest.mark.slow
 def test_thousands_of_pending_refs_starve_nothing(cpu_ex, gate):
     ref, resolve = gate()
     x = cpu_ex.create_dn_tensor(np.zeros(1))

@@ -32,6 +32,7 @@ def see(tokens):
 
 
 @pytest.mark.parametrize("sharded", [False, True])
+@pytest.mark.slow
 def test_failures_that_nobody_awaits_do_not_pile_up(simulation, sharded):
     ex, network = simulation
     x, index = ex.shard(np.ones((2, 3))), ex.replicate(np.array([7]))

@@ -37,6 +37,7 @@ def watch_messages(network):
     return sent
 
 
+@pytest.mark.slow
 def test_a_schedule_of_collectives_ends_with_numpys_values_or_one_error_and_leaks_nothing():
     outcomes = [each for seed in range(60) for each in run_schedule(seed, 5, "collective")[1]]
     for ending in ("done", "OpError", "OpCancelledError", "WorkerLostError", "OutOfMemoryError"):

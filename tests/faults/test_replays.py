@@ -7,6 +7,7 @@ from tests.faults.simulation import run_schedule
 from tests.support.interpreter import interpreted
 
 
+@pytest.mark.slow
 def test_a_replay_runs_whole_iterations_on_every_worker_or_fails_as_one_op():
     outcomes = [outcome for seed in range(60) for outcome in run_schedule(seed, 5, "replay")[1]]
     for ending in ("done", "OpError", "OpCancelledError", "WorkerLostError", "OutOfMemoryError"):

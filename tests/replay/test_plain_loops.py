@@ -325,6 +325,7 @@ def test_closing_settles_the_tokens_of_a_run_that_is_open():
     assert all(token.done() for token in tokens)
 
 
+@pytest.mark.slow
 def test_threads_that_loop_at_once_each_get_their_own_values(ex):
     results = {}
 
