@@ -33,7 +33,7 @@ def flatnonzero(a: Any) -> Any:
 
 def argwhere(a: Any) -> Any:
     x = asarray(a)
-    return stack(nonzero(x), 1) if x.ndim else flatnonzero(x)[:, None][:, :0]
+    return stack(nonzero(x)).T if x.ndim else flatnonzero(x)[:, None][:, :0]
 
 
 def compress(condition: Any, a: Any, axis: int | None = None, out: Any = None) -> Any:
