@@ -33,8 +33,7 @@ class HostBlock(Block):
 
     def __init__(self, nbytes: int, mapping: mmap.mmap | None = None) -> None:
         """`mapping` is that of an earlier block, and `has_room` for this one."""
-        is_huge = nbytes >= HUGE
-        alignment = _HUGE_PAGE if is_huge else ALIGNMENT
+        is_huge, is_reused, alignment = nbytes >= HUGE, mapping is not None, _alignment(nbytes)
         if nbytes < MAPPED:
             self.owner = bytearray(nbytes + alignment)
         else:
@@ -51,7 +50,7 @@ class HostBlock(Block):
         self.nbytes = nbytes
         if is_huge and mapping is not None:
             # What a larger block has left beyond this one goes back to the system.
-            if (end := self.start + nbytes + -nbytes % _HUGE_PAGE) < len(mapping):
+            if is_reused and (end := self.start + nbytes + -nbytes % _HUGE_PAGE) < len(mapping):
                 mapping.madvise(mmap.MADV_DONTNEED, end)
             # Not every system has huge pages.
             with contextlib.suppress(AttributeError, OSError):
@@ -65,7 +64,11 @@ class HostBlock(Block):
 
 
 def has_room(mapping: mmap.mmap, nbytes: int) -> bool:
-    return nbytes + (_HUGE_PAGE if nbytes >= HUGE else ALIGNMENT) <= len(mapping)
+    return nbytes + _alignment(nbytes) <= len(mapping)
+
+
+def _alignment(nbytes: int) -> int:
+    return _HUGE_PAGE if nbytes >= HUGE else ALIGNMENT
 
 
 def view(block: Block, layout: Layout) -> NDArray[Any]:
