@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from tensorrelay._api import equality
 from tensorrelay._ir.site import here
-from tensorrelay._ops import elementwise, indexing, linalg, manipulation
+from tensorrelay._ops import assignment, elementwise, indexing, linalg, manipulation
 from tensorrelay._ops.handle import Tensor
 
 Unary = Callable[[Any], Any]
@@ -63,7 +63,7 @@ def _binary(op: str) -> tuple[Binary, Binary, Binary]:
             buffer.is_element or (buffer.is_number and self._stream.capture() is buffer.capture)
         ):
             return elementwise.operator(here(op), op, self, other)
-        return elementwise.update(here(op), op, self, self, other)
+        return assignment.update(here(op), op, self, self, other)
 
     return _forward(op), reflected, in_place
 
@@ -112,5 +112,5 @@ class Operators(Tensor):
         return linalg.matmul(other, self)
 
     def __imatmul__(self, other: Any) -> Self:
-        elementwise.store(here("matmul"), self, linalg.matmul(self, other))
+        assignment.store(here("matmul"), self, linalg.matmul(self, other))
         return self

@@ -9,7 +9,7 @@ import numpy as np
 from tensorrelay._ir import layouts
 from tensorrelay._ir.placement import Placement
 from tensorrelay._ir.site import here, op_of
-from tensorrelay._ops import checks, elementwise, memory, orders, placing, sequences
+from tensorrelay._ops import assignment, checks, elementwise, memory, orders, placing, sequences
 from tensorrelay._ops.handle import Tensor
 from tensorrelay._ops.sequences import Draw, Draws, Target
 from tensorrelay._passes.stream import Stream
@@ -89,7 +89,7 @@ def _filled(
         if after and layouts.broadcasts(value.shape, shape):
             # A plain overwrite would clear the poison of a failure in `after`.
             value = elementwise.apply(site, "where", True, value.astype(dtype.numpy, copy=False), out)
-        elementwise.assign(site, out, value)
+        assignment.assign(site, out, value)
     return out
 
 

@@ -11,7 +11,7 @@ from tensorrelay._ir.primitive import Kernel, Outline, Primitive, Rounding
 from tensorrelay._ir.site import op_of
 from tensorrelay._ir.spec import Spec
 from tensorrelay._ir.strategy import Rule
-from tensorrelay._ops import elementwise, library, manipulation, memory, placing, routines
+from tensorrelay._ops import assignment, elementwise, library, manipulation, memory, placing, routines
 from tensorrelay._ops.bind import bind
 from tensorrelay._ops.handle import Tensor
 from tensorrelay._ops.manipulation import permute_dims, view
@@ -96,7 +96,7 @@ def _fitted(site: str, x: Tensor, n: int) -> Tensor:
         return view(op, x, (..., slice(n)))
     placement = Placement.even(x._spec.placement.workers, last, n)
     padded = memory.zeros(x._stream, site, x._spec.dtype, resized(x.shape, last, n), placement, ())
-    elementwise.assign(site, view(op, padded, (..., slice(x.shape[last]))), x)
+    assignment.assign(site, view(op, padded, (..., slice(x.shape[last]))), x)
     return padded
 
 

@@ -16,6 +16,7 @@ from tensorrelay._ir.errors import OutOfRange, Unsupported
 from tensorrelay._ir.placement import Placement
 from tensorrelay._ir.site import here, op_of
 from tensorrelay._ops import (
+    assignment,
     blocking,
     checks,
     elementwise,
@@ -60,7 +61,7 @@ def setitem(site: str, x: Tensor, key: Any, value: Any) -> None:
     if spec is not None or not keys.is_advanced(key):
         if type(value) is list or type(value) is tuple:
             value = manipulation.tensor_or_host(op, value, x._spec.dtype)
-        elementwise.assign(site, x._view(op, spec or views.indexed(x._spec, key)), value)
+        assignment.assign(site, x._view(op, spec or views.indexed(x._spec, key)), value)
         return
     chosen = keys.selection(site, x._spec, key)
     layouts.require_writable(op, "the target", chosen.spec.view)
@@ -125,7 +126,7 @@ def scatter_add(x: Any, indices: Any, values: Any, /, axis: int = 0) -> Any:
         wide = in_dtype(site, x, sums)
         _scatter(site, op, wide, chosen._replace(spec=wide._spec), values)
         if wide is not x:
-            elementwise.assign(site, x, wide)
+            assignment.assign(site, x, wide)
 
     x._stream.atomically(x._spec.layouts, add)
     return x
@@ -232,7 +233,7 @@ def _scatter(site: str, function: str, x: Tensor, chosen: Selection, given: Inde
     op, picks = op_of(site), chosen.picks(op_of(site))
     shape = (*chosen.outer, *picks, *chosen.inner)
     layouts.require_sane(op, shape, x._spec.dtype)
-    values = elementwise.without_spare_axes(op, given, len(shape))
+    values = assignment.without_spare_axes(op, given, len(shape))
     if not layouts.broadcasts(values.shape, shape):
         raise UsageError(
             f"{op}: the indices select {shape}, and the values {given.shape} do not broadcast to that"
@@ -255,7 +256,7 @@ def _scatter(site: str, function: str, x: Tensor, chosen: Selection, given: Inde
 
 def _set_masked(site: str, x: Tensor, chosen: Selection, mask: Tensor, given: Index) -> None:
     op, shape = op_of(site), (*chosen.outer, 1, *chosen.inner)
-    values = elementwise.without_spare_axes(op, given, len(shape))
+    values = assignment.without_spare_axes(op, given, len(shape))
     if not layouts.broadcasts(values.shape, shape):
         masks.expand(site, x._view(op, chosen.spec), mask, chosen.axis, values)
         return
@@ -266,7 +267,7 @@ def _set_masked(site: str, x: Tensor, chosen: Selection, mask: Tensor, given: In
     if chosen.inner:
         mask = manipulation.view(op, mask, (..., *[None] * len(chosen.inner)))
     target = x._view(op, chosen.spec)
-    elementwise.update(site, "where", target, mask, values, target)
+    assignment.update(site, "where", target, mask, values, target)
 
 
 def _labels(chosen: Selection) -> tuple[int | None, ...]:

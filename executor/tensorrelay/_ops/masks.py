@@ -16,7 +16,7 @@ from tensorrelay._ir.primitive import Kernel, Outline
 from tensorrelay._ir.program import Ref
 from tensorrelay._ir.site import op_of
 from tensorrelay._ir.spec import Spec
-from tensorrelay._ops import blocking, elementwise, library, manipulation, memory, transfer
+from tensorrelay._ops import assignment, blocking, elementwise, library, manipulation, memory, transfer
 from tensorrelay._ops.bind import bind
 from tensorrelay._ops.handle import Tensor
 from tensorrelay._passes.reshard.builder import Builder, Composite
@@ -147,7 +147,7 @@ def expand(site: str, x: Tensor, mask: Tensor, axis: int, values: Tensor | NDArr
     if _is_interleaved(x, mask, axis):
         merged = _merged(site, x, axis, mask.ndim)
         expand(site, merged, _merged(site, mask, 0, mask.ndim), axis, values)
-        elementwise.assign(site, x, manipulation.reshaped(site, merged, x.shape, True))
+        assignment.assign(site, x, manipulation.reshaped(site, merged, x.shape, True))
         return
     beside, rows, shape = _counted(site, x, mask, axis)
     if not layouts.broadcasts(values.shape, shape):

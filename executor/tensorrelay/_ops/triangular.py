@@ -5,7 +5,7 @@ from typing import Any
 
 from tensorrelay._ir.placement import Placement
 from tensorrelay._ir.site import op_of
-from tensorrelay._ops import elementwise, memory, routines
+from tensorrelay._ops import assignment, elementwise, memory, routines
 from tensorrelay._ops.handle import Tensor
 from tensorrelay._ops.linalg import matmul
 from tensorrelay._ops.manipulation import permute_dims, view
@@ -49,11 +49,11 @@ def cholesky(site: str, a: Tensor) -> Any:
             panel = elementwise.apply(site, "subtract", panel, known)
         top = view(op, panel, slice(size))
         (corner,) = routines.linalg(site, "cholesky", [top], [(dtype, top.shape)], [everywhere])
-        elementwise.assign(site, view(op, target, slice(size)), corner)
+        assignment.assign(site, view(op, target, slice(size)), corner)
         if block.stop < a.shape[0]:
             below = permute_dims(view(op, panel, slice(size, None)), (1, 0))
             solved = _substituted(site, _conjugated(site, corner), below, True, False)
-            elementwise.assign(site, view(op, target, slice(size, None)), permute_dims(solved, (1, 0)))
+            assignment.assign(site, view(op, target, slice(size, None)), permute_dims(solved, (1, 0)))
     return factor
 
 
@@ -69,12 +69,12 @@ def solve(site: str, a: Tensor, b: Tensor, *, lower: bool, unit: bool) -> Any:
         own = view(op, x, block)
         # A worker that holds columns adds their terms to this block. One that holds rows updates those.
         if is_by_columns and (known := view(op, x, done)).size:
-            elementwise.update(site, "subtract", own, own, matmul(view(op, a, (block, done)), known))
+            assignment.update(site, "subtract", own, own, matmul(view(op, a, (block, done)), known))
         where = own._spec.placement if is_by_columns else by_rows.along(None)
         solved = _substituted(site, view(op, a, (block, block)), own, lower, unit, where)
-        elementwise.assign(site, own, solved)
+        assignment.assign(site, own, solved)
         if not is_by_columns and (rest := view(op, x, waiting)).size:
-            elementwise.update(site, "subtract", rest, rest, matmul(view(op, a, (waiting, block)), solved))
+            assignment.update(site, "subtract", rest, rest, matmul(view(op, a, (waiting, block)), solved))
     wanted = routines.placement_for([a], (b._spec.dtype, b.shape))
     return memory.copied(site, x, wanted) if wanted.axis is None else x
 

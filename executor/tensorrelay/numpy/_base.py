@@ -12,7 +12,7 @@ from tensorrelay._api.executor import Executor
 from tensorrelay._ir import layouts
 from tensorrelay._ir.errors import Unsupported
 from tensorrelay._ir.site import here
-from tensorrelay._ops import checks, elementwise, manipulation, memory, placing, transfer
+from tensorrelay._ops import assignment, checks, elementwise, manipulation, memory, placing, transfer
 from tensorrelay._ops.handle import Tensor
 from tensorrelay._passes.stream import Stream
 from tensorrelay_workers.files import sources
@@ -182,7 +182,7 @@ def into(op: str, out: Any, result: Any, casting: Any = "same_kind", *, broadcas
     if not np.can_cast(result.dtype, out.dtype, casting):
         raise Unsupported(f"{op}: the result is {result.dtype}, which out, of {out.dtype}, cannot take")
     if isinstance(out, Tensor):
-        elementwise.assign(here(op), out, result)
+        assignment.assign(here(op), out, result)
     else:
         out[...] = np.asarray(result)
     return out

@@ -9,7 +9,7 @@ import numpy as np
 from tensorrelay._ir import views
 from tensorrelay._ir.errors import Unsupported
 from tensorrelay._ir.site import here
-from tensorrelay._ops import checks, elementwise, functions, indexing, orders
+from tensorrelay._ops import assignment, checks, functions, indexing, orders
 from tensorrelay._ops.handle import Tensor
 from tensorrelay.numpy import _creation
 from tensorrelay.numpy._base import arrays, asarray, in_common, into, is_number, operand
@@ -103,7 +103,7 @@ def copyto(dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) ->
         raise Unsupported(f"copyto: cannot cast {given} to {x.dtype} by the rule {casting!r}")
     if where is not True:
         value = functions.where(where, asarray(value, x.dtype, like=x), x)
-    elementwise.assign(here("copyto"), x, value)
+    assignment.assign(here("copyto"), x, value)
 
 
 def choose(a: Any, choices: Any, out: Any = None, mode: str = "raise") -> Any:
